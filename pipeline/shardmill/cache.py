@@ -1,0 +1,45 @@
+"""The per-user folder for things that can be computed again: machine code, character classes and scores."""
+
+import functools
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.errors import ShardmillError
+from shardmill.storage import locate
+from shardmill.storage.checked import read_arrays, write_arrays
+
+
+@functools.cache
+def cache_folder() -> Path | None:
+    """The first usual place that can be written, if any."""
+    home = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+    shared = Path(tempfile.gettempdir(), f"shardmill-cache-{os.getuid()}")
+    for folder in (Path(os.environ.get("SHARDMILL_CACHE") or Path(home, "shardmill")), shared):
+        with suppress(OSError):
+            folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=folder).close()
+            # Machine code is loaded from here, so a folder that another user put in /tmp will not do.
+            if folder != shared or folder.lstat().st_uid == os.getuid():
+                return folder
+    return None
+
+
+def cached_array(name: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:
+    """The array stored under `name`, computed and stored first if it is absent or damaged."""
+    folder = cache_folder()
+    if folder is None:
+        return compute()
+    location = locate(str(folder / name))
+    with suppress(ShardmillError):
+        return read_arrays(location)[1]["value"]
+    value = np.ascontiguousarray(compute())
+    with suppress(ShardmillError):
+        write_arrays(location, {}, {"value": value})
+    return value

@@ -1,0 +1,1 @@
+"""A job's settings: what they are, and how they are read and checked."""

@@ -1,0 +1,147 @@
+"""Reads a config file and applies dotted overrides."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+from pydantic import BaseModel
+
+from shardmill.config.messages import Place, explained
+from shardmill.config.schema import Config
+from shardmill.errors import ShardmillError, choices
+from shardmill.storage import locate
+
+MAX_BYTES = 4 << 20
+MAX_DEPTH = 20
+MAX_VALUES = 500_000  # with aliases expanded
+NULLS = ("", "~", "null", "Null", "NULL")
+# An override of one of these is text even if it starts with a bracket.
+TEXT_KEYS = ("pattern", "begin_token", "end_token", "bos", "eos", "pad", "unk", "delimiter")
+# An override of a key removes the settings that it stands in place of.
+RIVALS = {"path": ("hub", "config", "split", "revision", "dataset"), "hub": ("path", "dataset"), "load": ("train",), "train": ("load",)}
+
+
+class _Tree:
+    """YAML as dicts, lists and strings. The schema gives values their types, so `no` and `0123` stay as written."""
+
+    def __init__(self, text: str, origin: str) -> None:
+        self.origin = origin
+        self.lines: dict[Place, int] = {}
+        self._values = 0
+        try:
+            root = yaml.compose(text, yaml.BaseLoader)
+        except RecursionError:
+            raise ShardmillError(f"{origin} is nested more than {MAX_DEPTH} deep. Flatten it.") from None
+        except yaml.YAMLError as error:
+            mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
+            raise ShardmillError(
+                f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {' '.join(str(problem).split())}. "
+                "Indent with spaces, and put patterns and other odd text in single quotes."
+            ) from None
+        self.value = None if root is None else self._build(root, ())
+
+    def _fail(self, node: yaml.Node, problem: str) -> ShardmillError:
+        return ShardmillError(f"{self.origin}, line {node.start_mark.line + 1}: {problem}")
+
+    def _build(self, node: yaml.Node, place: Place, depth: int = 0) -> Any:
+        self._values += 1
+        if depth > MAX_DEPTH or self._values > MAX_VALUES:
+            raise self._fail(node, f"a config holds at most {MAX_VALUES:,} values, {MAX_DEPTH} deep. Simplify it.")
+        self.lines.setdefault(place, node.start_mark.line + 1)
+        if isinstance(node, yaml.ScalarNode):
+            return None if node.value in NULLS and not node.style else node.value
+        if isinstance(node, yaml.SequenceNode):
+            return [self._build(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode) or key.value in own:
+                raise self._fail(key, "this key is given twice, or is not a plain word. Keep one plain key.")
+            if key.value != "<<":
+                self.lines[(*place, key.value)] = key.start_mark.line + 1
+                own[key.value] = self._build(value, (*place, key.value), depth + 1)
+                continue
+            for parent in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                if not isinstance(parent, yaml.MappingNode):
+                    raise self._fail(key, "<< merges only sections of `key: value` lines.")
+                inherited = self._build(parent, place, depth + 1) | inherited
+        return inherited | own
+
+
+def _read(path: str) -> _Tree:
+    data = locate(path).read(0, MAX_BYTES + 1)
+    if len(data) > MAX_BYTES:
+        raise ShardmillError(f"{path} is over {MAX_BYTES >> 20} MiB, which no config is. Check the path.")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        line = data.count(b"\n", 0, error.start) + 1
+        raise ShardmillError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
+    if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML refuses
+        text = re.sub(r"(?m)^\t+", " ", text)
+    tree = _Tree(text, path)
+    if not isinstance(tree.value, dict):
+        raise ShardmillError(f"{path} holds no settings. A config has `sources`, `tokenizer` and `output`.")
+    return tree
+
+
+def _plain(value: Any) -> Any:
+    """A copy as dicts and lists, to be changed freely."""
+    if isinstance(value, BaseModel):
+        value = {key: getattr(value, key) for key in value.model_fields_set}
+    if isinstance(value, Mapping):
+        return {key: _plain(item) for key, item in value.items()}
+    return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _source(sources: list[Any], rest: str, override: str) -> tuple[int, str]:
+    """The source that `rest` starts with, by name or number, and the keys after it. A name may hold dots."""
+    names = [str(one.get("name", f"source{at + 1}")) if isinstance(one, dict) else "" for at, one in enumerate(sources)]
+    for at, name in [*sorted(enumerate(names), key=lambda pair: -len(pair[1])), *((n, str(n)) for n in range(len(names)))]:
+        if rest.startswith(name + ".") and isinstance(sources[at], dict):
+            return at, rest[len(name) + 1 :]
+    raise ShardmillError(f"{override}: write sources.NAME.KEY. {choices(rest.partition('.')[0], names)}")
+
+
+def _override(settings: dict[str, Any], override: str) -> Place:
+    dotted, equals, text = override.partition("=")
+    if not equals or not dotted:
+        raise ShardmillError(f"{override!r} is no override. Write KEY=VALUE, like output.shard_tokens=1M.")
+    section, place = settings, list[str | int]()
+    if dotted.startswith("sources.") and isinstance(settings.get("sources"), list):
+        at, dotted = _source(settings["sources"], dotted.removeprefix("sources."), dotted)
+        section, place = settings["sources"][at], ["sources", at]
+    *path, last = dotted.split(".")
+    structured = text.startswith(("[", "{", '"', "'")) and last not in TEXT_KEYS
+    value = _Tree(text, f"The override {dotted}").value if structured else None if text in NULLS else text
+    for depth, key in enumerate((*path, last)):
+        for rival in RIVALS.get(key, ()) if value is not None else ():
+            section.pop(rival, None)
+        if depth < len(path):
+            section[key] = section[key] if isinstance(section.get(key), dict) else {}
+            section = section[key]
+    section[last] = value
+    return (*place, *path, last)
+
+
+def load_config(config: "str | os.PathLike[str] | Mapping[str, Any] | Config", *overrides: str) -> Config:
+    """A checked config from a YAML or JSON file, a dict or another config, with overrides such as "seed=1"."""
+    tree = _read(os.fspath(config)) if isinstance(config, str | os.PathLike) else None
+    settings = tree.value if tree else _plain(config)
+    if not isinstance(settings, dict):
+        raise TypeError(f"A config is a path, a dict or a Config, not {type(config).__name__}.")
+    overridden = [_override(settings, override) for override in overrides]
+
+    def locate_key(place: Place) -> str:
+        if place and any(place[: len(one)] == one[: len(place)] for one in overridden):
+            return ", as overridden"
+        known = [place[:size] for size in range(len(place), 0, -1) if tree and place[:size] in tree.lines]
+        return f", line {tree.lines[known[0]]}" if tree and known else ""
+
+    checked = Config.__new__(Config)
+    with explained(tree.origin if tree else "The config", settings, locate_key):
+        BaseModel.__init__(checked, **settings)
+    return checked

@@ -1,0 +1,269 @@
+"""Every setting, with its default and its limits. docs/config.md says what each one does."""
+
+import codecs
+import os
+import re
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
+
+from shardmill.config.sizes import parse_size
+from shardmill.storage import Access
+
+MAX_SHARD_TOKENS = 2**31 - 1  # the llmc header and Megatron's index count in int32
+MAX_VOCABULARY = 2_000_000
+MAX_PIECE_BYTES = 2_000_000_000  # the merge loop numbers twice as many pairs in uint32
+
+
+def _path(value: Any) -> Any:
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _listed(value: Any) -> Any:
+    return [value] if isinstance(value, str | os.PathLike) else value
+
+
+def _share(value: Any) -> Any:
+    return float(value[:-1]) / 100 if isinstance(value, str) and re.fullmatch(r"\d*\.?\d+ ?%", value) else value
+
+
+Size = Annotated[int, BeforeValidator(parse_size)]
+Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_size)]
+Text = Annotated[str, Field(min_length=1)]
+Path = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_share)]
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
+
+    def _refuse(self, keys: tuple[str, ...], reason: str) -> None:
+        for key in keys:
+            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
+                raise ValueError(f"`{key}` {reason}. Remove it")
+
+
+class Storage(Section):
+    endpoint_url: Text | None = None
+    profile: Text | None = None
+    anonymous: bool = False
+
+    @field_validator("endpoint_url")
+    @classmethod
+    def _plain_address(cls, url: str | None) -> str | None:
+        if url and (urlsplit(url).scheme not in ("http", "https") or "@" in url or "?" in url):
+            raise ValueError("give an address like https://host:9000, and keep credentials in the environment")
+        return url
+
+
+class Stored(Section):
+    storage: Storage | None = None
+
+    @property
+    def access(self) -> Access:
+        return Access(**self.storage.model_dump()) if self.storage else Access()
+
+
+class Sample(Section):
+    documents: Size | None = None
+    bytes: Size | None = None
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if (self.documents is None) == (self.bytes is None):
+            raise ValueError("give either `documents` or `bytes`")
+        return self
+
+
+class Source(Stored):
+    name: Text
+    path: Annotated[list[Path], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    hub: Text | None = None
+    dataset: Any = None
+    config: Text | None = None
+    split: Text = "train"
+    revision: Text | None = None
+    column: Text = "text"
+    id_column: Text | None = None
+    format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "arrow", "text"] = "auto"
+    document_per: Literal["line", "file"] = "line"
+    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    encoding: Text = "utf-8"
+    on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
+    on_bad_rows: Literal["fail", "skip"] = "fail"
+    max_bad_share: Annotated[Share, Field(le=1)] = 0.05
+    weight: Share | None = None
+    max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1
+    max_documents: Size | None = None
+    sample: Sample | None = None
+
+    @field_validator("encoding")
+    @classmethod
+    def _known_encoding(cls, name: str) -> str:
+        try:
+            "".encode(name)
+        except LookupError:
+            raise ValueError(f"{name!r} is no text encoding. Give one like utf-8, shift_jis or cp1252") from None
+        return codecs.lookup(name).name.removesuffix("-sig")
+
+    @field_serializer("dataset")
+    def _dataset_kind(self, dataset: Any) -> str | None:
+        return None if dataset is None else type(dataset).__module__.partition(".")[0]
+
+    @model_validator(mode="after")
+    def _one_origin(self) -> Self:
+        if sum(origin is not None for origin in (self.path, self.hub, self.dataset)) != 1:
+            raise ValueError("give either `path` or `hub`, or from Python a `dataset`")
+        if self.dataset is not None and not hasattr(self.dataset, "iter_batches") and not hasattr(self.dataset, "iter"):
+            raise ValueError("`dataset` takes a datasets.Dataset or a ray.data.Dataset. For a Hub name, use `hub`")
+        if not self.hub:
+            self._refuse(("config", "split", "revision"), "applies only to a `hub` source")
+        return self
+
+
+class Roles(Section):
+    bos: Text | None = None
+    eos: Text | None = None
+    pad: Text | None = None
+    unk: Text | None = None
+
+
+class Train(Section):
+    vocab_size: Annotated[Positive, Field(le=MAX_VOCABULARY)] = 32768
+    model: Literal["bytes", "characters", "words"] = "bytes"
+    like: Path | None = None
+    pattern: Annotated[str, Field(min_length=1, max_length=100_000)] = "cl100k"
+    special_tokens: Annotated[list[Text], BeforeValidator(_listed)] = ["<|endoftext|>"]
+    roles: Roles | None = None
+    id_order: Literal["tiktoken", "huggingface"] = "tiktoken"
+    min_frequency: Size = 1
+    pad_to_multiple_of: Annotated[Positive, Field(le=1 << 18)] | None = None
+    add_bos: bool = False
+    add_eos: bool = False
+    padding_side: Literal["left", "right"] = "right"
+    lowercase: bool = False
+    alphabet_limit: Positive | None = None
+    character_coverage: Annotated[Share, Field(gt=0, le=1)] | None = None
+    mark_word_starts: bool = False
+    steps: Annotated[list[Literal["python_format", "python_layout", "python_words"]], BeforeValidator(_listed)] = []
+    layout_tokens: bool = True
+    sample_bytes: Positive | None = 4_000_000_000
+    max_document_bytes: Positive | None = None
+    max_piece_bytes: Annotated[Positive, Field(le=MAX_PIECE_BYTES)] = 250_000_000
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if len(set(self.special_tokens)) < len(self.special_tokens):
+            raise ValueError("`special_tokens` lists a token twice. Remove one")
+        if self.like:
+            pipeline = ("model", "pattern", "special_tokens", "roles", "add_bos", "add_eos", "padding_side", "lowercase")
+            self._refuse((*pipeline, "steps"), "is taken from the tokenizer under `like`")
+        if self.model != "characters":
+            self._refuse(("alphabet_limit", "character_coverage", "mark_word_starts"), "needs `model: characters`")
+        if self.model != "bytes":
+            self._refuse(("pattern",), "needs `model: bytes`")
+        if self.alphabet_limit and self.character_coverage:
+            raise ValueError("give either `alphabet_limit` or `character_coverage`")
+        for step, model in (("python_layout", "characters"), ("python_words", "words")):
+            if step in self.steps and (self.model != model or self.steps.index(step) < len(self.steps) - 1):
+                raise ValueError(f"the step {step} must come last, and needs `model: {model}`")
+        if "python_words" in self.steps:
+            self._refuse(("lowercase",), "is part of the step python_words")
+        return self
+
+
+class TokenizerConfig(Stored):
+    load: Path | None = None
+    train: Train | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _shorthand(cls, given: Any) -> Any:
+        if isinstance(given, str | os.PathLike):
+            return {"load": given}
+        if given is None or (isinstance(given, dict) and given.get("load") is None and given.get("train") is None):
+            return {**(given or {}), "train": {}}
+        return given
+
+    @model_validator(mode="after")
+    def _one(self) -> Self:
+        if self.load and self.train:
+            raise ValueError("give either `load` or `train`")
+        return self
+
+
+class Output(Stored):
+    path: Path
+    shard_tokens: Annotated[Positive, Field(le=MAX_SHARD_TOKENS)] | None = None  # written `auto`
+    format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo"] = "llmc"
+    dtype: Literal["uint32", "uint16"] = "uint32"
+    begin_token: Text | None = "auto"
+    end_token: Text | None = None
+    validation_shards: Size = 1
+    shuffle: bool = True
+    total_tokens: Positive | None = None
+    drop_last: bool = False
+
+    @field_validator("shard_tokens", mode="before")
+    @classmethod
+    def _auto(cls, value: Any) -> Any:
+        return None if value == "auto" else value
+
+    @field_serializer("shard_tokens")
+    def _as_written(self, value: int | None) -> int | str:
+        return value or "auto"
+
+
+class Execution(Section):
+    engine: Literal["ray", "inline"] = "ray"
+    workers: Annotated[Positive, Field(le=100_000)] | None = None
+    work_dir: Path | None = None
+
+
+class Config(Section):
+    """A whole job. Build one with `shardmill.load_config`, or from keyword arguments shaped like the YAML."""
+
+    name: str = "data"
+    seed: Annotated[int, Field(ge=0)] = 0
+    sources: Annotated[list[Source], Field(min_length=1)]
+    tokenizer: TokenizerConfig = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    output: Output
+    execution: Execution = Field(default_factory=Execution)
+
+    def __init__(self, /, **settings: Any) -> None:
+        from shardmill.config.messages import explained
+
+        with explained("The config", settings):
+            super().__init__(**settings)
+
+    @field_validator("name")
+    @classmethod
+    def _file_name(cls, name: str) -> str:
+        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
+            raise ValueError("it starts the shards' file names, so use up to 100 letters, digits, _, - and .")
+        return name
+
+    @field_validator("execution", mode="before")
+    @classmethod
+    def _empty_section(cls, given: Any) -> Any:
+        return {} if given is None else given
+
+    @field_validator("sources", mode="before")
+    @classmethod
+    def _named(cls, sources: Any) -> Any:
+        if not isinstance(sources, list):
+            return sources
+        return [{"name": f"source{n}", **one} if isinstance(one, dict) else one for n, one in enumerate(sources, 1)]
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        names = [source.name for source in self.sources]
+        if len(set(names)) < len(names):
+            raise ValueError(f"two sources are named {max(names, key=names.count)!r}. Give each its own name")
+        weights = [source.weight for source in self.sources]
+        if None in weights and any(weight is not None for weight in weights):
+            raise ValueError(f"source {names[weights.index(None)]!r} has no weight. Give every source one, or none")
+        if all(weight == 0 for weight in weights):
+            raise ValueError("every weight is 0. Give at least one source a share")
+        return self

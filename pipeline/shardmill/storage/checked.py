@@ -1,0 +1,135 @@
+"""Files of which any range can be read and checked without reading the rest.
+
+The content is cut into blocks. Each is followed by its XXH3 hash, seeded with its number so that a block in the wrong
+place fails too. The content ends with a JSON footer and that footer's length as a uint64.
+"""
+
+import json
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_digest
+
+from shardmill.errors import DamagedFile
+from shardmill.storage.base import Location, MissingFile, Sink
+
+BLOCK = 1 << 15
+HASH = 8
+STORED_BLOCK = BLOCK + HASH
+STEP = 256 * BLOCK  # the most that one request reads or one write buffers
+
+
+class CheckedWriter:
+    def __init__(self, sink: Sink) -> None:
+        self.size = 0
+        self.footer: dict[str, Any] = {}
+        self._sink = sink
+        self._blocks = 0
+        self._tail = b""
+
+    def write(self, data: bytes | NDArray[Any]) -> None:
+        view = memoryview(data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+        self.size += len(view)
+        room = BLOCK - len(self._tail)
+        self._tail += view[:room]
+        if len(self._tail) < BLOCK:
+            return
+        self._emit(memoryview(self._tail))
+        whole = room + (len(view) - room) // BLOCK * BLOCK
+        for start in range(room, whole, STEP):
+            self._emit(view[start : min(start + STEP, whole)])
+        self._tail = bytes(view[whole:])
+
+    def _emit(self, view: memoryview) -> None:
+        chunks: list[bytes | memoryview] = []
+        for start in range(0, len(view), BLOCK):
+            block = view[start : start + BLOCK]
+            chunks += (block, xxh3_64_digest(block, self._blocks))
+            self._blocks += 1
+        self._sink.write(b"".join(chunks))
+
+    def finish(self) -> None:
+        footer = json.dumps(self.footer, sort_keys=True).encode()
+        self.write(footer + len(footer).to_bytes(8, "little"))
+        self._emit(memoryview(self._tail))
+
+
+@contextmanager
+def create_checked(location: Location) -> Iterator[CheckedWriter]:
+    """Write content, and fill in the writer's `footer`."""
+    with location.create() as sink:
+        writer = CheckedWriter(sink)
+        yield writer
+        writer.finish()
+
+
+def _blocks(location: Location, start: int, stop: int) -> Iterator[memoryview]:
+    """The content from `start` to `stop`, a checked block at a time."""
+    last = -(-stop // BLOCK) if stop > start else 0
+    for first in range(start // BLOCK, last, STEP // BLOCK):
+        numbers = range(first, min(last, first + STEP // BLOCK))
+        try:
+            stored = memoryview(location.read(first * STORED_BLOCK, numbers.stop * STORED_BLOCK))
+        except MissingFile:
+            raise DamagedFile(location.url) from None
+        for number in numbers:
+            block, stored = stored[:STORED_BLOCK], stored[STORED_BLOCK:]
+            low, high = max(0, start - number * BLOCK), min(BLOCK, stop - number * BLOCK)
+            if len(block) < high + HASH or xxh3_64_digest(block[:-HASH], number) != block[-HASH:]:
+                raise DamagedFile(location.url)
+            yield block[low:high]
+
+
+def read_into(location: Location, start: int, target: NDArray[Any]) -> None:
+    """Fill the contiguous array `target` with the content at byte `start`."""
+    room = target.reshape(-1).view(np.uint8).data
+    for block in _blocks(location, start, start + len(room)):
+        room[: len(block)] = block
+        room = room[len(block) :]
+
+
+def read_array(location: Location, start: int, count: int, dtype: Any) -> NDArray[Any]:
+    array = np.empty(count, dtype)
+    read_into(location, start, array)
+    return array
+
+
+def read_footer(location: Location, check_all: bool = False) -> dict[str, Any]:
+    entry = location.stat()
+    size = 0 if entry is None else entry.size - HASH * -(-entry.size // STORED_BLOCK)
+    if size < 8:
+        raise DamagedFile(location.url)
+    if check_all:
+        for _ in _blocks(location, 0, size):
+            pass
+    length = int.from_bytes(b"".join(_blocks(location, size - 8, size)), "little")
+    try:
+        # A file that was cut at the end of a block has sound blocks, and no footer.
+        footer = json.loads(b"".join(_blocks(location, size - 8 - length, size - 8))) if length < size - 7 else None
+    except ValueError:
+        footer = None
+    if not isinstance(footer, dict):
+        raise DamagedFile(location.url)
+    return footer
+
+
+def write_arrays(location: Location, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
+    """Store named arrays, and JSON facts about them."""
+    with create_checked(location) as writer:
+        places = {}
+        for name, array in arrays.items():
+            places[name] = [writer.size, array.dtype.str, array.shape]
+            writer.write(array)
+        writer.footer = {"facts": facts, "arrays": places}
+
+
+def read_arrays(location: Location) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+    footer = read_footer(location)
+    arrays = {}
+    for name, (start, dtype, shape) in footer["arrays"].items():
+        arrays[name] = np.empty(shape, dtype)
+        read_into(location, start, arrays[name])
+    return footer["facts"], arrays

@@ -1,0 +1,94 @@
+"""Files of a Hugging Face dataset at one commit, read by range."""
+
+import importlib
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.storage.base import Location, retry
+
+T = TypeVar("T")
+CONNECT_ATTEMPTS = 7
+LONGEST_ASKED_WAIT = 330.0  # the Hub's rate limits reset every five minutes
+READ_TIMEOUT = 60.0
+
+_answered = False
+
+
+def _http() -> Any:
+    """The HTTP library behind huggingface_hub's session, which differs among its releases."""
+    from huggingface_hub.utils import get_session
+
+    return importlib.import_module(type(get_session()).__module__.partition(".")[0])
+
+
+def _wait_for(error: BaseException | None, attempt: int) -> float | None:
+    http = _http()
+    while error is not None:
+        response = getattr(error, "response", None)
+        if response is not None:
+            if response.status_code not in (408, 429, 500, 502, 503, 504):
+                return None
+            limit = response.headers.get("RateLimit", "") if response.status_code == 429 else ""
+            asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "")) or re.search(r"t=(\d+)", limit)
+            return min(float(asked[1]), LONGEST_ASKED_WAIT) if asked else 0
+        if isinstance(error, http.ConnectError):
+            return 0 if _answered or attempt < CONNECT_ATTEMPTS - 1 else None
+        if isinstance(error, http.TransportError | ConnectionError):
+            return 0
+        error = error.__cause__  # `datasets` wraps what went wrong
+    return None
+
+
+def ask_hub(what: str, action: Callable[[], T]) -> T:
+    """Call the Hub about `what`, backing off when it is busy, and explain a refusal."""
+    global _answered
+    from huggingface_hub import errors
+
+    try:
+        result = retry(action, _wait_for)
+    except errors.GatedRepoError as error:
+        raise ShardmillError(
+            f"{what} is gated. Accept its terms on its Hub page, then set HF_TOKEN to a token of that account."
+        ) from error
+    except errors.RevisionNotFoundError as error:
+        raise ShardmillError(f"{what} has no such revision. Give a branch, a tag or a commit that exists.") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ShardmillError(f"{what} is not on the Hub. Check the name; if it is private, set HF_TOKEN.") from error
+    except (_http().HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        response = getattr(error, "response", None)
+        # A failed download quotes its signed address, which is a credential.
+        cause = re.sub(r"\?\S*", "", first_line(error)) if response is None else f"status {response.status_code}"
+        raise ShardmillError(
+            f"The Hub failed on {what}: {cause}. Check the name, the network and HF_TOKEN, then run the command again."
+        ) from error
+    _answered = True
+    return result
+
+
+@dataclass(frozen=True)
+class HubLocation(Location):
+    """`url` is hf://datasets/REPOSITORY@COMMIT/PATH. A commit never changes, so versions need no check."""
+
+    def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
+        from huggingface_hub import hf_hub_url
+        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        if stop is not None and stop <= start:
+            return b""
+        repository, _, rest = self.url.removeprefix("hf://datasets/").partition("@")
+        commit, _, path = rest.partition("/")
+        address = hf_hub_url(repository, path, repo_type="dataset", revision=commit)
+        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}", "Accept-Encoding": "identity"}
+
+        def request() -> bytes:
+            headers = build_hf_headers() | wanted
+            response = get_session().get(address, headers=headers, follow_redirects=True, timeout=READ_TIMEOUT)
+            if response.status_code == 416:
+                return b""
+            hf_raise_for_status(response)
+            return response.content if response.status_code == 206 else response.content[start:stop]
+
+        return ask_hub(self.url, request)

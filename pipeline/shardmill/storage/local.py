@@ -1,0 +1,105 @@
+"""Files on a disk that this machine has mounted."""
+
+import errno
+import os
+import re
+import stat
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from typing import BinaryIO, ClassVar
+
+from shardmill.errors import ShardmillError
+from shardmill.storage.base import Entry, Location, MissingFile, Sink
+
+# Hex digits only, so that readers which look for "train" or "val" in a name never pick one up.
+TEMPORARY = re.compile(r"\.shardmill-[0-9a-f]{32}\.tmp")
+
+
+@dataclass(frozen=True)
+class LocalLocation(Location):
+    remote: ClassVar[bool] = False
+
+    @contextmanager
+    def _explained(self, verb: str) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno in (errno.ENOSPC, errno.EDQUOT):
+                raise ShardmillError(
+                    f"The disk is full: cannot write {self}. Free some space and run the same command again; "
+                    "finished work is kept."
+                ) from error
+            missing = verb == "read" and error.errno in (errno.ENOENT, errno.ENOTDIR)
+            raise (MissingFile if missing else ShardmillError)(
+                f"Cannot {verb} {self}: {error.strerror or error}. Check the path and its permissions."
+            ) from error
+
+    def _entry(self, status: os.stat_result) -> Entry:
+        return Entry(self, status.st_size, str(status.st_mtime_ns))
+
+    def stat(self) -> Entry | None:
+        with suppress(MissingFile), self._explained("read"):
+            status = os.stat(self.url)
+            return self._entry(status) if stat.S_ISREG(status.st_mode) else None
+        return None
+
+    def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
+        with self._explained("read"), open(self.url, "rb") as file:
+            if version is not None and self._entry(os.fstat(file.fileno())).version != version:
+                raise self.changed()
+            file.seek(start)
+            return file.read(-1 if stop is None else stop - start)
+
+    def open(self, entry: Entry) -> BinaryIO:
+        self.read(0, 0, entry.version)
+        return open(self.url, "rb", buffering=0)
+
+    def walk(self, depth: int | None = None) -> Iterator[Entry]:
+        return self._walk(depth, frozenset())
+
+    def _walk(self, depth: int | None, above: frozenset[str]) -> Iterator[Entry]:
+        real = os.path.realpath(self.url)
+        if depth == 0 or real in above or not os.path.isdir(real):  # `above` stops a loop of links
+            return
+        with self._explained("list"):
+            items = list(os.scandir(self.url))
+        for item in items:
+            inner = self / item.name
+            if item.is_dir():
+                yield from inner._walk(depth and depth - 1, above | {real})
+            elif entry := inner.stat():
+                yield entry
+            elif item.is_symlink():
+                yield Entry(inner, -1, "broken link")  # reading it fails and names it, so it is not lost silently
+
+    @contextmanager
+    def create(self, durable: bool = False) -> Iterator[Sink]:
+        temporary = (self.parent / f".shardmill-{uuid.uuid4().hex}.tmp").url
+        try:
+            with self._explained("write"):
+                os.makedirs(self.parent.url, exist_ok=True)
+                with open(temporary, "wb") as file:
+                    yield file
+                    if durable:
+                        file.flush()
+                        os.fsync(file.fileno())
+                os.replace(temporary, self.url)
+        finally:
+            with suppress(OSError):
+                os.unlink(temporary)
+
+    def delete(self) -> None:
+        with self._explained("delete"), suppress(FileNotFoundError):
+            os.unlink(self.url)
+
+    def tidy(self) -> None:
+        for entry in self.walk(2):
+            if TEMPORARY.fullmatch(entry.location.name):
+                entry.location.delete()
+
+    def prune(self) -> None:
+        for folder, _, _ in os.walk(self.url, topdown=False):
+            with suppress(OSError):
+                os.rmdir(folder)

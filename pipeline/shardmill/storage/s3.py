@@ -1,0 +1,228 @@
+"""Objects on S3 and on services that speak its protocol. boto3 is imported on first use."""
+
+import functools
+import os
+import threading
+from collections import deque
+from collections.abc import Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.storage.base import Access, Entry, Location, MissingFile, Sink, retry
+
+PART_BYTES = 16 << 20  # all parts but the last are equal, as R2 demands; 10,000 of them hold 167 GB
+PARTS_IN_FLIGHT = 3
+CONNECT_ATTEMPTS = 7  # about six seconds: an endpoint that never answered is likelier mistyped than restarting
+PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "IncompleteBody", "ConditionalRequestConflict"}
+
+_creating = threading.Lock()
+_answered: set[Access] = set()
+
+
+class Conflict(ShardmillError):
+    """A conditional request found the object in another state."""
+
+
+@functools.lru_cache(maxsize=16)
+def _new_client(access: Access, _process: int, _environment: tuple[tuple[str, str], ...]) -> Any:
+    import boto3
+    from botocore import UNSIGNED
+    from botocore.config import Config
+
+    config = Config(
+        retries={"total_max_attempts": 1},  # `retry` does it, and also covers a body that breaks off
+        max_pool_connections=64,
+        connect_timeout=10,
+        request_checksum_calculation="when_required",
+        response_checksum_validation="when_required",
+        signature_version=UNSIGNED if access.anonymous else None,
+    )
+    return boto3.Session(profile_name=access.profile).client("s3", endpoint_url=access.endpoint_url, config=config)
+
+
+def _client(access: Access) -> Any:
+    with _creating:
+        settings = tuple((name, os.environ[name]) for name in os.environ if name.startswith("AWS_"))
+        return _new_client(access, os.getpid(), settings)
+
+
+def _status(error: Exception) -> tuple[int, str]:
+    response = getattr(error, "response", None) or {}
+    return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
+
+
+@dataclass(frozen=True)
+class S3Location(Location):
+    access: Access = field(default_factory=Access)
+
+    @property
+    def bucket(self) -> str:
+        return self.url.removeprefix("s3://").partition("/")[0]
+
+    @property
+    def key(self) -> str:
+        return self.url.removeprefix("s3://").partition("/")[2]
+
+    @property
+    def _prefix(self) -> str:
+        return self.key and self.key + "/"
+
+    def call(self, method: str, **arguments: Any) -> dict[str, Any]:
+        """One request to this bucket, with its body read, retried, and any failure explained."""
+        import urllib3
+        from botocore import exceptions
+
+        broken = (exceptions.HTTPClientError, exceptions.IncompleteReadError, urllib3.exceptions.HTTPError)
+
+        def request() -> dict[str, Any]:
+            response: dict[str, Any] = getattr(_client(self.access), method)(Bucket=self.bucket, **arguments)
+            _answered.add(self.access)
+            if "Body" in response:
+                response["Body"] = response["Body"].read()
+            return response
+
+        def wait_for(error: Exception, attempt: int) -> float | None:
+            if isinstance(error, exceptions.ConnectionError):
+                return 0 if self.access in _answered or attempt < CONNECT_ATTEMPTS - 1 else None
+            status, code = _status(error)
+            passing = status in (408, 429, 500, 502, 503, 504) or code in PASSING_CODES
+            return 0 if passing or isinstance(error, broken) else None
+
+        try:
+            return retry(request, wait_for)
+        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+            raise ShardmillError(
+                f"No S3 credentials were found for {self}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "
+                "`storage.profile`; for a public bucket set `storage.anonymous: true`."
+            ) from error
+        except (exceptions.BotoCoreError, exceptions.ClientError, urllib3.exceptions.HTTPError, ValueError) as error:
+            raise self._explain(error) from error
+
+    def _explain(self, error: Exception) -> ShardmillError:
+        status, code = _status(error)
+        if code == "NoSuchBucket":
+            return ShardmillError(f"The bucket of {self} does not exist. Create it, or check its name and endpoint.")
+        if status == 404:
+            return MissingFile(f"{self} does not exist. Check the path.")
+        if status == 412:
+            return Conflict(f"{self} was changed by another program. Run the same command again.")
+        if status in (401, 403):  # the server's own words can quote the access key, so only its code is shown
+            return ShardmillError(f"S3 denied access to {self} ({code}). Check the credentials and their rights.")
+        if status == 507:
+            return ShardmillError(f"The storage is full: cannot write {self}. Free some space and run the job again.")
+        return ShardmillError(
+            f"S3 failed on {self}: {f'{status} {code}' if status else first_line(error)}. "
+            "Check `storage` and AWS_ENDPOINT_URL, then run the same command again; finished work is kept."
+        )
+
+    def stat(self) -> Entry | None:
+        if not self.key:
+            return None
+        try:
+            head = self.call("head_object", Key=self.key)
+        except MissingFile:
+            return None
+        return Entry(self, head["ContentLength"], head["ETag"].strip('"'))
+
+    def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
+        if stop is not None and stop <= start:
+            return b""
+        arguments = {} if version is None else {"IfMatch": f'"{version}"'}
+        if start or stop is not None:
+            arguments["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
+        try:
+            return self.call("get_object", Key=self.key, **arguments)["Body"]
+        except Conflict:
+            raise self.changed() from None
+        except ShardmillError as error:
+            if isinstance(error.__cause__, Exception) and _status(error.__cause__)[0] == 416:
+                return b""  # the range starts past the end
+            raise
+
+    def walk(self, depth: int | None = None) -> Iterator[Entry]:
+        arguments = {"Prefix": self._prefix} | ({"Delimiter": "/"} if depth == 1 else {})
+        while True:
+            page = self.call("list_objects_v2", **arguments)
+            for item in page.get("Contents", []):
+                key = item["Key"]
+                if not key.endswith("/") and (depth is None or key[len(self._prefix) :].count("/") < depth):
+                    yield Entry(replace(self, url=f"s3://{self.bucket}/{key}"), item["Size"], item["ETag"].strip('"'))
+            if not page.get("IsTruncated"):
+                return
+            arguments["ContinuationToken"] = page["NextContinuationToken"]
+
+    @contextmanager
+    def create(self, durable: bool = False) -> Iterator[Sink]:
+        upload = _Upload(self)
+        try:
+            yield upload
+            upload.finish()
+        except BaseException:
+            upload.abort()
+            raise
+
+    def delete(self) -> None:
+        with suppress(MissingFile):
+            self.call("delete_object", Key=self.key)
+
+    def tidy(self) -> None:
+        with suppress(ShardmillError):  # listing uploads is a right of its own, and a job can do without it
+            for upload in self.call("list_multipart_uploads", Prefix=self._prefix).get("Uploads", []):
+                self.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+
+
+class _Upload:
+    """Sends parts in the background while the caller makes more. A small file goes in one request."""
+
+    def __init__(self, location: S3Location) -> None:
+        self.location = location
+        self.held = bytearray()
+        self.names: dict[str, str] = {}
+        self.sending: deque[Future[dict[str, Any]]] = deque()
+        self.tags: list[str] = []
+        self.threads = ThreadPoolExecutor(PARTS_IN_FLIGHT)
+
+    def write(self, data: Any) -> None:
+        view = memoryview(data).cast("B")
+        while len(view):
+            if len(self.held) == PART_BYTES:
+                self._send()
+            room = PART_BYTES - len(self.held)
+            self.held += view[:room]
+            view = view[room:]
+
+    def _send(self) -> None:
+        if not self.names:
+            key = self.location.key
+            self.names = {"Key": key, "UploadId": self.location.call("create_multipart_upload", Key=key)["UploadId"]}
+        if len(self.sending) == PARTS_IN_FLIGHT:
+            self.tags.append(self.sending.popleft().result()["ETag"])
+        number = len(self.tags) + len(self.sending) + 1
+        self.sending.append(
+            self.threads.submit(self.location.call, "upload_part", **self.names, PartNumber=number, Body=self.held)
+        )
+        self.held = bytearray()
+
+    def finish(self) -> None:
+        if not self.names:
+            self.location.call("put_object", Key=self.location.key, Body=self.held)
+            return
+        size = (len(self.tags) + len(self.sending)) * PART_BYTES + len(self.held)
+        self._send()
+        self.tags += [sent.result()["ETag"] for sent in self.sending]
+        self.threads.shutdown()
+        parts = [{"PartNumber": number, "ETag": tag} for number, tag in enumerate(self.tags, 1)]
+        try:
+            self.location.call("complete_multipart_upload", **self.names, MultipartUpload={"Parts": parts})
+        except MissingFile:  # a retry finds no upload if the first attempt worked and only its answer was lost
+            if (entry := self.location.stat()) is None or entry.size != size:
+                raise
+
+    def abort(self) -> None:
+        self.threads.shutdown(cancel_futures=True)
+        if self.names:
+            with suppress(ShardmillError):
+                self.location.call("abort_multipart_upload", **self.names)

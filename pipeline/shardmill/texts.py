@@ -1,0 +1,66 @@
+"""Arrow string arrays, seen as bytes and offsets."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+Texts = Any  # a pa.LargeStringArray, or a pa.LargeBinaryArray where the bytes are not yet known to be UTF-8
+MAX_DOCUMENT_BYTES = 256 << 20
+
+
+def buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """The bytes, and the offsets of the texts in them, without a copy. The first offset need not be zero."""
+    if not len(texts):
+        return np.zeros(0, np.uint8), np.zeros(1, np.int64)
+    _, offsets, data = texts.buffers()
+    return np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
+
+
+def from_buffers(data: Any, offsets: NDArray[Any], kind: Any = None) -> Texts:
+    """The reverse of `buffers`. Nothing is validated."""
+    held = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]
+    return pa.Array.from_buffers(kind or pa.large_string(), len(offsets) - 1, held)
+
+
+def from_bytes(values: list[bytes], kind: Any = None) -> Texts:
+    return from_buffers(b"".join(values), starts_of([len(value) for value in values]), kind)
+
+
+def sizes(texts: Texts) -> NDArray[np.int64]:
+    return np.diff(buffers(texts)[1])
+
+
+def starts_of(lengths: Any) -> NDArray[np.int64]:
+    """Where each of some adjoining stretches starts, and where the last one ends."""
+    starts = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=starts[1:])
+    return starts
+
+
+def integers(values: NDArray[Any]) -> Any:
+    """An Arrow int64 array. `pa.array` would import pandas, which costs each worker half a second."""
+    return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values, np.int64))])
+
+
+def take(texts: Texts, places: NDArray[Any]) -> Texts:
+    return texts.take(integers(places))
+
+
+def is_utf8(texts: Texts) -> bool:
+    try:
+        texts.view(pa.large_string()).validate(full=True)
+    except pa.ArrowInvalid:
+        return False
+    return True
+
+
+def spans(offsets: NDArray[np.int64], most: int) -> Iterator[tuple[int, int]]:
+    """Ranges of adjoining texts that hold at most `most` bytes, or else a single text."""
+    first = 0
+    while first < len(offsets) - 1:
+        last = max(first + 1, int(np.searchsorted(offsets, offsets[first] + most, "right")) - 1)
+        yield first, last
+        first = last

@@ -1,0 +1,132 @@
+"""Encodes batches of documents, with the kernels where they can serve and else with the tokenizer's library."""
+
+import itertools
+import threading
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.errors import ShardmillError
+from shardmill.texts import Texts, from_bytes, sizes, starts_of, take
+from shardmill.tokenizer.pattern.syntax import Unsupported
+from shardmill.tokenizer.plan import Plan, make_plan, narrowest
+from shardmill.tokenizer.spec import Spec
+
+CHECKED_BYTES = 8192  # of each batch that is checked: the library is a hundred times slower
+CHECKED_DOCUMENTS = 32
+NO_TOKEN = -1
+
+
+class Encoded(NamedTuple):
+    ids: NDArray[Any]
+    ends: NDArray[np.int64]
+
+
+def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end: int) -> Encoded:
+    starts = np.append(0, ends[:-1])[: len(ends)]
+    marks = [(places, token) for places, token in ((starts, begin), (ends, end)) if token != NO_TOKEN]
+    if not marks:
+        return Encoded(ids, ends)
+    places = np.stack([places for places, _ in marks], axis=1).reshape(-1)
+    tokens = np.tile([token for _, token in marks], len(ends))
+    return Encoded(np.insert(ids, places, tokens), ends + len(marks) * np.arange(1, len(ends) + 1))
+
+
+class _Kernels:
+    """The state that one thread encodes with."""
+
+    def __init__(self, plan: Plan, dtype: Any) -> None:
+        from shardmill.tokenizer.bpe import Bpe
+        from shardmill.tokenizer.segments import Segmenter
+
+        self.segmenter = Segmenter(plan.cutting)
+        self.bpe = Bpe(plan.cutting.machines, plan.merges, plan.wholes, dtype)
+
+    def encode(self, texts: Texts, begin: int, end: int) -> Encoded:
+        segments = self.segmenter.apply(texts)
+        added = segments.tokens >= 0
+        if not added.any():
+            return Encoded(*self.bpe.encode(segments.texts, begin, end))
+        ids, ends = self.bpe.encode(take(segments.texts, np.flatnonzero(~added)))
+        lengths = np.ones(len(added), np.int64)
+        lengths[~added] = np.diff(ends, prepend=0)
+        bounds = starts_of(lengths)
+        ids = np.insert(ids, bounds[:-1][added] - np.arange(added.sum()), segments.tokens[added])
+        return _with_separators(ids, bounds[np.searchsorted(segments.owners, np.arange(len(texts)), "right")], begin, end)
+
+
+class Encoder:
+    """Built once on the driver and pickled to workers. Threads may share it; `threads` of them encode at a time."""
+
+    def __init__(self, spec: Spec, threads: int = 64) -> None:
+        self.spec = spec
+        self.threads = threads
+        self.dtype = narrowest(spec.size)
+        self.plan: Plan | None = None
+        self.slow_reason: str | None = None
+        try:
+            self.plan = make_plan(spec)
+        except Unsupported as reason:
+            self.slow_reason = str(reason)
+        self.__setstate__({})
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if not name.startswith("_")}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._idle: list[_Kernels] = []
+        self._turns = threading.Semaphore(self.threads)
+
+    @contextmanager
+    def _kernels(self, plan: Plan) -> Iterator[_Kernels]:
+        with self._turns:
+            try:
+                kernels = self._idle.pop()
+            except IndexError:
+                kernels = _Kernels(plan, self.dtype)
+            yield kernels
+            self._idle.append(kernels)
+
+    def encode(
+        self, texts: Texts, begin: int = NO_TOKEN, end: int = NO_TOKEN, notes: Counter[str] | None = None, check: bool = False
+    ) -> Encoded:
+        """`texts` are valid UTF-8, none null. `notes` counts what the text steps could not do.
+
+        With `check`, a few of the texts are encoded again by the library, and a difference is an error.
+        """
+        if self.spec.steps:
+            notes = Counter() if notes is None else notes
+            texts = from_bytes([self.spec.steps.apply(text, notes).encode() for text in texts.to_pylist()])
+        if self.plan is None:
+            lists = self.spec.library_ids(texts.to_pylist())
+            ids = np.fromiter(itertools.chain.from_iterable(lists), self.dtype)
+            return _with_separators(ids, starts_of([len(one) for one in lists])[1:], begin, end)
+        with self._kernels(self.plan) as kernels:
+            encoded = kernels.encode(texts, begin, end)
+            if check and len(texts):
+                self._check(kernels, texts, encoded, begin, end)
+        return encoded
+
+    def _check(self, kernels: _Kernels, texts: Texts, encoded: Encoded, begin: int, end: int) -> None:
+        lengths = sizes(texts)
+        small = np.flatnonzero(lengths <= CHECKED_BYTES)
+        chosen = small[:: max(1, len(small) // CHECKED_DOCUMENTS)]
+        chosen = chosen[np.cumsum(lengths[chosen]) <= CHECKED_BYTES]
+        if len(chosen):
+            samples = take(texts, chosen).to_pylist()
+        else:  # only long documents: check the opening of one
+            samples = [texts[0].as_buffer()[:CHECKED_BYTES].to_pybytes().decode(errors="ignore")]
+            encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), begin, end), np.zeros(1, np.int64)
+        starts = np.append(0, encoded.ends)
+        for at, text, expected in zip(chosen, samples, self.spec.library_ids(samples), strict=True):
+            framed = [token for token in (begin, *expected, end) if token != NO_TOKEN]
+            if encoded.ids[starts[at] : starts[at + 1]].tolist() != framed:
+                raise ShardmillError(
+                    f"shardmill's ids differ from {self.spec.library}'s for the text that begins {text[:60]!r}. "
+                    "Nothing was written for it. This is a fault in shardmill: please report it with the tokenizer."
+                )

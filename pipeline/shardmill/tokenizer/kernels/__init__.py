@@ -1,0 +1,1 @@
+"""The Numba kernels. Importing any of these modules imports Numba."""

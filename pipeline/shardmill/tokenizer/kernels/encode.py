@@ -1,0 +1,189 @@
+"""Turns pieces into tokens through two caches, merging only what neither holds.
+
+Both caches are direct-mapped: a newcomer replaces whatever has its slot. That bounds them, needs no probing, and keeps
+what is common, since a common piece is soon back. Keys are compared in full, so a hash never decides an id.
+"""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64 as u
+from numpy.typing import NDArray
+
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, prefetch, store_key, vectors_equal
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel
+from shardmill.tokenizer.kernels.merge import SHORT, Workspace, byte_rank, merge_long, merge_short
+from shardmill.tokenizer.kernels.strings import hash_bytes, longest_word, same_bytes
+from shardmill.tokenizer.tables import UNBRIDGED, Lexicon, Merges
+
+AHEAD = 64  # pieces whose slots are fetched from memory together
+SLOT = 2 * VECTOR  # bytes: a key, then tokens of which the last is their number
+RUN_TOKENS = 64
+LEAST_CACHED_RUN = 16
+SPARE_TOKENS = RUN_TOKENS
+
+# Row n keeps n bytes of a key. The last row, for longer pieces, keeps none, and no slot ever holds that key.
+KEY_MASKS = np.array([[0xFF * (at < size <= VECTOR) for at in range(VECTOR)] for size in range(VECTOR + 2)], np.uint8)
+
+
+class Caches(NamedTuple):
+    """Token arrays have the output's type. The numbers of slots are powers of two, at most 2**24."""
+
+    # Whole pieces of up to VECTOR bytes. A key is the inverted text, which UTF-8 keeps from having a zero byte,
+    # then zeros. A key of zeros hashes to slot 0, which starts out filled with ones.
+    pieces: NDArray[Any]
+    # Longer runs of bridged bytes, such as rulers and deep indents, up to SHORT bytes and RUN_TOKENS - 1 tokens.
+    run_hashes: NDArray[np.uint64]
+    run_texts: NDArray[np.uint8]  # SHORT bytes a slot, of which the last is the run's size; and a VECTOR more
+    run_tokens: NDArray[Any]  # RUN_TOKENS a slot, of which the last is their number
+    key_masks: NDArray[np.uint8]
+    keys: NDArray[np.uint8]  # AHEAD vectors
+    slots: NDArray[np.uint64]  # AHEAD
+
+
+@inline
+def _copy(target: NDArray[Any], to: int, source: NDArray[Any], at: int, count: int) -> None:
+    """Copies whole vectors, so up to a VECTOR more than asked."""
+    for offset in range(0, count, VECTOR // target.itemsize):
+        copy_vector(target, to + offset, source, at + offset)
+
+
+@inline
+def _encode_run(
+    text: NDArray[np.uint8],
+    start: int,
+    size: int,
+    merges: Merges,
+    caches: Caches,
+    work: Workspace,
+    out: NDArray[Any],
+    count: int,
+) -> int:
+    if size == 1:
+        out[u(count)] = merges.byte_ids[text[u(start)]]
+        return count + 1
+    if size < LEAST_CACHED_RUN:
+        return merge_short(text, start, size, merges, work, out, count)
+    if size >= SHORT:
+        return merge_long(text, start, size, merges, work, out, count)
+    digest = hash_bytes(text, start, size)
+    slot = np.int64(digest >> u(40)) & len(caches.run_hashes) - 1
+    key, value = slot * SHORT, slot * RUN_TOKENS
+    known = caches.run_hashes[slot] == digest and caches.run_texts[key + SHORT - 1] == size
+    if known and same_bytes(caches.run_texts, key, text, start, size):
+        tokens = np.int64(caches.run_tokens[value + RUN_TOKENS - 1])
+        _copy(out, count, caches.run_tokens, value, tokens)
+        return count + tokens
+    tokens = merge_short(text, start, size, merges, work, out, count) - count
+    if tokens < RUN_TOKENS:
+        caches.run_hashes[slot] = digest
+        _copy(caches.run_texts, key, text, start, size)
+        _copy(caches.run_tokens, value, out, count, tokens)
+        caches.run_texts[key + SHORT - 1] = size
+        caches.run_tokens[value + RUN_TOKENS - 1] = tokens
+    return count + tokens
+
+
+@helper
+def _encode_piece(
+    text: NDArray[np.uint8],
+    start: int,
+    stop: int,
+    merges: Merges,
+    wholes: Lexicon,
+    caches: Caches,
+    work: Workspace,
+    out: NDArray[Any],
+    count: int,
+) -> int:
+    if len(wholes.ids):
+        word = longest_word(wholes, text, start, stop)
+        if word >= 0 and wholes.bounds[word + 1] - wholes.bounds[word] == stop - start:
+            out[count] = wholes.ids[word]
+            return count + 1
+    while start < stop:  # no merge crosses an unbridged pair of bytes, so the runs between them are independent
+        end = start + 1
+        while end < stop and byte_rank(text, end - 1, merges) != UNBRIDGED:
+            end += 1
+        count = _encode_run(text, start, end - start, merges, caches, work, out, count)
+        start = end
+    return count
+
+
+@inline
+def _fetch_slots(text: NDArray[np.uint8], cuts: NDArray[np.uint32], first: int, last: int, caches: Caches) -> None:
+    width = SLOT // caches.pieces.itemsize
+    mask = u(len(caches.pieces) // width - 1)
+    for ahead in range(last - first):
+        start = cuts[u(first + ahead)]
+        size = min(u(cuts[u(first + ahead + 1)]) - u(start), u(VECTOR + 1))
+        digest = store_key(caches.keys, ahead * VECTOR, text, start, caches.key_masks, size * u(VECTOR))
+        slot = (digest >> u(40) & mask) * u(width)
+        caches.slots[u(ahead)] = slot
+        prefetch(caches.pieces, slot)
+
+
+@inline
+def _copy_hits(caches: Caches, ahead: int, stop: int, out: NDArray[Any], count: int) -> tuple[int, int]:
+    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
+    half = u(VECTOR // out.itemsize)
+    while ahead < stop:
+        slot = caches.slots[u(ahead)]
+        if not vectors_equal(caches.pieces, slot, caches.keys, ahead * VECTOR):
+            break
+        copy_vector(out, count, caches.pieces, slot + half)
+        count += caches.pieces[slot + half + half - u(1)]
+        ahead += 1
+    return ahead, count
+
+
+@kernel
+def encode_pieces(
+    text: NDArray[np.uint8],
+    cuts: NDArray[np.uint32],
+    last_pieces: NDArray[np.int64],
+    begin: int,
+    end: int,
+    merges: Merges,
+    wholes: Lexicon,
+    caches: Caches,
+    work: Workspace,
+    out: NDArray[Any],
+    count: int,
+    ends: NDArray[np.int64],
+) -> int:
+    """Appends documents' tokens to `out[:count]`, each between `begin` and `end` unless those are negative.
+
+    Document i has the pieces before `last_pieces[i]`, and `ends[i]` receives where its tokens end. A piece in `wholes`
+    is one token, whatever the merges say. `text` is readable for a VECTOR past the last cut, and `out` has room for a
+    token a byte, the separators and SPARE_TOKENS.
+    """
+    half = VECTOR // out.itemsize
+    first = fetched = piece = 0
+    for document in range(len(last_pieces)):
+        if begin >= 0:
+            out[count] = begin
+            count += 1
+        while piece < last_pieces[document]:
+            if piece == fetched:
+                first, fetched = piece, min(piece + AHEAD, len(cuts) - 1)
+                _fetch_slots(text, cuts, first, fetched, caches)
+            limit = min(fetched, last_pieces[document])
+            ahead, count = _copy_hits(caches, piece - first, limit - first, out, count)
+            piece = first + ahead
+            if piece == limit:
+                continue
+            start, stop = np.int64(cuts[piece]), np.int64(cuts[piece + 1])
+            tokens = _encode_piece(text, start, stop, merges, wholes, caches, work, out, count) - count
+            if tokens < half and stop - start <= VECTOR:
+                slot = np.int64(caches.slots[ahead])
+                copy_vector(caches.pieces, slot, caches.keys, ahead * VECTOR)
+                copy_vector(caches.pieces, slot + half, out, count)
+                caches.pieces[slot + 2 * half - 1] = tokens
+            count += tokens
+            piece += 1
+        if end >= 0:
+            out[count] = end
+            count += 1
+        ends[document] = count
+    return count

@@ -1,0 +1,137 @@
+"""Operations that Numba has no syntax for, as portable LLVM IR. LLVM picks the instructions for each node's CPU.
+
+Positions count elements of the array given. With NUMBA_BOUNDSCHECK=1 every access is checked, as Numba's own are.
+"""
+
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic
+
+VECTOR = 32  # bytes
+I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
+WORDS = ir.VectorType(I64, VECTOR // 8)
+
+
+class _Call:
+    """The arguments of an intrinsic, in which an array is followed by a position in it."""
+
+    def __init__(self, context: Any, builder: Any, signature: Any, arguments: Any) -> None:
+        self.context, self.builder, self.types, self.arguments = context, builder, signature.args, arguments
+
+    def pointer(self, first: int, kind: Any, checked: bool = True) -> Any:
+        context, builder = self.context, self.builder
+        array = context.make_array(self.types[first])(context, builder, self.arguments[first])
+        at = context.cast(builder, self.arguments[first + 1], self.types[first + 1], types.int64)
+        if checked and context.enable_boundscheck:
+            elements = context.get_abi_sizeof(kind) * 8 // self.types[first].dtype.bitwidth
+            for index in (at, builder.add(at, I64(elements - 1))):
+                cgutils.do_boundscheck(context, builder, index, array.nitems)
+        return builder.bitcast(builder.gep(array.data, [at]), kind.as_pointer())
+
+    def load(self, first: int, kind: Any) -> Any:
+        return self.builder.load(self.pointer(first, kind), align=1)
+
+    def store(self, first: int, value: Any) -> None:
+        self.builder.store(value, self.pointer(first, value.type), align=1)
+
+    def llvm(self, name: str, result: Any, *values: Any) -> Any:
+        kind = ir.FunctionType(result, [value.type for value in values])
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), values)
+
+
+def _emits(signature: Any, body: Any) -> Any:
+    def generate(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        value = body(_Call(context, builder, signature, arguments), builder)
+        return context.get_dummy_value() if value is None else value
+
+    return signature, generate
+
+
+@intrinsic
+def load_word(_: Any, array: Any, at: Any) -> Any:
+    """Eight bytes, little-endian."""
+    return _emits(types.uint64(array, at), lambda call, _: call.load(0, I64))
+
+
+@intrinsic
+def copy_vector(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    return _emits(types.none(target, to, source, at), lambda call, _: call.store(0, call.load(2, WORDS)))
+
+
+@intrinsic
+def vectors_equal(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
+    def body(call: _Call, builder: Any) -> Any:
+        differences = builder.xor(call.load(0, WORDS), call.load(2, WORDS))
+        return builder.icmp_unsigned("==", call.llvm("llvm.vector.reduce.or.v4i64", I64, differences), I64(0))
+
+    return _emits(types.boolean(left, left_at, right, right_at), body)
+
+
+@intrinsic
+def store_key(_: Any, keys: Any, to: Any, text: Any, at: Any, masks: Any, mask_at: Any) -> Any:
+    """Stores the vector `~text & mask`, and returns a hash of it whose high bits are good. Zeros hash to zero."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        key = builder.and_(builder.not_(call.load(2, WORDS)), call.load(4, WORDS))
+        call.store(0, key)
+        halves = [builder.and_(key, WORDS([0xFFFFFFFF] * 4)), builder.lshr(key, WORDS([32] * 4))]
+        factors = [[0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], [0xD6E8FEB9, 0xA0761D65, 0xE7037ED1, 0x8EBC6AF1]]
+        products = [builder.mul(half, WORDS(row)) for half, row in zip(halves, factors, strict=True)]
+        total = call.llvm("llvm.vector.reduce.add.v4i64", I64, builder.add(*products))
+        return builder.mul(total, I64(0x9E3779B97F4A7C15))
+
+    return _emits(types.uint64(keys, to, text, at, masks, mask_at), body)
+
+
+@intrinsic
+def high_bits(_: Any, array: Any, at: Any) -> Any:
+    """A mask of the bytes in a vector that are not ASCII."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        vector = call.load(0, ir.VectorType(I8, VECTOR))
+        return builder.zext(builder.bitcast(builder.icmp_signed("<", vector, vector.type(None)), I32), I64)
+
+    return _emits(types.uint64(array, at), body)
+
+
+@intrinsic
+def low_bits(_: Any, array: Any, at: Any) -> Any:
+    """The lowest bit of each of 64 uint16 values."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        return builder.bitcast(builder.trunc(call.load(0, ir.VectorType(ir.IntType(16), 64)), ir.VectorType(I1, 64)), I64)
+
+    return _emits(types.uint64(array, at), body)
+
+
+@intrinsic
+def least_of_16(_: Any, array: Any, at: Any) -> Any:
+    """The least of sixteen uint32 values."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        return builder.zext(call.llvm("llvm.vector.reduce.umin.v16i32", I32, call.load(0, ir.VectorType(I32, 16))), I64)
+
+    return _emits(types.int64(array, at), body)
+
+
+@intrinsic
+def prefetch(_: Any, array: Any, at: Any) -> Any:
+    """Starts loading a cache line. It cannot fault."""
+
+    def body(call: _Call, _: Any) -> None:
+        call.llvm("llvm.prefetch.p0", ir.VoidType(), call.pointer(0, I8, checked=False), I32(0), I32(3), I32(1))
+
+    return _emits(types.none(array, at), body)
+
+
+@intrinsic
+def trailing_zeros(_: Any, word: Any) -> Any:
+    return _emits(types.int64(types.uint64), lambda call, builder: builder.cttz(call.arguments[0], I1(0)))
+
+
+@intrinsic
+def bit_count(_: Any, word: Any) -> Any:
+    return _emits(types.int64(types.uint64), lambda call, builder: builder.ctpop(call.arguments[0]))

@@ -1,0 +1,157 @@
+"""Finds where pieces start, by running the DFAs of `pattern.machine` over valid UTF-8."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy import uint64 as u  # an unsigned index spares Numba's test for a negative one
+from numpy.typing import NDArray
+
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, low_bits, trailing_zeros
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel
+from shardmill.tokenizer.pattern.machine import CLASS_MASK, CONTINUATION, LAST, WIDE
+
+LANES = 8
+LANE = 264  # bytes; not a power of two, so that the lanes fall in different cache sets
+BLOCK = LANES * LANE
+GROUP = 12 * BLOCK  # short segments are scanned together, in about this many bytes, to stay in the L2 cache
+SPARE_CUTS = 72
+
+
+class Scratch(NamedTuple):
+    """Each array holds the longest segment, or GROUP bytes if that is more, and two BLOCKs beyond."""
+
+    symbols: NDArray[np.uint8]
+    hints: NDArray[np.uint16]  # the backward DFA's transitions
+    marks: NDArray[np.uint16]  # the forward DFA's
+
+
+@helper
+def _write_symbols(text: NDArray[np.uint8], classes: NDArray[np.uint8], size: int, symbols: NDArray[np.uint8]) -> None:
+    at = 0
+    while at < size:
+        copy_vector(symbols, at, text, at)
+        wide = high_bits(text, at)
+        if wide == 0:
+            at += VECTOR
+            continue
+        at += trailing_zeros(wide)
+        while at < size and text[u(at)] >= 0x80:
+            lead = np.int64(text[u(at)])
+            point = (lead & 0x1F) << 6 | text[u(at + 1)] & 0x3F
+            width = 2
+            if lead >= 0xE0:
+                point = point << 6 | text[u(at + 2)] & 0x3F
+                width = 3
+                if lead >= 0xF0:
+                    point = (point & 0x7FFF) << 6 | text[u(at + 3)] & 0x3F
+                    width = 4
+            symbols[u(at)] = WIDE | classes[u(point)]
+            for later in range(1, 4):  # the next character overwrites any that are too many
+                symbols[u(at + later)] = CONTINUATION
+            at += width
+
+
+@inline
+def _close(symbols: NDArray[np.uint8], classes: NDArray[np.uint8], end: int) -> None:
+    """Marks the character before `end` as the last of its segment."""
+    at = end - 1
+    while symbols[u(at)] == CONTINUATION:
+        at -= 1
+    symbol = symbols[u(at)]
+    symbols[u(at)] = LAST | (classes[symbol] if symbol < WIDE else symbol & CLASS_MASK)
+
+
+@inline
+def _step(table: NDArray[np.uint16], source: NDArray[Any], target: NDArray[np.uint16], at: int, state: Any) -> Any:
+    state = u(table[state & u(0xFF00) | u(source[u(at)] & 0xFF)])
+    target[u(at)] = state
+    return state
+
+
+@inline
+def _run(table: NDArray[np.uint16], source: NDArray[Any], target: NDArray[np.uint16], blocks: int, way: int) -> None:
+    """Runs a DFA over whole blocks, forwards if `way` is 1 and backwards if it is -1.
+
+    One run is a chain of dependent loads, so eight stretches are run at once, each from a guessed state. Then each
+    stretch is run again from its true state until it agrees with the guess, which takes a few bytes in real text.
+    """
+    state = u(0)
+    lane = way * LANE
+    for block in range(blocks):
+        first = block * BLOCK if way > 0 else (blocks - block) * BLOCK - 1
+        a = state
+        b = c = d = e = f = g = h = u(0)
+        for offset in range(LANE):
+            at = first + way * offset
+            a = _step(table, source, target, at, a)
+            b = _step(table, source, target, at + lane, b)
+            c = _step(table, source, target, at + 2 * lane, c)
+            d = _step(table, source, target, at + 3 * lane, d)
+            e = _step(table, source, target, at + 4 * lane, e)
+            f = _step(table, source, target, at + 5 * lane, f)
+            g = _step(table, source, target, at + 6 * lane, g)
+            h = _step(table, source, target, at + 7 * lane, h)
+        for number in range(1, LANES):
+            at = first + number * lane
+            state = u(target[u(at - way)])
+            for _ in range(LANE):
+                guess = target[u(at)]
+                state = _step(table, source, target, at, state)
+                if state == guess:
+                    break
+                at += way
+        state = u(target[u(first + LANES * lane - way)])
+
+
+@helper
+def _collect(marks: NDArray[np.uint16], size: int, origin: int, cuts: NDArray[np.uint32], count: int) -> int:
+    for base in range(0, size, 64):
+        starts = low_bits(marks, base)
+        if size - base < 64:
+            starts &= (u(1) << u(size - base)) - u(1)
+        at = count
+        count += bit_count(starts)
+        while at < count:
+            for _ in range(8):  # writing too many is cheaper than a branch that depends on the text
+                cuts[u(at)] = origin + base + trailing_zeros(starts)
+                starts &= starts - u(1)
+                at += 1
+    return count
+
+
+@kernel
+def find_pieces(
+    text: NDArray[np.uint8],
+    bounds: NDArray[np.uint32],
+    classes: NDArray[np.uint8],
+    backward: NDArray[np.uint16],
+    forward: NDArray[np.uint16],
+    scratch: Scratch,
+    cuts: NDArray[np.uint32],
+) -> int:
+    """Splits each segment `text[bounds[i]:bounds[i + 1]]`, and returns the number of pieces.
+
+    `cuts` receives each piece's start and the last one's end. It holds one entry a byte and SPARE_CUTS more.
+    `text` is readable for a VECTOR past the last bound.
+    """
+    count = 0
+    first = 0
+    while first < len(bounds) - 1:
+        origin = np.int64(bounds[first])
+        last = first + 1
+        while last < len(bounds) - 1 and bounds[last + 1] - origin <= GROUP:
+            last += 1
+        size = bounds[last] - origin
+        blocks = (size + BLOCK - 1) // BLOCK
+        _write_symbols(text[origin:], classes, size, scratch.symbols)
+        for segment in range(first, last):
+            if bounds[segment + 1] > bounds[segment]:
+                _close(scratch.symbols, classes, bounds[segment + 1] - origin)
+        for at in range(size, blocks * BLOCK):
+            scratch.symbols[u(at)] = LAST
+        _run(backward, scratch.symbols, scratch.hints, blocks, -1)
+        _run(forward, scratch.hints, scratch.marks, blocks, 1)
+        count = _collect(scratch.marks, size, origin, cuts, count)
+        first = last
+    cuts[count] = bounds[-1]
+    return count

@@ -1,0 +1,157 @@
+"""Finds a tokenizer by path or name, and stores one in a folder."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.storage import Access, Location, locate
+from shardmill.storage.hub import ask_hub
+from shardmill.tokenizer import spec as names
+from shardmill.tokenizer.ranks import spec_from_ranks
+from shardmill.tokenizer.spec import Spec, config_file, notes_file, parse_ranks, usual_roles
+
+MAX_FILE_BYTES = 1 << 30
+TIKTOKEN_NAME = re.compile(r"[a-z]+\d+k_[a-z]+")
+HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+SPECIAL_TOKENS_MAP = "special_tokens_map.json"
+KEPT_SETTINGS = ("chat_template", "model_max_length", "padding_side", "cls_token", "sep_token", "mask_token")
+
+Reader = Callable[[str], bytes | None]
+
+
+def _parse(data: bytes | None, where: str) -> dict[str, Any]:
+    try:
+        value = {} if data is None else json.loads(data)
+    except (ValueError, RecursionError) as error:
+        raise ShardmillError(f"{where} is not JSON: {first_line(error)}. Save or download it again.") from error
+    if not isinstance(value, dict):
+        raise ShardmillError(f"{where} does not hold a JSON object. Give a tokenizer's own file.")
+    return value
+
+
+def _from_files(read: Reader, origin: str, document: str = names.DOCUMENT) -> Spec:
+    """A folder that shardmill saved comes back as it is. Another is completed with the files that shardmill adds."""
+    data = read(document)
+    if data is None:
+        raise ShardmillError(
+            f"{origin} has no {document}. Give a folder that has one; transformers' save_pretrained writes it."
+        )
+    files = {names.DOCUMENT: data.decode(json.detect_encoding(data), "replace").encode()}
+    if document == names.DOCUMENT and (notes := read(names.NOTES)):
+        if _parse(notes, f"{origin}/{names.NOTES}").get("format_version") != names.FORMAT_VERSION:
+            raise ShardmillError(f"{origin} was saved in a format that this release does not know. Upgrade shardmill.")
+        files |= {name: stored for name in names.FILE_NAMES[1:] if (stored := read(name)) is not None}
+        for name in (names.CONFIG, *([names.RANKS_NOTES] if names.RANKS in files else [])):
+            if not _parse(files.get(name), f"{origin}/{name}"):
+                raise ShardmillError(f"{origin} lacks its {name}. Copy the whole folder.")
+        return Spec(files, origin)
+
+    spec = Spec(files, origin)
+    settings = {}
+    for name in (SPECIAL_TOKENS_MAP, names.CONFIG):
+        given = _parse(read(name), f"{origin}/{name}").items()
+        settings |= {key: value.get("content") if isinstance(value, dict) else value for key, value in given}
+    roles = {role: token for role in names.USUAL_NAMES if (token := settings.get(f"{role}_token")) in spec.vocabulary}
+    roles = roles or usual_roles(map(spec.tokenizers.id_to_token, sorted(spec.special_ids)))
+    spec.files[names.CONFIG] = config_file(roles, {key: settings[key] for key in KEPT_SETTINGS if settings.get(key)})
+    spec.files[names.NOTES] = notes_file("tokenizers")
+    return spec
+
+
+def _folder_reader(folder: Location) -> Reader:
+    def read(name: str) -> bytes | None:
+        entry = (folder / name).stat()
+        if entry and entry.size > MAX_FILE_BYTES:
+            raise ShardmillError(f"{entry.location} is over 1 GiB, which no tokenizer file is. Check the path.")
+        return entry and entry.location.read()
+
+    return read
+
+
+def _from_rank_file(file: Location) -> Spec:
+    read = _folder_reader(file.parent)
+    beside = file.name + ".json"
+    notes = _parse(read(beside), f"{file}.json")
+    specials = notes.get("special_tokens", {})
+    if not isinstance(notes.get("pattern"), str) or not isinstance(specials, dict):
+        raise ShardmillError(
+            f"{file} holds only ranks. Put a file {beside} beside it, such as "
+            '{"pattern": "cl100k", "special_tokens": {"<|endoftext|>": 100257}}.'
+        )
+    data = read(file.name) or b""
+    ranks = parse_ranks(data.decode(json.detect_encoding(data), "replace").encode(), file.url)
+    return spec_from_ranks(ranks, notes["pattern"], specials, file.url)
+
+
+def _from_tiktoken(name: str) -> Spec:
+    import tiktoken
+
+    try:
+        encoding = tiktoken.get_encoding(name)
+    except Exception as error:  # an unknown name, or any failure of its download
+        known = ", ".join(tiktoken.list_encoding_names())
+        raise ShardmillError(
+            f"tiktoken could not load {name}: {first_line(error)}. Check the network and the name ({known})."
+        ) from error
+    return spec_from_ranks(encoding._mergeable_ranks, encoding._pat_str, encoding._special_tokens, name)
+
+
+def _hub_reader(repository: str) -> Reader:
+    from huggingface_hub import errors, hf_hub_download
+
+    def download(name: str) -> bytes | None:
+        with suppress(errors.RemoteEntryNotFoundError):
+            return Path(hf_hub_download(repository, name)).read_bytes()
+        return None
+
+    def read(name: str) -> bytes | None:
+        from huggingface_hub import constants
+
+        if constants.HF_HUB_OFFLINE and name != names.DOCUMENT:
+            with suppress(errors.LocalEntryNotFoundError):
+                return download(name)
+            return None
+        return ask_hub(f"The tokenizer {repository} (which is no local path)", lambda: download(name))
+
+    return read
+
+
+def is_named(name: str) -> bool:
+    """Whether this is a Hub or tiktoken name, and no path."""
+    looks_named = HUB_NAME.fullmatch(name) and not name.lower().endswith((".json", ".tiktoken"))
+    return bool(looks_named) and not Path(name).exists()
+
+
+def load_spec(name: str, access: Access | None = None) -> Spec:
+    if is_named(name):
+        if TIKTOKEN_NAME.fullmatch(name):
+            return _from_tiktoken(name)
+        return _from_files(_hub_reader("openai-community/gpt2" if name == "gpt2" else name), name)
+    place = locate(name, access)
+    if place.stat():
+        if place.name.lower().endswith(".tiktoken"):
+            return _from_rank_file(place)
+        return _from_files(_folder_reader(place.parent), place.url, place.name)
+    if not (place / names.DOCUMENT).stat() and (place / "tokenizer" / names.DOCUMENT).stat():
+        place /= "tokenizer"  # a job's output folder
+    return read_spec(place)
+
+
+def read_spec(folder: Location) -> Spec:
+    return _from_files(_folder_reader(folder), folder.url)
+
+
+def save_spec(spec: Spec, folder: Location) -> None:
+    """Files that are already right are left alone. Until the last is written, the folder has no NOTES."""
+    stale = [name for name in names.FILE_NAMES if (folder / name).read_if_present() != spec.files.get(name)]
+    if stale:
+        (folder / names.NOTES).delete()
+        for name in dict.fromkeys([*stale, names.NOTES]):
+            if name in spec.files:
+                (folder / name).write(spec.files[name], durable=True)
+            else:
+                (folder / name).delete()

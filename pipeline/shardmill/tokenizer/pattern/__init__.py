@@ -1,0 +1,1 @@
+"""From a split pattern to the tables that the scan kernel runs."""

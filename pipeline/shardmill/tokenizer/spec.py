@@ -1,0 +1,191 @@
+"""A tokenizer as the files that define it, and what can be read from them."""
+
+import base64
+import hashlib
+import json
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from importlib.metadata import version
+from typing import Any
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.hashing import fingerprint
+from shardmill.tokenizer.bytelevel import unspell
+from shardmill.tokenizer.pattern.syntax import Dialect
+from shardmill.tokenizer.steps import Steps
+
+FORMAT_VERSION = 1
+DOCUMENT = "tokenizer.json"
+CONFIG = "tokenizer_config.json"
+NOTES = "shardmill.json"
+RANKS = "tokenizer.tiktoken"
+RANKS_NOTES = "tokenizer.tiktoken.json"
+WORDS = "words.tsv"
+FILE_NAMES = (DOCUMENT, CONFIG, RANKS, RANKS_NOTES, WORDS, NOTES)  # written in this order, so NOTES marks a whole set
+
+USUAL_NAMES = {
+    "bos": ["<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[bos]", "[cls]", "<|endoftext|>"],
+    "eos": ["<|eos|>", "<eos>", "</s>", "<|end_of_text|>", "<|endoftext|>", "[eos]", "[sep]", "<filesep>"],
+    "pad": ["<|pad|>", "<pad>", "[pad]", "<|padding|>"],
+    "unk": ["<|unk|>", "<unk>", "[unk]"],
+}
+
+Document = dict[str, Any]  # a parsed tokenizer.json
+
+
+def usual_roles(special_tokens: Iterable[str]) -> dict[str, str]:
+    folded = {token.lower(): token for token in special_tokens}
+    found = {role: [folded[name] for name in names if name in folded] for role, names in USUAL_NAMES.items()}
+    return {role: tokens[0] for role, tokens in found.items() if tokens}
+
+
+def json_file(value: Any, indent: int | None = 2) -> bytes:
+    return json.dumps(value, ensure_ascii=False, indent=indent).encode() + b"\n"
+
+
+def notes_file(library: Dialect, steps: Steps | None = None, training: Mapping[str, Any] | None = None) -> bytes:
+    notes = {"library": library, "steps": (steps or Steps()).to_json(), "training": training}
+    return json_file({"format_version": FORMAT_VERSION, **notes})
+
+
+def config_file(roles: Mapping[str, str], settings: Mapping[str, Any]) -> bytes:
+    # Under a model's own class, transformers would rebuild the pipeline and not follow tokenizer.json.
+    tokens = {f"{role}_token": token for role, token in roles.items()}
+    return json_file({"tokenizer_class": "PreTrainedTokenizerFast", **tokens, **settings})
+
+
+def parse_ranks(data: bytes, where: str) -> dict[bytes, int]:
+    ranks = {}
+    for number, line in enumerate(data.splitlines(), 1):
+        try:
+            if fields := line.split():
+                token, rank = fields
+                ranks[base64.b64decode(token, validate=True)] = int(rank)
+        except ValueError:
+            raise ShardmillError(f"{where}, line {number}: expected a base64 token, a space and its rank.") from None
+    return ranks
+
+
+def flatten(component: Document | None, key: str) -> list[Document]:
+    """A normalizer or pre-tokenizer as a plain list. `key` is the field in which a Sequence has its members."""
+    if component is None:
+        return []
+    if component["type"] != "Sequence":
+        return [component]
+    return [leaf for member in component[key] for leaf in flatten(member, key)]
+
+
+def is_byte_level(document: Document) -> bool:
+    return any(stage["type"] == "ByteLevel" for stage in flatten(document.get("pre_tokenizer"), "pretokenizers"))
+
+
+class Spec:
+    """Only the files are pickled; all else is derived on first use."""
+
+    def __init__(self, files: Mapping[str, bytes], origin: str) -> None:
+        self.files = dict(files)
+        self.origin = origin
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Spec, (self.files, self.origin)
+
+    @cached_property
+    def document(self) -> Document:
+        return json.loads(self.files[DOCUMENT])
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return json.loads(self.files[CONFIG])
+
+    @cached_property
+    def notes(self) -> dict[str, Any]:
+        return json.loads(self.files[NOTES])
+
+    @property
+    def library(self) -> Dialect:
+        """The library whose ids are the right ones."""
+        return self.notes["library"]
+
+    @cached_property
+    def steps(self) -> Steps:
+        return Steps.from_json(self.notes["steps"])
+
+    @property
+    def roles(self) -> dict[str, str]:
+        return {role: self.config[f"{role}_token"] for role in USUAL_NAMES if self.config.get(f"{role}_token")}
+
+    @cached_property
+    def identity(self) -> str:
+        """Changes with any file that decides an id."""
+        deciding = (RANKS, RANKS_NOTES) if self.library == "tiktoken" else (DOCUMENT,)
+        return fingerprint([hashlib.sha256(self.files[name]).hexdigest() for name in deciding], self.notes["steps"])
+
+    @cached_property
+    def versions(self) -> dict[str, str]:
+        """The packages that decide ids too."""
+        return {name: version(name) for name in (self.library, *self.steps.packages())}
+
+    @cached_property
+    def tokenizers(self) -> Any:
+        """A `tokenizers.Tokenizer` that parses no special tokens, cuts and pads nothing, and has no dropout."""
+        import tokenizers
+
+        try:
+            tokenizer = tokenizers.Tokenizer.from_buffer(self.files[DOCUMENT])
+        except Exception as error:  # the library raises a bare one
+            raise ShardmillError(
+                f"{self.origin} is not a tokenizer that `tokenizers` can load: {first_line(error)}. Save it again."
+            ) from error
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        tokenizer.encode_special_tokens = True
+        if getattr(tokenizer.model, "dropout", None):
+            tokenizer.model.dropout = None
+        return tokenizer
+
+    @cached_property
+    def ranks(self) -> dict[bytes, int]:
+        return parse_ranks(self.files[RANKS], self.origin)
+
+    @cached_property
+    def ranks_notes(self) -> dict[str, Any]:
+        return json.loads(self.files[RANKS_NOTES])
+
+    @cached_property
+    def tiktoken(self) -> Any:
+        import tiktoken
+
+        pattern, specials = self.ranks_notes["pattern"], self.ranks_notes["special_tokens"]
+        return tiktoken.Encoding("shardmill", pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=specials)
+
+    @cached_property
+    def vocabulary(self) -> dict[str, int]:
+        """Every token as tokenizer.json spells it, added ones included."""
+        return self.tokenizers.get_vocab(with_added_tokens=True)
+
+    @cached_property
+    def size(self) -> int:
+        """One more than the largest id."""
+        return max(self.vocabulary.values(), default=-1) + 1
+
+    @cached_property
+    def special_ids(self) -> set[int]:
+        return {number for number, token in self.tokenizers.get_added_tokens_decoder().items() if token.special}
+
+    @cached_property
+    def token_bytes(self) -> list[bytes]:
+        """What each id stands for: its own bytes in a byte-level vocabulary, and elsewhere its name."""
+        literal, byte_level = self.tokenizers.get_added_tokens_decoder(), is_byte_level(self.document)
+        tokens = [b""] * self.size
+        for token, number in self.vocabulary.items():
+            tokens[number] = (byte_level and number not in literal and unspell(token)) or token.encode()
+        return tokens
+
+    def library_ids(self, texts: list[str]) -> list[list[int]]:
+        """The reference encoding of texts that have been through the steps."""
+        if self.library == "tiktoken":
+            return [self.tiktoken.encode_ordinary(text) for text in texts]
+        return [encoding.ids for encoding in self.tokenizers.encode_batch_fast(texts, add_special_tokens=False)]
+
+    def decode(self, ids: list[int]) -> str:
+        return self.steps.undo(self.tokenizers.decode(ids, skip_special_tokens=False))

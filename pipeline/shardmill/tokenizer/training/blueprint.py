@@ -1,0 +1,152 @@
+"""A tokenizer before it has a vocabulary, made from the `train` settings."""
+
+import re
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from shardmill.errors import ShardmillError, choices
+from shardmill.storage import Access
+from shardmill.tokenizer import documents
+from shardmill.tokenizer import spec as names
+from shardmill.tokenizer.bytelevel import ALPHABET
+from shardmill.tokenizer.loading import load_spec
+from shardmill.tokenizer.spec import Document, Spec, config_file, is_byte_level, json_file, notes_file, usual_roles
+from shardmill.tokenizer.steps import Steps
+from shardmill.tokenizer.training.patterns import training_pattern
+
+if TYPE_CHECKING:
+    from shardmill.config.schema import Train
+
+PADDING = "<|vocab_padding_{}|>"
+CODE_PIECES = r" ?\w+| ?[^\w\s]+|\s+"  # keeps every character, so that decoding restores the text
+
+Trainer = Literal["bytes", "words", "library"]
+
+
+@dataclass(frozen=True)
+class Blueprint:
+    trainer: Trainer
+    document: Document  # its added tokens have no ids yet
+    specials_first: bool
+    roles: Mapping[str, str]
+    settings: Mapping[str, Any]  # for tokenizer_config.json
+    steps: Steps
+    pattern: str | None = None  # where tiktoken's format can hold the result
+
+    @property
+    def reserved(self) -> list[str]:
+        return [token["content"] for token in self.document["added_tokens"]]
+
+    def finish(self, model: Document, multiple: int | None, training: Mapping[str, Any]) -> Spec:
+        """The tokenizer with a learnt model. Added tokens that the model lacks, then padding, take the next ids."""
+        vocabulary = model["vocab"]
+        ids = dict(vocabulary) if isinstance(vocabulary, dict) else {row[0]: at for at, row in enumerate(vocabulary)}
+        added = list(self.document["added_tokens"])
+        size = len(ids) + sum(token not in ids for token in self.reserved)
+        added += [documents.added_token(PADDING.format(number)) for number in range(-size % (multiple or 1))]
+        added = [{"id": ids.setdefault(token["content"], len(ids)), **token} for token in added]
+        processor = documents.renumbered(self.document["post_processor"], ids)
+        document = self.document | {"added_tokens": added, "post_processor": processor, "model": model}
+        files = {
+            names.DOCUMENT: json_file(document, None),
+            names.CONFIG: config_file(self.roles, self.settings),
+            names.NOTES: notes_file("tokenizers", self.steps, training),
+        }
+        spec = Spec(files, "the trained tokenizer")
+        spec.document = document  # spares parsing it again
+        return spec
+
+
+def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
+    spec = load_spec(name, access)
+    kind = type(spec.tokenizers.model).__name__
+    model = spec.document["model"] | {"type": kind}
+    kept = [token for token in spec.document["added_tokens"] if token["special"] or kind == "Unigram"]
+    added = [{key: value for key, value in token.items() if key != "id"} for token in kept]
+    if kind == "Unigram":
+        unknown = [] if model["unk_id"] is None else [[model["vocab"][model["unk_id"]][0], 0.0]]
+        model |= {"vocab": unknown, "unk_id": 0 if unknown else None}
+    else:
+        model |= {"vocab": {}} | ({"merges": []} if kind == "BPE" else {})
+    plain = kind == "BPE" and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
+    settings = {key: value for key, value in spec.config.items() if key.removesuffix("_token") not in spec.roles}
+    return Blueprint(
+        trainer="bytes" if plain and is_byte_level(spec.document) else "library",
+        document=spec.document | {"added_tokens": added, "model": model, "truncation": None, "padding": None},
+        specials_first=True,
+        roles=spec.roles,
+        settings=settings,
+        steps=spec.steps,
+    )
+
+
+def _characters(train: "Train", steps: Steps, unknown: str | None, specials: list[str]) -> Document:
+    model = documents.bpe_model(unk_token=unknown)
+    if not (train.mark_word_starts or steps.markers()):
+        return documents.new_document(pre_tokenizer={"type": "Whitespace"}, model=model)
+    if steps.markers():
+        splitter, decoder = documents.split(CODE_PIECES), {"type": "Fuse"}
+    else:
+        splitter = decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+    # A cut after the first character of a special token's text keeps any merge from spelling that token.
+    guard = "|".join(f"{_literal(token[0])}(?={_literal(token[1:])})" for token in specials)
+    return documents.new_document(pre_tokenizer=documents.chain(splitter, documents.split(guard)), decoder=decoder, model=model)
+
+
+def _literal(text: str) -> str:
+    return re.sub(r"[^\w<>]", lambda found: rf"\x{{{ord(found[0]):X}}}", text)
+
+
+def _fresh(train: "Train") -> Blueprint:
+    specials, steps = train.special_tokens, Steps(tuple(train.steps), train.layout_tokens)
+    given = train.roles.model_dump(exclude_unset=True) if train.roles else {}
+    roles = {role: token for role, token in (usual_roles(specials) | given).items() if token}
+    for role, token in roles.items():
+        if token not in specials:
+            raise ShardmillError(f"tokenizer.train.roles.{role} is not among special_tokens. {choices(token, specials)}")
+    if short := [token for token in specials if len(token) == 1]:
+        raise ShardmillError(f"The special token {short[0]!r} is one character, and so is text too. Give a longer one.")
+    if train.model != "bytes" and "unk" not in roles:
+        raise ShardmillError(f"A model of {train.model} needs a token for what it lacks. Add <unk> to special_tokens.")
+
+    pattern = None
+    if train.model == "bytes":
+        pattern = training_pattern(train.pattern)
+        document = documents.byte_level_document(pattern)
+    elif train.model == "characters":
+        document = _characters(train, steps, roles["unk"], specials)
+    else:
+        model = {"type": "WordLevel", "vocab": {}, "unk_token": roles["unk"]}
+        document = documents.new_document(pre_tokenizer={"type": "WhitespaceSplit" if steps else "Whitespace"}, model=model)
+    document["added_tokens"] = [documents.added_token(token) for token in specials]
+    document["added_tokens"] += [documents.added_token(marker, special=False) for marker in steps.markers()]
+    if train.lowercase:
+        document["normalizer"] = {"type": "Lowercase"}
+
+    around = {"bos": train.add_bos, "eos": train.add_eos}
+    for role in around:
+        if around[role] and role not in roles:
+            raise ShardmillError(f"tokenizer.train.add_{role} needs a {role} token. Name one under `roles`.")
+    if any(around.values()):
+        document["post_processor"] = documents.template(*([roles[role]] if around[role] else [] for role in around))
+    return Blueprint(
+        trainer="library" if train.model == "characters" else train.model,
+        document=document,
+        specials_first=train.id_order == "huggingface",
+        roles=roles,
+        settings={"padding_side": train.padding_side},
+        steps=steps,
+        pattern=None if train.lowercase or steps else pattern,
+    )
+
+
+def make_blueprint(train: "Train", access: Access | None = None) -> Blueprint:
+    blueprint = _like(train, train.like, access) if train.like else _fresh(train)
+    blueprint.steps.packages()
+    least = len(blueprint.reserved) + (len(ALPHABET) if blueprint.trainer == "bytes" else 1)
+    if train.vocab_size < least:
+        raise ShardmillError(
+            f"tokenizer.train.vocab_size is {train.vocab_size}, but the alphabet and special tokens need {least}. Raise it."
+        )
+    return blueprint

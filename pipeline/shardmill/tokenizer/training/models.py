@@ -1,0 +1,110 @@
+"""The three trainers. Each returns the `model` of a tokenizer.json."""
+
+import json
+from collections.abc import Callable, Iterable
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.tokenizer.bytelevel import ALPHABET, ALPHABET_ORDER, spell, unspell
+from shardmill.tokenizer.spec import Document, is_byte_level
+from shardmill.tokenizer.steps import ESCAPE, NEWLINE, TAB
+from shardmill.tokenizer.training.blueprint import Blueprint
+from shardmill.tokenizer.training.counts import Counts
+from shardmill.tokenizer.training.merges import learn_merges
+
+if TYPE_CHECKING:
+    from shardmill.config.schema import Train
+
+LISTED_WORDS = 30
+
+
+def train_bytes(
+    blueprint: Blueprint, train: "Train", counts: Counts, progress: Callable[[int], None]
+) -> tuple[Document, dict[bytes, int]]:
+    """Also returns the ranks, which are the ids of all but the added tokens."""
+    reserved = blueprint.reserved
+    tokens, pairs = learn_merges(
+        counts,
+        wanted=train.vocab_size - len(ALPHABET) - len(reserved),
+        order=ALPHABET_ORDER if blueprint.specials_first else range(256),
+        min_frequency=train.min_frequency,
+        reserved={token for name in reserved if (token := unspell(name))},
+        progress=progress,
+    )
+    first = reserved if blueprint.specials_first else []
+    spelt = [spell(token) for token in tokens]
+    vocabulary = {name: number for number, name in enumerate([*first, *spelt])}
+    merges = [[spelt[left], spelt[right]] for left, right in pairs]
+    ranks = {token: rank for rank, token in enumerate(tokens, len(first))}
+    return blueprint.document["model"] | {"vocab": vocabulary, "merges": merges}, ranks
+
+
+def by_frequency(counts: Counts) -> list[tuple[str, int]]:
+    """The most frequent first, and equals by code point, so that no tie is left to chance."""
+    pairs = zip((piece.decode() for piece in counts.pieces.to_pylist()), counts.counts.tolist(), strict=True)
+    return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
+
+
+def train_words(blueprint: Blueprint, train: "Train", words: list[tuple[str, int]]) -> Document:
+    layout = [TAB, NEWLINE] if "python_words" in blueprint.steps.names and blueprint.steps.layout_tokens else []
+    frequent = [word for word, count in words if count >= train.min_frequency]
+    kept = list(dict.fromkeys([*blueprint.reserved, *layout, *frequent]))[: train.vocab_size]
+    return blueprint.document["model"] | {"vocab": {word: number for number, word in enumerate(kept)}}
+
+
+def word_statistics(words: list[tuple[str, int]]) -> dict[str, Any]:
+    counts = np.array([count for _, count in words] or [0])
+    return {
+        "distinct": len(words),
+        "seen_once": int((counts == 1).sum()),
+        "mean": round(float(counts.mean()), 3),
+        "median": float(np.median(counts)),
+        "deviation": round(float(counts.std()), 3),
+        "minimum": int(counts.min()),
+        "maximum": int(counts.max()),
+        "most_frequent": words[:LISTED_WORDS],
+        "least_frequent": words[::-1][:LISTED_WORDS],
+    }
+
+
+def _alphabet(blueprint: Blueprint, train: "Train", characters: Counts) -> list[str]:
+    ranked = by_frequency(characters)
+    needed = [ESCAPE, *"<INDENT><NEWLINE>"] if blueprint.steps.markers() else []
+    covered = np.cumsum([count for _, count in ranked])
+    size = int(np.searchsorted(covered, covered[-1] * (train.character_coverage or 1))) + 1 if ranked else 0
+    alphabet = list(dict.fromkeys([*needed, *(character for character, _ in ranked[:size])]))[: train.alphabet_limit]
+    if len(alphabet) + len(blueprint.reserved) > train.vocab_size:
+        raise ShardmillError(
+            f"The sample's {len(alphabet):,} characters and the special tokens do not fit in {train.vocab_size:,} ids. "
+            "Raise tokenizer.train.vocab_size, or lower alphabet_limit or character_coverage."
+        )
+    return alphabet
+
+
+def train_with_library(blueprint: Blueprint, train: "Train", characters: Counts, texts: Iterable[list[str]]) -> Document:
+    import tokenizers
+
+    model = blueprint.document["model"]
+    options: dict[str, Any] = {"vocab_size": train.vocab_size, "special_tokens": blueprint.reserved, "show_progress": False}
+    if model["type"] == "Unigram":
+        options["unk_token"] = model["vocab"][0][0] if model["vocab"] else None
+    else:
+        options["min_frequency"] = train.min_frequency
+    if model["type"] == "BPE":
+        options |= {key: model[key] for key in ("continuing_subword_prefix", "end_of_word_suffix") if model.get(key)}
+    if is_byte_level(blueprint.document):
+        options["initial_alphabet"] = list(ALPHABET)
+    elif not train.like:
+        alphabet = _alphabet(blueprint, train, characters)
+        options |= {"initial_alphabet": alphabet, "limit_alphabet": len(alphabet)}
+    trainer = getattr(tokenizers.trainers, {"BPE": "Bpe"}.get(model["type"], model["type"]) + "Trainer")(**options)
+    library = tokenizers.Tokenizer.from_str(json.dumps(blueprint.document | {"added_tokens": [], "post_processor": None}))
+    try:
+        library.train_from_iterator(texts, trainer)
+    except ShardmillError:
+        raise
+    except Exception as error:  # the library raises a bare one
+        raise ShardmillError(f"tokenizers could not train: {first_line(error)}. Check vocab_size and the sample.") from error
+    return json.loads(library.to_str())["model"]

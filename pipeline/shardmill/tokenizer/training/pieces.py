@@ -1,0 +1,73 @@
+"""What a worker does with sampled text for each trainer."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from shardmill.texts import Texts, from_bytes
+from shardmill.tokenizer.bytelevel import unspell
+from shardmill.tokenizer.pattern.syntax import Unsupported
+from shardmill.tokenizer.plan import Cutting, cutting_of
+from shardmill.tokenizer.training.blueprint import Blueprint
+
+
+class PieceFinder:
+    """Built on the driver and pickled to workers."""
+
+    def __init__(self, blueprint: Blueprint) -> None:
+        self.trainer = blueprint.trainer
+        self.steps = blueprint.steps
+        self.pipeline = {key: blueprint.document.get(key) for key in ("normalizer", "pre_tokenizer")}
+        self.cutting: Cutting | None = None
+        self.slow_reason: str | None = None
+        if self.trainer == "bytes":
+            try:
+                self.cutting = cutting_of(blueprint.document)
+            except Unsupported as reason:
+                self.slow_reason = str(reason)
+
+    def prepare(self, texts: Texts, notes: Counter[str]) -> Texts:
+        """Runs the text steps, and cuts their markers out, since those take part in no merge."""
+        if not self.steps:
+            return texts
+        prepared = [self.steps.apply(text, notes) for text in texts.to_pylist()]
+        if markers := self.steps.markers():
+            prepared = [part for text in prepared for part in re.split("|".join(markers), text) if part]
+        return from_bytes([text.encode() for text in prepared])
+
+    def _library_splitter(self) -> Callable[[str], list[str]]:
+        import tokenizers
+
+        holder = self.pipeline | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
+        library = tokenizers.Tokenizer.from_str(json.dumps(holder))
+        normalizer, splitter = library.normalizer, library.pre_tokenizer
+
+        def pieces(text: str) -> list[str]:
+            text = normalizer.normalize_str(text) if normalizer else text
+            return [piece for piece, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+
+        return pieces
+
+    def count(self, batches: Iterable[Texts]) -> Any:
+        """A PieceCounter of the batches' pieces; for the library's trainers, of the characters in those pieces."""
+        from shardmill.tokenizer.segments import Segmenter
+        from shardmill.tokenizer.splitter import Splitter
+        from shardmill.tokenizer.training.counts import Counts, PieceCounter
+
+        counter = PieceCounter()
+        if self.cutting is not None:
+            segmenter, splitter = Segmenter(self.cutting), Splitter(self.cutting.machines)
+            for texts in batches:
+                for pieces in splitter.split(segmenter.apply(texts).texts):
+                    counter.add(pieces.text, pieces.cuts)
+            return counter
+        split = self._library_splitter()
+        for texts in batches:
+            found: Counter[str] = Counter()
+            for text in texts.to_pylist():
+                found.update("".join(split(text)) if self.trainer == "library" else split(text))
+            as_bytes = unspell if self.trainer == "bytes" else str.encode
+            counter.add_counts(Counts.from_counter(Counter({key: n for piece, n in found.items() if (key := as_bytes(piece))})))
+        return counter
