@@ -1,6 +1,6 @@
 """Arrow string arrays, seen as bytes and offsets."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,8 +25,19 @@ def from_buffers(data: Any, offsets: NDArray[Any], kind: Any = None) -> Texts:
     return pa.Array.from_buffers(kind or pa.large_string(), len(offsets) - 1, held)
 
 
-def from_bytes(values: list[bytes], kind: Any = None) -> Texts:
-    return from_buffers(b"".join(values), starts_of([len(value) for value in values]), kind)
+def from_bytes(values: Sequence[bytes | None], kind: Any = None) -> Texts:
+    texts = from_buffers(b"".join(filter(None, values)), starts_of([len(value or b"") for value in values]), kind)
+    if None not in values:
+        return texts
+    present = pa.py_buffer(np.packbits([value is not None for value in values], bitorder="little"))
+    return pa.Array.from_buffers(texts.type, len(texts), [present, *texts.buffers()[1:]])
+
+
+def nulls(texts: Texts) -> NDArray[np.bool_]:
+    if not texts.null_count:
+        return np.zeros(len(texts), bool)
+    present = np.unpackbits(np.frombuffer(texts.buffers()[0], np.uint8), bitorder="little")
+    return present[texts.offset : texts.offset + len(texts)] == 0
 
 
 def sizes(texts: Texts) -> NDArray[np.int64]:

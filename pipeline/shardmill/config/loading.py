@@ -21,7 +21,12 @@ NULLS = ("", "~", "null", "Null", "NULL")
 # An override of one of these is text even if it starts with a bracket.
 TEXT_KEYS = ("pattern", "begin_token", "end_token", "bos", "eos", "pad", "unk", "delimiter")
 # An override of a key removes the settings that it stands in place of.
-RIVALS = {"path": ("hub", "config", "split", "revision", "dataset"), "hub": ("path", "dataset"), "load": ("train",), "train": ("load",)}
+RIVALS = {
+    "path": ("hub", "config", "split", "revision", "dataset"),
+    "hub": ("path", "dataset"),
+    "load": ("train",),
+    "train": ("load",),
+}
 
 
 class _Tree:
@@ -100,7 +105,10 @@ def _plain(value: Any) -> Any:
 def _source(sources: list[Any], rest: str, override: str) -> tuple[int, str]:
     """The source that `rest` starts with, by name or number, and the keys after it. A name may hold dots."""
     names = [str(one.get("name", f"source{at + 1}")) if isinstance(one, dict) else "" for at, one in enumerate(sources)]
-    for at, name in [*sorted(enumerate(names), key=lambda pair: -len(pair[1])), *((n, str(n)) for n in range(len(names)))]:
+    for at, name in [
+        *sorted(enumerate(names), key=lambda pair: -len(pair[1])),
+        *((n, str(n)) for n in range(len(names))),
+    ]:
         if rest.startswith(name + ".") and isinstance(sources[at], dict):
             return at, rest[len(name) + 1 :]
     raise ShardmillError(f"{override}: write sources.NAME.KEY. {choices(rest.partition('.')[0], names)}")

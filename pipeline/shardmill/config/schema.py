@@ -89,6 +89,7 @@ class Source(Stored):
     format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "arrow", "text"] = "auto"
     document_per: Literal["line", "file"] = "line"
     delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    quoted: bool = True
     encoding: Text = "utf-8"
     on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
     on_bad_rows: Literal["fail", "skip"] = "fail"
@@ -118,7 +119,7 @@ class Source(Stored):
         if self.dataset is not None and not hasattr(self.dataset, "iter_batches") and not hasattr(self.dataset, "iter"):
             raise ValueError("`dataset` takes a datasets.Dataset or a ray.data.Dataset. For a Hub name, use `hub`")
         if not self.hub:
-            self._refuse(("config", "split", "revision"), "applies only to a `hub` source")
+            self._refuse(("config", "revision"), "applies only to a `hub` source")
         return self
 
 
@@ -157,7 +158,16 @@ class Train(Section):
         if len(set(self.special_tokens)) < len(self.special_tokens):
             raise ValueError("`special_tokens` lists a token twice. Remove one")
         if self.like:
-            pipeline = ("model", "pattern", "special_tokens", "roles", "add_bos", "add_eos", "padding_side", "lowercase")
+            pipeline = (
+                "model",
+                "pattern",
+                "special_tokens",
+                "roles",
+                "add_bos",
+                "add_eos",
+                "padding_side",
+                "lowercase",
+            )
             self._refuse((*pipeline, "steps"), "is taken from the tokenizer under `like`")
         if self.model != "characters":
             self._refuse(("alphabet_limit", "character_coverage", "mark_word_starts"), "needs `model: characters`")

@@ -81,7 +81,7 @@ class Location(ABC):
     def create(self, durable: bool = False) -> AbstractContextManager[Sink]:
         """A file that appears, whole, only when the block ends without an error.
 
-        A `durable` file also survives a power cut that comes right after.
+        A `durable` file also survives a power cut that comes right after. Others may then be found cut short.
         """
         raise NotImplementedError
 
@@ -89,10 +89,10 @@ class Location(ABC):
         """Remove the file if it exists."""
         raise NotImplementedError
 
-    def tidy(self) -> None:
-        """Remove what killed writers left below this folder."""
+    def tidy(self, ours: Callable[[str], bool]) -> None:  # noqa: B027
+        """Remove what killed writers left here. `ours` says whether a path below this folder is one that we write."""
 
-    def prune(self) -> None:
+    def prune(self) -> None:  # noqa: B027
         """Remove this folder and those below it, where they are empty."""
 
     def open(self, entry: Entry) -> BinaryIO:
@@ -108,6 +108,12 @@ class Location(ABC):
             return self.read()
         except MissingFile:
             return None
+
+    def unshared(self, who: str) -> ShardmillError:
+        return ShardmillError(
+            f"{who} does not see the same {self} as the driver. On a cluster, use s3:// with the same endpoint and "
+            "rights everywhere, or a folder that every node mounts at the same path."
+        )
 
     def changed(self) -> ShardmillError:
         return ShardmillError(f"{self} changed while the job was reading it. Run the job when its input is at rest.")

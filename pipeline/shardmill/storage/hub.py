@@ -72,6 +72,8 @@ def ask_hub(what: str, action: Callable[[], T]) -> T:
 class HubLocation(Location):
     """`url` is hf://datasets/REPOSITORY@COMMIT/PATH. A commit never changes, so versions need no check."""
 
+    endpoint: str | None = None
+
     def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
         from huggingface_hub import hf_hub_url
         from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
@@ -80,7 +82,7 @@ class HubLocation(Location):
             return b""
         repository, _, rest = self.url.removeprefix("hf://datasets/").partition("@")
         commit, _, path = rest.partition("/")
-        address = hf_hub_url(repository, path, repo_type="dataset", revision=commit)
+        address = hf_hub_url(repository, path, repo_type="dataset", revision=commit, endpoint=self.endpoint)
         wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}", "Accept-Encoding": "identity"}
 
         def request() -> bytes:

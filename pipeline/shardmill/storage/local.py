@@ -5,7 +5,7 @@ import os
 import re
 import stat
 import uuid
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
@@ -94,8 +94,8 @@ class LocalLocation(Location):
         with self._explained("delete"), suppress(FileNotFoundError):
             os.unlink(self.url)
 
-    def tidy(self) -> None:
-        for entry in self.walk(2):
+    def tidy(self, ours: Callable[[str], bool]) -> None:
+        for entry in self.walk(1):
             if TEMPORARY.fullmatch(entry.location.name):
                 entry.location.delete()
 

@@ -4,7 +4,7 @@ import functools
 import os
 import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
@@ -168,10 +168,11 @@ class S3Location(Location):
         with suppress(MissingFile):
             self.call("delete_object", Key=self.key)
 
-    def tidy(self) -> None:
+    def tidy(self, ours: Callable[[str], bool]) -> None:
         with suppress(ShardmillError):  # listing uploads is a right of its own, and a job can do without it
-            for upload in self.call("list_multipart_uploads", Prefix=self._prefix).get("Uploads", []):
-                self.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+            for upload in self.call("list_multipart_uploads").get("Uploads", []):  # MinIO takes no prefix here
+                if upload["Key"].startswith(self._prefix) and ours(upload["Key"].removeprefix(self._prefix)):
+                    self.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
 
 
 class _Upload:

@@ -47,7 +47,10 @@ def _caches(slots: int, dtype: Any) -> encode.Caches:
 def _workspace(size: int) -> Workspace:
     size += SHORT
     return Workspace(
-        np.zeros(size, np.uint32), np.empty(size + size // 8, np.uint32), np.empty(size, np.int32), np.empty(size, np.int32)
+        np.zeros(size, np.uint32),
+        np.empty(size + size // 8, np.uint32),
+        np.empty(size, np.int32),
+        np.empty(size, np.int32),
     )
 
 
@@ -58,9 +61,8 @@ class Bpe:
         self, machines: Sequence[Machine], merges: Merges, wholes: Lexicon, dtype: Any, slots: int = CACHE_SLOTS
     ) -> None:
         self._splitter = Splitter(machines)
-        # Arrays from Ray's object store are read-only, which Numba takes for another type and compiles again for.
-        self._merges = Merges(*map(np.array, merges))  # type: ignore[arg-type]
-        self._wholes = Lexicon(*map(np.array, wholes))  # type: ignore[arg-type]
+        self._merges = merges
+        self._wholes = wholes
         self._caches = _caches(slots, dtype)
         self._work = _workspace(SPAN_BYTES)
 
@@ -74,6 +76,17 @@ class Bpe:
             work = self._work if bounds[-1] <= SPAN_BYTES else _workspace(int(bounds[-1]))
             last_pieces = np.searchsorted(cuts, bounds[1:])
             count = encode.encode_pieces(
-                text, cuts, last_pieces, begin, end, self._merges, self._wholes, self._caches, work, out, count, ends[first:]
+                text,
+                cuts,
+                last_pieces,
+                begin,
+                end,
+                self._merges,
+                self._wholes,
+                self._caches,
+                work,
+                out,
+                count,
+                ends[first:],
             )
         return out[:count], ends

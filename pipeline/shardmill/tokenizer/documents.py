@@ -32,7 +32,9 @@ def new_document(**parts: Any) -> Document:
 
 def byte_level_document(pattern: str, **model: Any) -> Document:
     splitter = byte_level() if pattern == PATTERNS["gpt2"] else chain(split(pattern), byte_level(use_regex=False))
-    return new_document(pre_tokenizer=splitter, post_processor=byte_level(), decoder=byte_level(), model=bpe_model(**model))
+    return new_document(
+        pre_tokenizer=splitter, post_processor=byte_level(), decoder=byte_level(), model=bpe_model(**model)
+    )
 
 
 def added_token(content: str, special: bool = True) -> Document:

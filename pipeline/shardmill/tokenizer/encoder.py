@@ -56,7 +56,9 @@ class _Kernels:
         lengths[~added] = np.diff(ends, prepend=0)
         bounds = starts_of(lengths)
         ids = np.insert(ids, bounds[:-1][added] - np.arange(added.sum()), segments.tokens[added])
-        return _with_separators(ids, bounds[np.searchsorted(segments.owners, np.arange(len(texts)), "right")], begin, end)
+        return _with_separators(
+            ids, bounds[np.searchsorted(segments.owners, np.arange(len(texts)), "right")], begin, end
+        )
 
 
 class Encoder:
@@ -93,7 +95,12 @@ class Encoder:
             self._idle.append(kernels)
 
     def encode(
-        self, texts: Texts, begin: int = NO_TOKEN, end: int = NO_TOKEN, notes: Counter[str] | None = None, check: bool = False
+        self,
+        texts: Texts,
+        begin: int = NO_TOKEN,
+        end: int = NO_TOKEN,
+        notes: Counter[str] | None = None,
+        check: bool = False,
     ) -> Encoded:
         """`texts` are valid UTF-8, none null. `notes` counts what the text steps could not do.
 

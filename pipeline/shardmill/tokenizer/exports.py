@@ -18,9 +18,13 @@ SAMPLE_TEXTS = (
 )
 
 
-def compare_exports(spec: Spec, expected: Sequence[list[int]] | None = None, texts: Sequence[str] = SAMPLE_TEXTS) -> None:
+def compare_exports(
+    spec: Spec, expected: Sequence[list[int]] | None = None, texts: Sequence[str] = SAMPLE_TEXTS
+) -> None:
     """Has each library encode `texts` from the files' own bytes. All must agree, and with `expected` if given."""
-    found = {"tokenizers": [one.ids for one in spec.tokenizers.encode_batch_fast(list(texts), add_special_tokens=False)]}
+    found = {
+        "tokenizers": [one.ids for one in spec.tokenizers.encode_batch_fast(list(texts), add_special_tokens=False)]
+    }
     if RANKS in spec.files:
         found["tiktoken"] = [spec.tiktoken.encode_ordinary(text) for text in texts]
     for library, ids in found.items():
@@ -35,7 +39,9 @@ def compare_exports(spec: Spec, expected: Sequence[list[int]] | None = None, tex
 def export_nanochat(spec: Spec, folder: Location) -> list[str]:
     """Writes the two files that nanochat loads, and returns their names."""
     if RANKS not in spec.files:
-        raise ShardmillError(f"tiktoken's format cannot hold {spec.origin}, and nanochat needs it. Use a byte-level BPE.")
+        raise ShardmillError(
+            f"tiktoken's format cannot hold {spec.origin}, and nanochat needs it. Use a byte-level BPE."
+        )
     if NANOCHAT_BOS not in spec.ranks_notes["special_tokens"]:
         raise ShardmillError(f"nanochat needs the special token {NANOCHAT_BOS}. Train with it in `special_tokens`.")
     try:

@@ -137,7 +137,9 @@ def make_plan(spec: Spec) -> Plan:
         raise Unsupported(f"its model is {kind}")
     if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
         raise Unsupported("it marks the parts of words")
-    cutting = cutting_of(spec.document)._replace(raw_added=_added(library, False), normalized_added=_added(library, True))
+    cutting = cutting_of(spec.document)._replace(
+        raw_added=_added(library, False), normalized_added=_added(library, True)
+    )
     vocabulary, ids, pairs = model["vocab"], byte_vocabulary(model), merge_list(model)
     if len(set(vocabulary.values())) < len(vocabulary):
         raise Unsupported("two of its tokens share an id")

@@ -23,7 +23,7 @@ class Segments(NamedTuple):
 
 class _Finder:
     def __init__(self, words: Lexicon) -> None:
-        self.words = Lexicon(*map(np.array, words))  # type: ignore[arg-type]
+        self.words = words
         openings = np.zeros((256, 256), bool)
         for start, size in zip(words.bounds[:-1], np.diff(words.bounds), strict=True):
             openings[words.text[start], words.text[start + 1] if size > 1 else slice(None)] = True

@@ -43,8 +43,8 @@ def json_file(value: Any, indent: int | None = 2) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=indent).encode() + b"\n"
 
 
-def notes_file(library: Dialect, steps: Steps | None = None, training: Mapping[str, Any] | None = None) -> bytes:
-    notes = {"library": library, "steps": (steps or Steps()).to_json(), "training": training}
+def notes_file(library: Dialect, steps: Steps | None = None) -> bytes:
+    notes = {"library": library, "steps": (steps or Steps()).to_json()}
     return json_file({"format_version": FORMAT_VERSION, **notes})
 
 

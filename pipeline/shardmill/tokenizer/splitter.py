@@ -34,7 +34,7 @@ class Splitter:
     """For one thread at a time."""
 
     def __init__(self, machines: Sequence[Machine]) -> None:
-        self._machines = [[np.array(table) for table in machine[:3]] for machine in machines]  # writable: see Bpe
+        self._machines = machines
         self._buffers = _Buffers(SPAN_BYTES)
 
     def split(self, texts: Texts) -> Iterator[Pieces]:
@@ -46,7 +46,7 @@ class Splitter:
             held.text[:size] = data[offsets[first] : offsets[last]]
             bounds = (offsets[first : last + 1] - offsets[first]).astype(np.uint32)
             cuts = bounds if self._machines else np.unique(bounds)
-            for classes, backward, forward in self._machines:
+            for classes, backward, forward, _ in self._machines:
                 segments = cuts if cuts is bounds else cuts.copy()
                 count = find_pieces(held.text, segments, classes, backward, forward, held.scratch, held.cuts)
                 cuts = held.cuts[: count + 1]

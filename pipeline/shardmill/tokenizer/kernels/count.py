@@ -50,7 +50,11 @@ def add_pieces(
             if size > INLINE:
                 low, high = hash_bytes(text, start, size) & ~u(0xFF), u(size)
             home = _home(slots, low, high)
-            keys[u(ahead * WORDS + LOW)], keys[u(ahead * WORDS + HIGH)], keys[u(ahead * WORDS + NUMBER)] = low, high, home
+            keys[u(ahead * WORDS + LOW)], keys[u(ahead * WORDS + HIGH)], keys[u(ahead * WORDS + NUMBER)] = (
+                low,
+                high,
+                home,
+            )
             prefetch(slots, home)
         for ahead in range(batch):
             low, high, at = keys[u(ahead * WORDS + LOW)], keys[u(ahead * WORDS + HIGH)], keys[u(ahead * WORDS + NUMBER)]

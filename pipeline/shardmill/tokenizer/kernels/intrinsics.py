@@ -102,7 +102,9 @@ def low_bits(_: Any, array: Any, at: Any) -> Any:
     """The lowest bit of each of 64 uint16 values."""
 
     def body(call: _Call, builder: Any) -> Any:
-        return builder.bitcast(builder.trunc(call.load(0, ir.VectorType(ir.IntType(16), 64)), ir.VectorType(I1, 64)), I64)
+        return builder.bitcast(
+            builder.trunc(call.load(0, ir.VectorType(ir.IntType(16), 64)), ir.VectorType(I1, 64)), I64
+        )
 
     return _emits(types.uint64(array, at), body)
 

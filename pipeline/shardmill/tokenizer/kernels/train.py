@@ -26,10 +26,10 @@ class Training(NamedTuple):
 
     weights: NDArray[np.int64]  # each piece's count
     nodes: NDArray[np.uint32]  # [n, 4]: a linked list of each piece's tokens, each at the place of its first byte
-    pairs: NDArray[np.int64]  # [2n + BYTE_PAIRS, 4]: count, left << 32 | right, and its stretch of `places`
+    pairs: NDArray[np.int64]  # [any, 4], zeros at first: count, left << 32 | right, and its stretch of `places`
     places: NDArray[np.uint32]  # [3n]: where each pair has stood, in rising order
     arrivals: NDArray[np.uint32]  # [n + 2, 2]: the pairs and places that one merge makes
-    heap: NDArray[np.int64]  # [2n + BYTE_PAIRS, 3]: a count that may be stale and too high, TOKENS, the pair
+    heap: NDArray[np.int64]  # [as many, 3]: a count that may be stale and too high, TOKENS, the pair
     partners: NDArray[np.int64]  # [2, v]: the latest pair made with each token on the left, and on the right
     sizes: NDArray[np.int64]
     merges: NDArray[np.int64]  # [v - 256]: left << 32 | right
@@ -116,7 +116,9 @@ def start_training(state: Training, ids: NDArray[np.uint8], bounds: NDArray[np.i
 
 
 @inline
-def _arrive(state: Training, side: int, partner: Any, tokens: Any, place: Any, weight: Any, first: int, arrived: int) -> None:
+def _arrive(
+    state: Training, side: int, partner: Any, tokens: Any, place: Any, weight: Any, first: int, arrived: int
+) -> None:
     """Starts the pair `tokens` at `place`. Pairs numbered below `first` belong to earlier merges."""
     pair = state.partners[side, partner]
     if pair < first:
@@ -162,9 +164,14 @@ def _merge(state: Training, pair: int, token: int, least: int) -> None:
 
 
 @kernel
-def continue_training(state: Training, wanted: int, least: int, barred: NDArray[np.int64]) -> int:
-    """Merges until there are `wanted` merges or no pair occurs `least` times, passing over the `barred` pairs."""
+def continue_training(state: Training, wanted: int, least: int, barred: NDArray[np.int64]) -> bool:
+    """Merges until there are `wanted` merges or no pair occurs `least` times, passing over the `barred` pairs.
+
+    Returns False if it stopped early because `pairs` and `heap` need more rows.
+    """
     while state.sizes[MERGED] < wanted and state.sizes[HEAPED]:
+        if state.sizes[PAIRS] + state.partners.size > len(state.pairs):
+            return False
         queued, tokens, pair = state.heap[0, 0], state.heap[0, 1], state.heap[0, 2]
         _pop(state)
         count = state.pairs[pair, COUNT]
@@ -176,4 +183,4 @@ def continue_training(state: Training, wanted: int, least: int, barred: NDArray[
             state.sizes[MERGED] += 1
         elif count >= least:
             _push(state, pair)
-    return state.sizes[MERGED]
+    return True

@@ -133,9 +133,7 @@ def _classes(atoms: list[Atom], dialect: Dialect) -> tuple[NDArray[np.uint8], li
     signatures, numbers = np.unique(np.array([inside[points] for inside in sets]).T, axis=0, return_inverse=True)
     if len(signatures) > MAX_CLASSES:
         raise Unsupported(f"its pattern tells more than {MAX_CLASSES} kinds of character apart")
-    examples = [
-        max(map(chr, points[numbers == number][:8]), key=str.isprintable) for number in range(len(signatures))
-    ]
+    examples = [max(map(chr, points[numbers == number][:8]), key=str.isprintable) for number in range(len(signatures))]
     matching = [{atom for atom, has in zip(atoms, row, strict=True) if has} for row in signatures]
     return np.repeat(numbers.astype(np.uint8), np.diff(starts, append=CODE_POINTS)), matching, examples
 

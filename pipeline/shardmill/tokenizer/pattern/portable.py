@@ -69,7 +69,9 @@ def _as_ranges(atom: Atom, dialect: Dialect) -> str:
 def _spell(node: Node, dialect: Dialect) -> str:
     match node:
         case Sequence(items):
-            return "".join(_grouped(item, dialect) if isinstance(item, Choice) else _spell(item, dialect) for item in items)
+            return "".join(
+                _grouped(item, dialect) if isinstance(item, Choice) else _spell(item, dialect) for item in items
+            )
         case Choice(options):
             return "|".join(_spell(option, dialect) for option in options)
         case Lookahead(item, negated):

@@ -38,7 +38,7 @@ class Blueprint:
     def reserved(self) -> list[str]:
         return [token["content"] for token in self.document["added_tokens"]]
 
-    def finish(self, model: Document, multiple: int | None, training: Mapping[str, Any]) -> Spec:
+    def finish(self, model: Document, multiple: int | None) -> Spec:
         """The tokenizer with a learnt model. Added tokens that the model lacks, then padding, take the next ids."""
         vocabulary = model["vocab"]
         ids = dict(vocabulary) if isinstance(vocabulary, dict) else {row[0]: at for at, row in enumerate(vocabulary)}
@@ -51,7 +51,7 @@ class Blueprint:
         files = {
             names.DOCUMENT: json_file(document, None),
             names.CONFIG: config_file(self.roles, self.settings),
-            names.NOTES: notes_file("tokenizers", self.steps, training),
+            names.NOTES: notes_file("tokenizers", self.steps),
         }
         spec = Spec(files, "the trained tokenizer")
         spec.document = document  # spares parsing it again
@@ -91,7 +91,9 @@ def _characters(train: "Train", steps: Steps, unknown: str | None, specials: lis
         splitter = decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
     # A cut after the first character of a special token's text keeps any merge from spelling that token.
     guard = "|".join(f"{_literal(token[0])}(?={_literal(token[1:])})" for token in specials)
-    return documents.new_document(pre_tokenizer=documents.chain(splitter, documents.split(guard)), decoder=decoder, model=model)
+    return documents.new_document(
+        pre_tokenizer=documents.chain(splitter, documents.split(guard)), decoder=decoder, model=model
+    )
 
 
 def _literal(text: str) -> str:
@@ -104,7 +106,9 @@ def _fresh(train: "Train") -> Blueprint:
     roles = {role: token for role, token in (usual_roles(specials) | given).items() if token}
     for role, token in roles.items():
         if token not in specials:
-            raise ShardmillError(f"tokenizer.train.roles.{role} is not among special_tokens. {choices(token, specials)}")
+            raise ShardmillError(
+                f"tokenizer.train.roles.{role} is not among special_tokens. {choices(token, specials)}"
+            )
     if short := [token for token in specials if len(token) == 1]:
         raise ShardmillError(f"The special token {short[0]!r} is one character, and so is text too. Give a longer one.")
     if train.model != "bytes" and "unk" not in roles:
@@ -118,7 +122,9 @@ def _fresh(train: "Train") -> Blueprint:
         document = _characters(train, steps, roles["unk"], specials)
     else:
         model = {"type": "WordLevel", "vocab": {}, "unk_token": roles["unk"]}
-        document = documents.new_document(pre_tokenizer={"type": "WhitespaceSplit" if steps else "Whitespace"}, model=model)
+        document = documents.new_document(
+            pre_tokenizer={"type": "WhitespaceSplit" if steps else "Whitespace"}, model=model
+        )
     document["added_tokens"] = [documents.added_token(token) for token in specials]
     document["added_tokens"] += [documents.added_token(marker, special=False) for marker in steps.markers()]
     if train.lowercase:

@@ -83,11 +83,17 @@ def _alphabet(blueprint: Blueprint, train: "Train", characters: Counts) -> list[
     return alphabet
 
 
-def train_with_library(blueprint: Blueprint, train: "Train", characters: Counts, texts: Iterable[list[str]]) -> Document:
+def train_with_library(
+    blueprint: Blueprint, train: "Train", characters: Counts, texts: Iterable[list[str]]
+) -> Document:
     import tokenizers
 
     model = blueprint.document["model"]
-    options: dict[str, Any] = {"vocab_size": train.vocab_size, "special_tokens": blueprint.reserved, "show_progress": False}
+    options: dict[str, Any] = {
+        "vocab_size": train.vocab_size,
+        "special_tokens": blueprint.reserved,
+        "show_progress": False,
+    }
     if model["type"] == "Unigram":
         options["unk_token"] = model["vocab"][0][0] if model["vocab"] else None
     else:
@@ -100,11 +106,15 @@ def train_with_library(blueprint: Blueprint, train: "Train", characters: Counts,
         alphabet = _alphabet(blueprint, train, characters)
         options |= {"initial_alphabet": alphabet, "limit_alphabet": len(alphabet)}
     trainer = getattr(tokenizers.trainers, {"BPE": "Bpe"}.get(model["type"], model["type"]) + "Trainer")(**options)
-    library = tokenizers.Tokenizer.from_str(json.dumps(blueprint.document | {"added_tokens": [], "post_processor": None}))
+    library = tokenizers.Tokenizer.from_str(
+        json.dumps(blueprint.document | {"added_tokens": [], "post_processor": None})
+    )
     try:
         library.train_from_iterator(texts, trainer)
     except ShardmillError:
         raise
     except Exception as error:  # the library raises a bare one
-        raise ShardmillError(f"tokenizers could not train: {first_line(error)}. Check vocab_size and the sample.") from error
+        raise ShardmillError(
+            f"tokenizers could not train: {first_line(error)}. Check vocab_size and the sample."
+        ) from error
     return json.loads(library.to_str())["model"]

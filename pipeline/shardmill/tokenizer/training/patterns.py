@@ -54,7 +54,9 @@ def training_pattern(given: str) -> str:
     try:
         tiktoken.Encoding("check", pat_str=given, mergeable_ranks=BYTES, special_tokens={})
     except ValueError as error:
-        raise ShardmillError(f"{KEY} is not a valid regex: {first_line(error)}. In YAML, put it in single quotes.") from error
+        raise ShardmillError(
+            f"{KEY} is not a valid regex: {first_line(error)}. In YAML, put it in single quotes."
+        ) from error
     pattern = given
     try:
         if can_be_empty(parse(given, "tiktoken")):

@@ -69,5 +69,7 @@ class PieceFinder:
             for text in texts.to_pylist():
                 found.update("".join(split(text)) if self.trainer == "library" else split(text))
             as_bytes = unspell if self.trainer == "bytes" else str.encode
-            counter.add_counts(Counts.from_counter(Counter({key: n for piece, n in found.items() if (key := as_bytes(piece))})))
+            counter.add_counts(
+                Counts.from_counter(Counter({key: n for piece, n in found.items() if (key := as_bytes(piece))}))
+            )
         return counter

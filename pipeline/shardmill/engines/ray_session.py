@@ -1,0 +1,91 @@
+"""Attaches to a Ray cluster, or starts a private one on this machine, and keeps its chatter out of the way."""
+
+import importlib
+import logging
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import Any
+from unittest import mock
+
+from shardmill.errors import ShardmillError, first_line
+
+QUIET = {
+    "RAY_BACKEND_LOG_LEVEL": "fatal",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
+    "OPENBLAS_NUM_THREADS": "1",
+}
+# A private cluster has no use for these, and they take as long to start as all the rest. The first is also the one
+# that asks cloud metadata addresses who hosts it. Ray has no switch for them, so they are skipped while it has them.
+UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+
+
+@contextmanager
+def _lean_start() -> Iterator[None]:
+    with ExitStack() as stack:
+        with suppress(ImportError, AttributeError):
+            node = importlib.import_module("ray._private.node").Node
+            for service in UNUSED_SERVICES:
+                stack.enter_context(mock.patch.object(node, service))
+        yield
+
+
+class RaySession:
+    def __init__(self) -> None:
+        self._ours = False
+
+    def open(self) -> None:
+        added = {name: value for name, value in QUIET.items() if name not in os.environ}
+        os.environ.update(added)
+        try:
+            import ray
+
+            if not ray.is_initialized():
+                self._ours = True
+                self._initialize(ray)
+        finally:
+            for name in added:
+                del os.environ[name]
+
+    def _initialize(self, ray: Any) -> None:
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        handler = signal.getsignal(signal.SIGTERM)
+        try:
+            with _lean_start():
+                ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+        except (ConnectionError, RuntimeError, ValueError, OSError, ray.exceptions.RayError) as error:
+            raise ShardmillError(
+                f"Ray did not start: {first_line(error)}. Check RAY_ADDRESS, run `ray stop` if a cluster was left "
+                "behind, or set execution.engine=inline."
+            ) from error
+        finally:
+            if on_main_thread and handler is not None:
+                signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
+
+    def close(self) -> None:
+        if self._ours:
+            import ray
+
+            self._ours = False
+            ray.shutdown()
+
+
+@contextmanager
+def configure_data() -> Iterator[None]:
+    """Datasets made inside are silent, and outlast any wait for nodes and any number of lost actors."""
+    from ray.data import DataContext
+
+    context = DataContext.get_current().copy()
+    context.enable_progress_bars = context.print_on_execution_start = False
+    context.execution_no_progress_timeout_s = context.max_consecutive_actor_init_deaths = -1
+    context.execution_options.preserve_order = False
+    handlers = [handler for handler in logging.getLogger("ray.data").handlers if handler.name == "console"]
+    with ExitStack() as stack:
+        stack.enter_context(DataContext.current(context))
+        for handler in handlers:
+            stack.callback(handler.setLevel, handler.level)
+            handler.setLevel(logging.CRITICAL)
+        yield

@@ -1,0 +1,132 @@
+"""What runs inside a Ray worker, around a stage's function. It needs no Ray itself."""
+
+import functools
+import hashlib
+import os
+import pickle
+import tempfile
+import threading
+from collections.abc import Callable, Iterable
+from contextlib import nullcontext
+from dataclasses import dataclass
+from importlib.metadata import PackageNotFoundError, version
+from pathlib import Path
+from typing import Any
+
+from shardmill.engines.base import attempt, in_threads
+from shardmill.errors import ShardmillError
+from shardmill.storage import Entry
+
+MAX_CRASHES = 8
+# A worker on another node has not inherited these. They travel with the work, and are never logged or stored.
+FORWARDED = (
+    "AWS_ACCESS_KEY_ID",
+    "AWS_SECRET_ACCESS_KEY",
+    "AWS_SESSION_TOKEN",
+    "AWS_ENDPOINT_URL",
+    "AWS_ENDPOINT_URL_S3",
+    "AWS_REGION",
+    "AWS_DEFAULT_REGION",
+    "AWS_EC2_METADATA_DISABLED",
+    "HF_TOKEN",
+)
+
+Bundle = list[tuple[int, Any]]  # numbered tasks
+
+
+@functools.cache
+def _own_digest() -> str:
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
+
+
+def versions_of(packages: Iterable[str]) -> dict[str, str]:
+    found = {"shardmill": f"build {_own_digest()}"}
+    for name in packages:
+        try:
+            found[name] = version(name)
+        except PackageNotFoundError:
+            found[name] = "missing"
+    return found
+
+
+@dataclass(frozen=True)
+class Setting:
+    """What the driver sees, which each worker has to see too."""
+
+    environment: dict[str, str]
+    versions: dict[str, str]
+    files: tuple[Entry, ...]
+
+    def adopt(self, node: str) -> None:
+        os.environ.update(self.environment)
+        os.environ.update(RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # a worker has one core
+        for name, mine in versions_of(self.versions.keys() - {"shardmill"}).items():
+            if mine != self.versions[name]:
+                raise ShardmillError(
+                    f"The node {node} has {name} {mine}, and the driver has {self.versions[name]}. Install the same "
+                    "everywhere, or submit the job with cluster/runtime-env.yaml."
+                )
+        for file in self.files:
+            seen = file.location.stat()
+            if seen is None or seen.size != file.size:
+                raise file.location.parent.unshared(f"The node {node}")
+
+
+@dataclass(frozen=True)
+class Assignment:
+    """One call of `Engine.map`, as broadcast to workers."""
+
+    name: str
+    setting: Setting
+    work: bytes  # pickled, and opened only once the versions are known to agree
+    threads: int
+
+
+class Runner:
+    """Runs bundles, and stops a task that keeps killing its process.
+
+    A mark on the node's own disk counts the attempts that began and never ended. A lost node takes its marks along, so
+    losing nodes never counts against a task.
+    """
+
+    def __init__(self, assignment: Assignment, node: str, address: str) -> None:
+        self.assignment = assignment
+        self._marks = os.path.join(tempfile.gettempdir(), f"shardmill-{assignment.name}-{node[:16]}")
+        self._suspects = threading.Lock()
+        self._work: Callable[[Any], Any] | ShardmillError
+        try:
+            assignment.setting.adopt(address)
+            self._work = pickle.loads(assignment.work)
+        except ShardmillError as error:
+            self._work = error
+
+    def _guarded(self, numbered: tuple[int, Any]) -> Any:
+        number, task = numbered
+        if isinstance(self._work, ShardmillError):
+            return self._work
+        mark = Path(f"{self._marks}-{number}")
+        crashes = mark.stat().st_size if mark.exists() else 0
+        with self._suspects if crashes else nullcontext():  # one at a time, so that the blame falls on the right one
+            try:
+                if crashes >= MAX_CRASHES:
+                    return ShardmillError(
+                        f"Work on {task} has killed its worker {crashes} times. It may need more memory than a worker "
+                        "has: lower execution.workers, or divide or remove that input. Finished work is kept."
+                    )
+                with mark.open("ab") as file:
+                    file.truncate(crashes + 1)  # a hole, which even a full disk has room for
+                return attempt(self._work, task)
+            except OSError:  # the mark could not be made
+                return attempt(self._work, task)
+            finally:
+                mark.unlink(missing_ok=True)
+
+    def run(self, bundle: Bundle) -> Bundle:
+        if self.assignment.threads > 1:
+            return [
+                (bundle[at][0], result) for at, result in in_threads(self._guarded, bundle, self.assignment.threads)
+            ]
+        return [(numbered[0], self._guarded(numbered)) for numbered in bundle]

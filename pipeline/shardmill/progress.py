@@ -1,0 +1,96 @@
+"""Messages and progress, on stderr: a live bar on a terminal, and plain lines elsewhere."""
+
+import re
+import sys
+import time
+from typing import Any, Self
+
+PLAIN_INTERVAL = 10.0
+CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+def printable(text: str, keep: str = "") -> str:
+    """Spells out the characters that could move a terminal's cursor, change its state or reorder its text."""
+    return CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
+
+
+def say(message: str) -> None:
+    print(printable(message, keep="\n"), file=sys.stderr, flush=True)
+
+
+def warn(message: str) -> None:
+    say(f"Warning: {message}")
+
+
+def brief(number: float, units: tuple[str, ...] = ("", "k", "M", "B", "T")) -> str:
+    power = next((power for power in range(len(units)) if abs(number) < 999.5 * 1000**power), len(units) - 1)
+    return f"{number / 1000**power:.3g}{units[power]}"
+
+
+def brief_bytes(size: float) -> str:
+    return brief(size, (" B", " kB", " MB", " GB", " TB", " PB"))
+
+
+def duration(seconds: float) -> str:
+    if seconds < 60:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 60:.1f} min" if seconds < 3600 else f"{seconds / 3600:.1f} h"
+
+
+class Meter:
+    """The progress of one stage. `total` may grow as the stage learns how much there is to do."""
+
+    def __init__(self, stage: str, seconds: dict[str, float], total: float = 0) -> None:
+        self.stage = stage
+        self.total = total
+        self.note = ""
+        self._seconds = seconds
+        self._done = 0.0
+        self._bytes = self._tokens = 0
+        self._bar: Any = None
+
+    def __enter__(self) -> Self:
+        self._began = self._shown = time.monotonic()
+        if sys.stderr.isatty():
+            from rich.console import Console
+            from rich.progress import BarColumn, Progress, TextColumn
+
+            columns = (TextColumn(f"{self.stage:<7}"), BarColumn(20), TextColumn("{task.description}", markup=False))
+            self._bar = Progress(*columns, console=Console(stderr=True), transient=True, redirect_stdout=False)
+            self._task = self._bar.add_task("starting", total=None)
+            self._bar.start()
+        return self
+
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        if self._bar:
+            self._bar.stop()
+        elapsed = time.monotonic() - self._began
+        self._seconds[self.stage] = round(self._seconds.get(self.stage, 0) + elapsed, 3)
+        if kind is None:
+            say(
+                f"{self.stage:<7} "
+                + ", ".join(filter(None, [f"done in {duration(elapsed)}", *self._rates(), self.note]))
+            )
+
+    def _rates(self) -> list[str]:
+        elapsed = max(time.monotonic() - self._began, 1e-6)
+        rates = [f"{brief_bytes(self._bytes)} at {self._bytes / 1e6 / elapsed:,.1f} MB/s"] if self._bytes else []
+        return rates + (
+            [f"{brief(self._tokens)} tokens at {brief(self._tokens / elapsed)} tokens/s"] if self._tokens else []
+        )
+
+    def advance(self, done: float, size: int = 0, tokens: int = 0) -> None:
+        self._done += done
+        self._bytes += size
+        self._tokens += tokens
+        now = time.monotonic()
+        if now - self._shown < (0.1 if self._bar else PLAIN_INTERVAL):
+            return
+        self._shown = now
+        share = min(1.0, self._done / self.total) if self.total else 0
+        left = [f"{duration((now - self._began) * (1 - share) / share)} left"] if share else []
+        line = ", ".join([f"{share:.0%}", *self._rates(), *left])
+        if self._bar:
+            self._bar.update(self._task, description=line, total=1, completed=share)
+        else:
+            say(f"{self.stage:<7} {line}")

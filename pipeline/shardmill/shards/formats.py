@@ -1,0 +1,97 @@
+"""The shard formats. Every one is a header, which may be empty, then the tokens; some add files beside it.
+
+Where a format indexes documents, one that crosses a shard's end is listed in each shard, by the stretch that is there.
+"""
+
+import csv
+import gzip
+import io
+import struct
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.progress import brief
+
+LLMC_HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # magic number and version, by bytes per token
+MEGATRON_TYPES = {2: 8, 4: 4}  # uint16 and int32: it has no uint32, and no id reaches 2**31
+NPY_HEADER_BYTES = 128
+
+
+class Contents(NamedTuple):
+    """The documents, or stretches of them, in one shard."""
+
+    bounds: NDArray[np.int64]  # from 0 to the shard's number of tokens
+    width: int  # bytes per token
+    describe: Callable[[], Any]  # gives an Arrow table with the index's columns
+
+
+class Format(NamedTuple):
+    suffix: str
+    header: Callable[[int, int], bytes] = lambda tokens, width: b""
+    sidecars: Mapping[str, Callable[[Contents], bytes]] = {}
+
+    @property
+    def suffixes(self) -> list[str]:
+        return [self.suffix, *self.sidecars]
+
+
+def _llmc_header(tokens: int, width: int) -> bytes:
+    return struct.pack("<3i", *LLMC_HEADERS[width], tokens).ljust(256 * 4, b"\0")
+
+
+def _npy_header(tokens: int, width: int) -> bytes:
+    """Spelt out, because NumPy's own padding has changed between its releases."""
+    fields = f"{{'descr': '<u{width}', 'fortran_order': False, 'shape': ({tokens},), }}".encode()
+    return (b"\x93NUMPY\x01\x00" + struct.pack("<H", NPY_HEADER_BYTES - 10) + fields).ljust(
+        NPY_HEADER_BYTES - 1
+    ) + b"\n"
+
+
+def _megatron_index(contents: Contents) -> bytes:
+    count = len(contents.bounds) - 1
+    arrays = (
+        np.diff(contents.bounds).astype("<i4"),
+        (contents.bounds[:-1] * contents.width).astype("<i8"),
+        np.arange(count + 1, dtype="<i8"),
+    )
+    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, MEGATRON_TYPES[contents.width], count, count + 1)
+    return header + b"".join(array.tobytes() for array in arrays)
+
+
+def _datatrove_metadata(contents: Contents) -> bytes:
+    tokens = int(contents.bounds[-1])
+    return f"tokenizer/tokenizer.json|{contents.width}\n{tokens}\n{brief(tokens, (' T', ' kT', ' MT', ' GT'))}".encode()
+
+
+def _olmo_table(contents: Contents) -> bytes:
+    text, bounds = io.StringIO(), contents.bounds.tolist()
+    files, rows, ids = (contents.describe()[name].to_pylist() for name in ("file", "row", "id"))
+    csv.writer(text).writerows(zip(bounds[:-1], bounds[1:], ids, files, (row + 1 for row in rows), strict=True))
+    return gzip.compress(text.getvalue().encode(), 6, mtime=0)
+
+
+FORMATS = {
+    "llmc": Format(".bin", _llmc_header),
+    "raw": Format(".bin"),
+    "npy": Format(".npy", _npy_header),
+    "megatron": Format(".bin", sidecars={".idx": _megatron_index}),
+    "datatrove": Format(
+        ".ds",
+        sidecars={
+            ".ds.index": lambda contents: contents.bounds[1:].astype("<u8").tobytes(),
+            ".ds.metadata": _datatrove_metadata,
+        },
+    ),
+    "olmo": Format(".npy", sidecars={".csv.gz": _olmo_table}),
+}
+
+
+def shard_stem(name: str, number: int, validation_shards: int) -> str:
+    return f"{name}_{split_of(number, validation_shards)}_{number:06}"
+
+
+def split_of(number: int, validation_shards: int) -> str:
+    return "val" if number < validation_shards else "train"

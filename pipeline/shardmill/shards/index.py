@@ -1,0 +1,41 @@
+"""The index: a parquet file for each shard, with a row for each document that begins there."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.storage import Location
+
+FOLDER = "index"
+FORMAT_VERSION = b"1"
+SCHEMA = pa.schema(
+    [(name, pa.string()) for name in ("source", "file")]
+    + [("row", pa.int64()), ("id", pa.string())]
+    + [(name, pa.int64()) for name in ("shard", "offset", "length")],
+    metadata={b"shardmill.format_version": FORMAT_VERSION},
+)
+
+
+def index_name(shard: int) -> str:
+    return f"{FOLDER}/{shard:06}.parquet"
+
+
+def index_bytes(tables: Iterable[Any]) -> bytes:
+    sink = pa.BufferOutputStream()
+    with pq.ParquetWriter(sink, SCHEMA, compression="zstd", use_dictionary=["source", "file", "shard"]) as writer:
+        for table in tables:
+            writer.write_table(table)
+    return sink.getvalue().to_pybytes()
+
+
+def read_index(folder: Location, shard: int, columns: Sequence[str] | None = None) -> Any:
+    location = folder / index_name(shard)
+    try:
+        return pq.ParquetFile(pa.BufferReader(location.read())).read(columns, use_threads=False)
+    except (pa.ArrowException, OSError) as error:
+        raise ShardmillError(
+            f"{location} is damaged ({first_line(error)}). Run `shardmill verify`, then the job again."
+        ) from error

@@ -1,0 +1,157 @@
+"""Finds the data files that a path, folder or glob names, and tells their formats."""
+
+import fnmatch
+import json
+import re
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING
+
+from shardmill.errors import ShardmillError, choices
+from shardmill.progress import say
+from shardmill.sources.streams import COMPRESSED_SUFFIXES
+from shardmill.storage import Entry, Location, locate
+
+if TYPE_CHECKING:
+    from shardmill.config.schema import Source
+
+SUFFIXES = {
+    "parquet": ("parquet", "parq", "pq"),
+    "jsonl": ("jsonl", "ndjson", "jsonlines"),
+    "json": ("json",),
+    "csv": ("csv",),
+    "tsv": ("tsv", "tab"),
+    "arrow": ("arrow", "arrows", "feather", "ipc"),
+    "text": ("txt", "text"),
+}
+FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
+WILDCARD = re.compile(r"[*?\[]")
+# Files and folders that stand beside data. A name such as __init__.py or _part-0.parquet is not one of them.
+CLUTTER = re.compile(
+    r"\..*|~\$.*|_[a-z]+(_[a-z0-9]+)*(\.crc)?|__(macosx|pycache)__|thumbs\.db|desktop\.ini"
+    r"|(readme|licen[cs]e|notice)(\.(md|txt|rst))?"
+    r"|(dataset_infos?|dataset_dict|state|manifest|metadata)\.json",
+    re.IGNORECASE,
+)
+CLUTTER_FOLDERS = re.compile(r"\..*|__(macosx|pycache)__|_temporary|_delta_log|_spark_metadata", re.IGNORECASE)
+
+
+def format_by_name(name: str) -> str | None:
+    stem, _, suffix = name.lower().rpartition(".")
+    return format_by_name(stem) if f".{suffix}" in COMPRESSED_SUFFIXES else FORMATS.get(suffix) if stem else None
+
+
+def format_of(name: str, source: "Source") -> str | None:
+    if source.document_per == "file":
+        return "files"
+    return format_by_name(name) if source.format == "auto" else source.format
+
+
+def _composed(name: str) -> str:
+    return unicodedata.normalize("NFC", name)  # macOS may store é as two characters
+
+
+def _name_matches(name: str, pattern: str) -> bool:
+    if fnmatch.fnmatchcase(name, pattern):
+        return True
+    ending = re.search(r"(\.[A-Za-z0-9]+)+$", pattern)  # *.jsonl.gz matches A.JSONL.GZ
+    size = len(ending[0]) if ending else 0
+    return size > 0 and fnmatch.fnmatchcase(
+        name[:-size] + name[-size:].lower(), pattern[:-size] + pattern[-size:].lower()
+    )
+
+
+def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
+    if not names or not patterns:
+        return not names and not patterns
+    if patterns[0] == "**":
+        return _matches(names, patterns[1:]) or _matches(names[1:], patterns)
+    return _name_matches(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
+
+
+def _below(folder: Location, patterns: Sequence[str], depth: int | None) -> list[Entry]:
+    found = []
+    for entry in folder.walk(depth):
+        names = _composed(folder.relative(entry.location)).split("/")
+        clutter = [name for name in names[:-1] if CLUTTER_FOLDERS.fullmatch(name)]
+        clutter += names[-1:] if CLUTTER.fullmatch(names[-1]) else []
+        if set(clutter) <= set(patterns) and _matches(names, patterns):  # what is asked for by name is no clutter
+            found.append(entry)
+    return found
+
+
+def _saved_dataset(folder: Location, split: str) -> list[Entry] | None:
+    """The files of a `save_to_disk` folder, in its own order. Those of its cache lie beside them."""
+    try:
+        if (index := folder / "dataset_dict.json").stat():
+            splits = json.loads(index.read())["splits"]
+            if split not in splits:
+                raise ShardmillError(f"{folder} has no split {split!r}. Set `split`. {choices(split, splits)}")
+            folder /= split
+        if not (state := folder / "state.json").stat():
+            return None
+        files = [folder / one["filename"] for one in json.loads(state.read())["_data_files"]]
+    except (ValueError, KeyError, TypeError):
+        return None
+    return [file.stat() or Entry(file, -1, "missing") for file in files]
+
+
+def _data_among(entries: Iterable[Entry], source: "Source", path: str, output: Location) -> list[Entry]:
+    inside = path.startswith(output.url + "/") or path == output.url
+    entries = [entry for entry in entries if inside or not entry.location.url.startswith(output.url + "/")]
+    entries.sort(key=lambda entry: _composed(entry.location.url))
+    if source.document_per == "file":
+        return entries
+    formats = [format_by_name(entry.location.name) for entry in entries]
+    wanted = set(SUFFIXES) if source.format == "auto" else {source.format} if source.format in formats else {*formats}
+    others = [entry for entry, kind in zip(entries, formats, strict=True) if kind not in wanted]
+    if others and len(others) == len(entries):
+        raise _unknown_format(others[0])
+    if others:
+        say(f"Source {source.name}: passing over {len(others):,} file(s) of other kinds, such as {others[0].location}")
+    return [entry for entry, kind in zip(entries, formats, strict=True) if kind in wanted]
+
+
+def _unknown_format(entry: Entry) -> ShardmillError:
+    return ShardmillError(
+        f"The name of {entry.location} does not tell its format. Set `format` ({', '.join(SUFFIXES)}), "
+        "or `document_per: file` to read each file as one document."
+    )
+
+
+def _expand(path: str, source: "Source", output: Location) -> list[Entry]:
+    place = locate(path, source.access)
+    if entry := place.stat():
+        if format_of(place.name, source) is None:
+            raise _unknown_format(entry)
+        return [entry]
+    if (saved := _saved_dataset(place, source.split)) is not None:
+        return saved
+    found = _below(place, ["**", "*"], None)
+    if not found:
+        root, patterns = place, list[str]()
+        while WILDCARD.search(root.url) and not (patterns and next(root.walk(), None)):
+            root, patterns = root.parent, [_composed(root.name), *patterns]
+        found = _below(root, patterns, None if "**" in patterns else len(patterns)) if patterns else []
+        if patterns and not found:
+            found = _below(root, [*patterns, "**", "*"], None)  # it may match folders
+    return _data_among(found, source, place.url, output)
+
+
+def find_files(source: "Source", output: Location) -> list[Entry]:
+    """Paths in the order given, and the files of each by name. A file that is named twice is read once."""
+    files: dict[str, Entry] = {}
+    for path in source.path or ():
+        found = _expand(path, source, output)
+        if not found:
+            raise ShardmillError(
+                f"Source {source.name}: no data file matches {locate(path)}. Check `path`; "
+                "a relative one starts from the working directory."
+            )
+        files |= {entry.location.url: entry for entry in found}
+    for entry in files.values():
+        if entry.size < 0:
+            raise ShardmillError(
+                f"{entry.location} is missing, or is a link to nothing. Restore it or remove the link."
+            )
+    return list(files.values())

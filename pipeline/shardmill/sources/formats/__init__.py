@@ -1,0 +1,11 @@
+"""One module for each file format. Each has `cut(whole, target)`, which divides a file into units of about `target`
+bytes, and `read(unit)`, which yields its rows."""
+
+from importlib import import_module
+from types import ModuleType
+
+MODULES = {"tsv": "csv", "json": "json_values", "files": "whole_files"}
+
+
+def reader(format_name: str) -> ModuleType:
+    return import_module(f"{__name__}.{MODULES.get(format_name, format_name)}")

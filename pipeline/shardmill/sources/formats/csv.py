@@ -1,0 +1,150 @@
+"""CSV and TSV with a header. Every cell is text: none is read as a number or as missing."""
+
+import csv
+import io
+import itertools
+import re
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+from shardmill.errors import ShardmillError, choices
+from shardmill.sources.formats.records import Gatherer
+from shardmill.sources.streams import line_blocks, line_place, sized
+from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
+from shardmill.texts import MAX_DOCUMENT_BYTES
+
+DELIMITERS = ",;\t|"
+NO_DELIMITER = "\ud800"  # for a file of one column: no text holds it
+MAX_TITLE_ROWS = 20
+LONGEST_SCANNED_RECORD = 64 << 20
+
+
+class _Header(NamedTuple):
+    delimiter: str
+    records: int  # up to and including the header
+    width: int
+    columns: list[int]  # text, and perhaps id
+
+
+def _lines(blocks: Iterable[bytes]) -> Iterator[str]:
+    for block in blocks:
+        yield from io.StringIO(block.decode(errors="surrogateescape"), newline="")
+
+
+def _reader(lines: Iterable[str], delimiter: str, unit: Unit, strict: bool = True) -> Any:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
+    return csv.reader(
+        lines, delimiter=delimiter, strict=strict, quoting=csv.QUOTE_MINIMAL if unit.reading.quoted else csv.QUOTE_NONE
+    )
+
+
+def _column(cells: list[str], name: str) -> int | None:
+    for names in (cells, [cell.strip().casefold() for cell in cells]):
+        for form in (name, name.casefold()):
+            if form in names:
+                return names.index(form)
+    return None
+
+
+def _header(unit: Unit) -> _Header | None:
+    """The first row that names the text column, under the delimiter that gives it most cells. None if the file is blank."""
+    reading = unit.reading
+    head = next((block for block in line_blocks(replace(unit, start=0, stop=None)) if block.strip()), b"")
+    usual = "\t" if unit.format == "tsv" else ","
+    found, first_rows = [], []
+    for delimiter in reading.delimiter or dict.fromkeys(usual + DELIMITERS):
+        rows: list[list[str]] = []
+        with suppress(csv.Error):
+            rows += itertools.islice(_reader(_lines([head]), delimiter, unit, strict=False), MAX_TITLE_ROWS)
+        first_rows.append(next(filter(any, rows), []))
+        found += [(at, delimiter, row) for at, row in enumerate(rows) if _column(row, reading.column) is not None]
+    if not any(first_rows):
+        return None
+    at, delimiter, cells = min(
+        found, key=lambda one: (one[0], -len(one[2])), default=(0, usual, max(first_rows, key=len))
+    )
+    columns = []
+    for key, name in (("column", reading.column), ("id_column", reading.id_column)):
+        if name is not None:
+            if (column := _column(cells, name)) is None:
+                names = [cell[:40] for cell in cells]
+                raise ShardmillError(
+                    f"{unit.file.location} has no column {name!r} in its header. Set `{key}`. {choices(name, names)}"
+                )
+            columns.append(column)
+    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns)
+
+
+def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[int, int]]:
+    """Offsets about `target` apart at which a record starts, each with the number of records before it.
+
+    A line feed may lie inside quotes, so the file has to be scanned. A regex does that far faster than parsing.
+    """
+    delimiter = b"" if header.delimiter == NO_DELIMITER else re.escape(header.delimiter.encode())
+    cell = rb'(?:"(?:[^"]++|"")*+"|(?!")[^\r\n%s]*+)' % delimiter if whole.reading.quoted else rb"[^\r\n]*+"
+    record = re.compile(cell + (rb"(?:%s%s)*+" % (delimiter, cell) if delimiter else b"") + rb"(?:\r?\n|\r(?=[^\n]))")
+    held, offset, records, last = b"", 0, 0, 0
+    for start in range(0, whole.file.size, BATCH_BYTES):
+        held += whole.file.location.read(start, start + BATCH_BYTES, whole.file.version)
+        at = 0
+        while found := record.match(held, at):
+            at, records = found.end(), records + 1
+            if (
+                last + target <= offset + at < whole.file.size
+                and records > header.records
+                and held[at - 1] == ord("\n")
+            ):
+                last = offset + at
+                yield last, records
+        held, offset = held[at:], offset + at
+        if len(held) > LONGEST_SCANNED_RECORD:  # broken quoting, which the reader will name; the rest is one unit
+            return
+
+
+def cut(whole: Unit, target: int) -> list[Unit]:
+    header = _header(whole)
+    if header is None:
+        return []
+    whole, divisible = sized(whole, target)
+    if not divisible or whole.reading.encoding != "utf-8" or not (header.delimiter.isascii() or header.width == 1):
+        return [whole]
+    starts = [(0, header.records), *_record_starts(whole, header, target), (whole.file.size, 0)]
+    return [
+        replace(whole, start=start, stop=stop, size=stop - start, first_row=records - header.records)
+        for (start, records), (stop, _) in itertools.pairwise(starts)
+    ]
+
+
+def read(unit: Unit) -> Iterator[Rows]:
+    header = _header(unit)
+    assert header is not None
+    reader, gatherer = _reader(_lines(line_blocks(unit)), header.delimiter, unit), Gatherer(unit)
+    for number in itertools.count(0 if unit.start else -header.records):
+        line = reader.line_num
+        try:
+            cells = next(reader, None)
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise too_large(line_place(unit, line)) from None
+            problem = f"the quotes do not match ({error}); if quotes mean nothing in this file, set `quoted: false`"
+            if reader.line_num > line + 1:  # it may have swallowed other rows, which could not be counted
+                raise ShardmillError(f"{line_place(unit, line)}: {problem}. Otherwise mend the row.") from None
+            if number >= 0:
+                gatherer.add_broken(number, line, problem)
+            continue
+        if cells is None:
+            yield gatherer.take(number)
+            return
+        if number < 0 or (len(cells) < 2 and not "".join(cells).strip(" \t\x1a") and (not cells or header.width > 1)):
+            continue
+        if len(cells) < header.width or any(cells[header.width :]):
+            gatherer.add_broken(number, line, f"the row has {len(cells)} cells and the header has {header.width}")
+            continue
+        gatherer.add(number, line, *(cells[column].encode(errors="surrogateescape") for column in header.columns))
+        gatherer.size += (
+            sum(map(len, cells)) + len(cells) - len(cells[header.columns[0]]) + len(gatherer.texts[-1] or b"")
+        )
+        if gatherer.size >= BATCH_BYTES:
+            yield gatherer.take(number + 1)

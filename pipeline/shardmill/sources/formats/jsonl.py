@@ -1,0 +1,66 @@
+"""JSON Lines. Arrow parses a block; if anything in it is unusual, Python parses that block again line by line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.json
+
+from shardmill.sources.formats.columns import column_of
+from shardmill.sources.formats.records import JsonGatherer
+from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds
+from shardmill.sources.units import Rows, Unit
+from shardmill.texts import from_bytes, is_utf8
+
+cut = cut_at_lines
+
+
+def _fields(leaves: list[tuple[list[str], Any]]) -> list[Any]:
+    fields = []
+    for name in dict.fromkeys(path[0] for path, _ in leaves):
+        inner = [(path[1:], kind) for path, kind in leaves if path[0] == name]
+        fields.append(pa.field(name, pa.struct(_fields(inner)) if all(path for path, _ in inner) else inner[0][1]))
+    return fields
+
+
+def _parse(block: bytes, rows: int, names: list[str], id_type: Any) -> list[Any] | None:
+    """The named columns, if Arrow finds one row for each line, and some text."""
+    paths = [name.split(".") for name in names]
+    schema = pa.schema(_fields(list(zip(paths, (pa.large_string(), id_type), strict=False))))
+    try:
+        table = pyarrow.json.read_json(
+            pa.BufferReader(block),
+            pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
+            pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
+        )
+        columns = [column_of(table, path) for path in paths]
+    except (pa.ArrowException, AttributeError):  # the second if the id column lies inside the text column
+        return None
+    # A null under a dotted name may be a key with a dot in it, which only Python looks for.
+    allowed = [0 if len(path) > 1 else rows - 1 for path in paths]
+    usual = len(table) == rows and all(column.null_count <= most for column, most in zip(columns, allowed, strict=True))
+    return columns if usual and all(map(is_utf8, columns)) else None
+
+
+def read(unit: Unit) -> Iterator[Rows]:
+    names = [name for name in (unit.reading.column, unit.reading.id_column) if name]
+    id_types = [pa.large_string(), pa.int64()][: len(names)]
+    gatherer, line = JsonGatherer(unit), 0
+    for block in line_blocks(unit):
+        starts, ends = line_bounds(block)
+        filled = np.flatnonzero(ends > starts)
+        numbers, line = line + filled, line + len(starts)
+        data = np.frombuffer(block, np.uint8)
+        objects = np.all(data[starts[filled]] == ord("{")) and np.all(data[ends[filled] - 1] == ord("}"))
+        attempts = id_types if len(filled) and objects and is_utf8(from_bytes([block])) else []
+        if columns := next(filter(None, (_parse(block, len(filled), names, kind) for kind in attempts)), None):
+            gatherer.unseen = {}
+            yield Rows(columns[0], numbers, line, len(block), columns[1] if len(columns) > 1 else None, numbers)
+            continue
+        for number, start, end in zip(numbers.tolist(), starts[filled].tolist(), ends[filled].tolist(), strict=True):
+            if raw := block[start:end].rstrip(b" \t\r\x1a"):
+                gatherer.add_json(number, number, raw)
+        gatherer.size = len(block)
+        yield gatherer.take(line)
+    gatherer.finish()

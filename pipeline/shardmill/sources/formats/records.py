@@ -1,0 +1,144 @@
+"""Rows that Python parses one at a time, gathered into batches."""
+
+import json
+import re
+from collections import Counter
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.errors import ShardmillError, choices
+from shardmill.sources.documents import NOT_UTF8, mend
+from shardmill.sources.units import Rows, Unit
+from shardmill.texts import from_bytes
+
+ABSENT = object()
+SURROGATE = re.compile("[\ud800-\udfff]")
+BYTES_BEFORE_GIVING_UP = 64 << 20  # a file may start with rows that lack the column, but not with more than this
+MAX_KEYS_REMEMBERED = 200
+
+# Numbers stay as they are spelt, so that an id is not rounded. Raw control characters in a string are let through.
+DECODER = json.JSONDecoder(parse_int=str.encode, parse_float=str.encode, strict=False)
+
+
+class Gatherer:
+    def __init__(self, unit: Unit) -> None:
+        self.unit = unit
+        self._start()
+
+    def _start(self) -> None:
+        self.size = 0
+        self.texts: list[bytes | None] = []
+        self.ids: list[bytes | None] = []
+        self.places: list[tuple[int, int]] = []
+        self.broken: dict[int, str] = {}
+        self.mended: dict[int, Counter[str]] = {}
+
+    def add(self, number: int, line: int, text: bytes | None, name: bytes | None = None) -> None:
+        self.texts.append(text)
+        self.ids.append(name)
+        self.places.append((number, line))
+
+    def add_broken(self, number: int, line: int, problem: str) -> None:
+        self.broken[len(self.texts)] = problem
+        self.add(number, line, None)
+
+    def take(self, next_number: int) -> Rows:
+        numbers, lines = np.array(self.places, np.int64).reshape(-1, 2).T
+        ids = from_bytes(self.ids, pa.large_binary()) if self.unit.reading.id_column else None
+        rows = Rows(
+            from_bytes(self.texts, pa.large_binary()),
+            numbers,
+            next_number,
+            self.size,
+            ids,
+            lines,
+            self.broken,
+            self.mended,
+        )
+        self._start()
+        return rows
+
+
+def _field(record: dict[str, Any], name: str) -> Any:
+    if name in record:
+        return record[name]
+    value: Any = record
+    for key in name.split("."):
+        value = value.get(key, ABSENT) if isinstance(value, dict) else ABSENT
+    return value
+
+
+def _kind(value: Any) -> str:
+    return {dict: "an object", list: "a list", str: "a string", bytes: "a number"}.get(type(value)) or json.dumps(value)
+
+
+class JsonGatherer(Gatherer):
+    def __init__(self, unit: Unit) -> None:
+        super().__init__(unit)
+        reading = unit.reading
+        # Only a file's first unit can tell a wrong name from a key that some rows lack.
+        self.unseen = {} if unit.start else {reading.column: "column", reading.id_column: "id_column"}
+        self.unseen.pop(None, None)
+        self.keys: dict[str, None] = {}
+        self.searched = 0
+
+    def add_json(self, number: int, line: int, raw: bytes) -> None:
+        notes: Counter[str] = Counter()
+        try:
+            try:
+                text = raw.decode()
+            except UnicodeDecodeError:
+                if (mended := mend(raw, self.unit.reading, notes)) is None:
+                    return self.add_broken(number, line, NOT_UTF8)
+                text, self.mended[len(self.texts)] = mended.decode(), notes
+            value = DECODER.decode(text.removeprefix("\ufeff"))  # files that were joined keep their marks
+        except json.JSONDecodeError as error:
+            return self.add_broken(
+                number, line, f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+            )
+        except RecursionError:
+            return self.add_broken(number, line, "the JSON is nested too deeply")
+        return self.add_value(number, line, value)
+
+    def add_value(self, number: int, line: int, record: Any) -> None:
+        reading = self.unit.reading
+        if isinstance(record, str):
+            record = {reading.column: record}
+        if not isinstance(record, dict):
+            return self.add_broken(number, line, f"the row is {_kind(record)}, not an object")
+        if self.unseen:
+            self._look_for_columns(record)
+        text = _field(record, reading.column)
+        if text is not None and text is not ABSENT and not isinstance(text, str):
+            return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text")
+        name = _field(record, reading.id_column) if reading.id_column else None
+        name = name.encode(errors="replace") if isinstance(name, str) else name if isinstance(name, bytes) else None
+        return self.add(number, line, self._utf8(text) if isinstance(text, str) else None, name)
+
+    def _utf8(self, text: str) -> bytes:
+        try:
+            return text.encode()
+        except UnicodeEncodeError:
+            text, count = SURROGATE.subn("\ufffd", text)
+            self.mended.setdefault(len(self.texts), Counter())["lone_surrogates"] += count
+            return text.encode()
+
+    def _look_for_columns(self, record: dict[str, Any]) -> None:
+        self.unseen = {name: key for name, key in self.unseen.items() if name and _field(record, name) is ABSENT}
+        if len(self.keys) < MAX_KEYS_REMEMBERED:
+            for key, value in record.items():
+                self.keys |= dict.fromkeys([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
+
+    def take(self, next_number: int) -> Rows:
+        self.searched += self.size
+        if self.searched > BYTES_BEFORE_GIVING_UP:
+            self.finish()
+        return super().take(next_number)
+
+    def finish(self) -> None:
+        for name, key in self.unseen.items() if self.keys else ():
+            raise ShardmillError(
+                f"{self.unit.file.location} has no key {name!r}. Set `{key}`. {choices(str(name), self.keys)}"
+            )

@@ -1,0 +1,68 @@
+"""Resolves a Hub dataset to its files at one commit. Only the driver does this: look-ups from workers earn 429s."""
+
+import os
+import posixpath
+from typing import TYPE_CHECKING, Any
+
+from shardmill.errors import ShardmillError, choices, first_line
+from shardmill.sources.files import format_of
+from shardmill.storage import Entry
+from shardmill.storage.hub import HubLocation, ask_hub
+
+if TYPE_CHECKING:
+    from shardmill.config.schema import Source
+
+
+def _data_files(repository: str, config: str | None, commit: str) -> Any:
+    os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
+    import datasets
+
+    what = f"The dataset {repository}"
+    if os.path.exists(repository):  # `datasets` would read that folder in its place
+        raise ShardmillError(f"{what} has the name of a folder here. Run from elsewhere, or give it as `path`.")
+    shown = not datasets.utils.are_progress_bars_disabled()
+    datasets.disable_progress_bars()
+    try:
+        return ask_hub(
+            what, lambda: datasets.load_dataset_builder(repository, config, revision=commit).config.data_files
+        )
+    except (ValueError, OSError, RuntimeError) as error:
+        names = []
+        if isinstance(error, ValueError):
+            names = ask_hub(what, lambda: datasets.get_dataset_config_names(repository, revision=commit))
+        if names and config not in names:
+            problem = f"has no config {config!r}" if config else "has several configs"
+            raise ShardmillError(f"{what} {problem}. Set `config`. {choices(config or '', names)}") from error
+        raise ShardmillError(f"{what} cannot be read by `datasets`: {first_line(error)}. Check its page.") from error
+    finally:
+        if shown:
+            datasets.enable_progress_bars()
+
+
+def resolve_hub(source: "Source", pinned: str | None) -> tuple[list[Entry], str]:
+    """The split's files, and the commit: `pinned` if given, else the one that `revision` names now."""
+    from huggingface_hub import HfApi
+
+    assert source.hub is not None
+    repository, api, what = source.hub, HfApi(), f"The dataset {source.hub}"
+    info = ask_hub(what, lambda: api.dataset_info(repository, revision=pinned or source.revision, timeout=60))
+    commit = str(info.sha)
+    if info.gated:
+        ask_hub(what, lambda: api.auth_check(repository, repo_type="dataset"))
+    splits = {str(name): files for name, files in (_data_files(repository, source.config, commit) or {}).items()}
+    if source.split not in splits:
+        raise ShardmillError(f"{what} has no split {source.split!r}. Set `split`. {choices(source.split, splits)}")
+
+    paths = [url.partition(f"@{commit}/")[2] for url in splits[source.split]]
+    for url, path in zip(splits[source.split], paths, strict=True):
+        if not path or format_of(path, source) is None:
+            raise ShardmillError(
+                f"{what} has the file {url}, which shardmill cannot stream. Set `format` if it is text."
+            )
+    folder = posixpath.commonpath([posixpath.dirname(path) for path in paths]) or None
+    tree = ask_hub(
+        what, lambda: list(api.list_repo_tree(repository, folder, recursive=True, revision=commit, repo_type="dataset"))
+    )
+    sizes = {item.path: getattr(item, "size", 0) for item in tree}
+    root = HubLocation(f"hf://datasets/{info.id}@{commit}", api.endpoint)
+    return [Entry(root / path, sizes[path], commit) for path in paths], commit

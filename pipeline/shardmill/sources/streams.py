@@ -1,0 +1,204 @@
+"""The bytes of a text file as UTF-8, whatever its compression and encoding, in blocks of whole lines."""
+
+import bz2
+import codecs
+import gzip
+import io
+import itertools
+import lzma
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.errors import ShardmillError, first_line
+from shardmill.sources.units import BATCH_BYTES, MAX_ROW_BYTES, Unit, too_large
+from shardmill.storage import Entry
+
+HEAD_BYTES = 1 << 18
+USUAL_RATIO = 4
+NEWLINE = ord("\n")
+COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
+BYTE_ORDER_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8"),
+)
+ARCHIVE_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
+
+# A byte that is wrong in a legacy encoding comes out as 0xFF, which is wrong in UTF-8, so one rule serves both.
+codecs.register_error("shardmill", lambda error: ("\udcff" * (error.end - error.start), error.end))  # type: ignore[attr-defined]
+
+
+def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
+    """By content, since names lie. Each reads several members or frames, and fails on a cut one."""
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.open
+    if head.startswith(b"\x28\xb5\x2f\xfd") or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):
+        return lambda raw: pa.CompressedInputStream(raw, "zstd")
+    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
+        return bz2.open
+    return lzma.open if head.startswith(b"\xfd7zXZ\x00") else None
+
+
+def _stored_chunks(entry: Entry) -> Iterator[bytes]:
+    with io.BufferedReader(entry.location.open(entry), max(16, min(entry.size, 2 * BATCH_BYTES))) as raw:  # type: ignore[type-var]
+        decompressor = _decompressor(raw.peek(16)[:16])
+        stream, lines = decompressor(raw) if decompressor else raw, 0
+        size = BATCH_BYTES if decompressor else min(BATCH_BYTES, entry.size + 1)
+        try:
+            while chunk := stream.read(size):
+                lines += chunk.count(b"\n") if decompressor else 0
+                yield chunk
+        except ARCHIVE_ERRORS as error:
+            raise ShardmillError(
+                f"{entry.location}, after line {lines:,}: the file is cut short or damaged ({first_line(error)}). "
+                "Fetch or write it again."
+            ) from error
+
+
+def _encoding_of(head: bytes, given: str) -> str:
+    return next((name for mark, name in BYTE_ORDER_MARKS if head.startswith(mark)), given)
+
+
+def _as_utf8(chunks: Iterator[bytes], encoding: str, entry: Entry) -> Iterator[bytes]:
+    if encoding == "utf-8":
+        yield from chunks
+        return
+    decoder = codecs.getincrementaldecoder(encoding)("shardmill")
+    try:
+        for chunk in itertools.chain(chunks, [b""]):
+            yield decoder.decode(chunk, final=not chunk).encode(errors="surrogateescape")
+    except UnicodeError as error:
+        raise ShardmillError(f"{entry.location} is not {encoding}: {first_line(error)}. Correct `encoding`.") from error
+
+
+def _ends_lines_with_cr(head: bytes) -> bool:
+    return b"\n" not in head and b"\r" in head[:-1]
+
+
+def file_chunks(entry: Entry, encoding: str) -> Iterator[bytes]:
+    """A whole file, without its byte order mark."""
+    stored = _stored_chunks(entry)
+    head = next(stored, b"")
+    if not head:
+        return
+    encoding = _encoding_of(head, encoding)
+    if encoding == "utf-8" and len(head) >= 8 and not (any(head[1:64:2]) and any(head[0:64:2])) and any(head[:64]):
+        raise ShardmillError(
+            f"{entry.location} looks like UTF-16 with no byte order mark. Set `encoding: utf-16-le` or -be."
+        )
+    chunks = _as_utf8(itertools.chain([head], stored), encoding, entry)
+    yield next(chunks).removeprefix(codecs.BOM_UTF8)
+    yield from chunks
+
+
+def _range_chunks(unit: Unit) -> Iterator[bytes]:
+    """The lines that start in the unit's range of bytes."""
+    assert unit.stop is not None
+    location, _, version = unit.file
+    at, started, step = max(0, unit.start - 1), unit.start == 0, 1 << 16
+    while at < unit.stop:
+        chunk = location.read(at, min(at + BATCH_BYTES, unit.stop), version)
+        if not chunk:
+            raise location.changed()
+        skip = len(codecs.BOM_UTF8) if at == unit.start == 0 and chunk.startswith(codecs.BOM_UTF8) else 0
+        at += len(chunk)
+        if not started:
+            skip = chunk.find(b"\n") + 1
+            started = skip > 0
+        if started and skip < len(chunk):
+            yield chunk[skip:]
+    while started and not chunk.endswith(b"\n") and (chunk := location.read(at, at + step, version)):
+        at, step = at + len(chunk), min(2 * step, BATCH_BYTES)
+        chunk = chunk[: chunk.find(b"\n") + 1 or None]
+        yield chunk
+
+
+def line_blocks(unit: Unit) -> Iterator[bytes]:
+    """The unit's text in blocks that each end with a line feed."""
+    encoding = unit.reading.encoding
+    chunks = (
+        file_chunks(unit.file, encoding) if unit.stop is None else _as_utf8(_range_chunks(unit), encoding, unit.file)
+    )
+    held: list[bytes | memoryview] = []
+    size = done = 0
+    old_mac = None
+    for chunk in chunks:
+        old_mac = unit.stop is None and _ends_lines_with_cr(chunk) if old_mac is None else old_mac
+        chunk = chunk.replace(b"\r", b"\n") if old_mac else chunk
+        if end := chunk.rfind(b"\n") + 1:
+            yield b"".join([*held, memoryview(chunk)[:end]])
+            held, size, done = [], 0, done + 1
+        held.append(chunk[end:])
+        size += len(chunk) - end
+        if size > MAX_ROW_BYTES:
+            held.clear()
+            before = sum(block.count(b"\n") for block in itertools.islice(line_blocks(unit), done))
+            raise too_large(line_place(unit, before))
+    if size:
+        yield b"".join([*held, b"\n"])
+
+
+def line_bounds(block: bytes) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Where each line starts, and where it ends before its LF or CRLF."""
+    data = np.frombuffer(block, np.uint8)
+    feeds = np.flatnonzero(data == NEWLINE)
+    return np.append(0, feeds[:-1] + 1), feeds - (data[feeds - 1] == ord("\r"))
+
+
+def lines_starting(entry: Entry, start: int, stop: int) -> int:
+    """How many lines start in a range of an uncompressed file."""
+    steps = range(max(0, start - 1), stop - 1, BATCH_BYTES)
+    feeds = sum(entry.location.read(at, min(at + BATCH_BYTES, stop - 1), entry.version).count(b"\n") for at in steps)
+    return feeds + (start == 0 < stop)
+
+
+def line_place(unit: Unit, line: int) -> str:
+    """Names a line that is counted from the unit's start."""
+    return f"{unit.file.location}, line {lines_starting(unit.file, 0, unit.start) + line + 1}"
+
+
+def sized(whole: Unit, target: int) -> tuple[Unit, bool]:
+    """The unit with its size once decompressed, and whether it can and should be divided at line feeds."""
+    entry, encoding = whole.file, whole.reading.encoding
+    if (
+        entry.size <= HEAD_BYTES
+        and not entry.location.name.lower().endswith(COMPRESSED_SUFFIXES)
+        and entry.size <= target
+    ):
+        return whole, False
+    head = entry.location.read(0, HEAD_BYTES, entry.version)
+    if decompressor := _decompressor(head):
+        stream, size = decompressor(io.BytesIO(head)), 0
+        with suppress(*ARCHIVE_ERRORS):
+            while size < 64 * HEAD_BYTES and (chunk := stream.read(1 << 14)):
+                size += len(chunk)
+        return replace(whole, size=entry.size * size // len(head) or entry.size * USUAL_RATIO), False
+    stateless = not encoding.startswith(("iso2022", "hz", "utf-7")) and "\n".encode(encoding) == b"\n"
+    plain = (
+        stateless
+        and _encoding_of(head, encoding) == encoding
+        and not _ends_lines_with_cr(head)
+        and b"\0" not in head[:64]
+    )
+    return whole, plain and entry.size > target * 3 // 2
+
+
+def cut_at_lines(whole: Unit, target: int) -> list[Unit]:
+    whole, divisible = sized(whole, target)
+    if not divisible:
+        return [whole]
+    count = round(whole.file.size / target)
+    edges = [whole.file.size * number // count for number in range(count + 1)]
+    return [
+        replace(whole, start=start, stop=stop, size=stop - start, first_row=None if start else 0)
+        for start, stop in itertools.pairwise(edges)
+    ]

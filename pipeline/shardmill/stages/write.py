@@ -1,0 +1,203 @@
+"""Assembles one shard from stretches of parts, and writes it with its index."""
+
+import hashlib
+import json
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.hashing import permutation
+from shardmill.shards.formats import FORMATS, Contents, shard_stem, split_of
+from shardmill.shards.index import SCHEMA, index_bytes, index_name
+from shardmill.stages.parts import BYTE_END, ROW, TOKEN_END, Part
+from shardmill.storage import Location
+from shardmill.texts import buffers, from_buffers, from_bytes, integers, spans, starts_of, take
+
+CHUNK_TOKENS = 1 << 17  # widened, hashed and written while it is in the CPU's cache
+INDEX_ROWS = 1 << 17
+FETCHES = 8
+
+
+class Origin(NamedTuple):
+    part: Part
+    source: int
+    files: tuple[str, ...]  # several if each is one document
+    first_row: int
+
+
+@dataclass(frozen=True)
+class ShardTask:
+    number: int
+    fragments: NDArray[np.int64]  # rows of (key of an origin, first document, documents)
+    origins: dict[int, Origin]
+    skip: int  # tokens of the fragments that belong to earlier shards
+    tokens: int
+    remaining: int  # tokens from this shard's start to the end of the last shard
+
+    def __str__(self) -> str:
+        return f"shard {self.number}"
+
+
+def write_file(folder: Location, name: str, chunks: Iterable[Any]) -> dict[str, Any]:
+    digest, size = hashlib.sha256(), 0
+    with (folder / name).create() as sink:
+        for chunk in chunks:
+            digest.update(chunk)
+            sink.write(chunk)
+            size += memoryview(chunk).nbytes
+    return {"path": name, "size": size, "sha256": digest.hexdigest()}
+
+
+def _each(action: Callable[[int], Any], count: int, remote: bool) -> list[Any]:
+    if not remote:
+        return list(map(action, range(count)))
+    with ThreadPoolExecutor(FETCHES) as pool:
+        return list(pool.map(action, range(count)))
+
+
+class _Assembly:
+    """Arrays have an entry for each document of the fragments. `order` lists those in the shard, as they stand."""
+
+    def __init__(self, task: ShardTask, settings: "Write") -> None:
+        self.task, self.settings = task, settings
+        self.origins = [task.origins[key] for key in task.fragments[:, 0].tolist()]
+        self.remote = self.origins[0].part.location.remote
+        self.tables = _each(
+            lambda at: self.origins[at].part.table(*task.fragments[at, 1:].tolist()), len(self.origins), self.remote
+        )
+        self.fragment = np.repeat(np.arange(len(self.origins)), task.fragments[:, 2])
+        self.starts = starts_of(self._steps(TOKEN_END)) - task.skip
+        self.bounds = np.clip(self.starts, 0, task.tokens)
+        self.order = np.flatnonzero(np.diff(self.bounds))
+        if settings.seed is not None:
+            inside = (self.starts[self.order] >= 0) & (self.starts[self.order + 1] <= task.tokens)
+            self.order[inside] = self.order[inside][
+                permutation(int(inside.sum()), "documents", settings.seed, task.number)
+            ]
+        self.placed = starts_of(np.diff(self.bounds)[self.order])
+        self.carried = int(self.starts[self.order[0]] < 0)  # whether the first began in an earlier shard
+        self.sources = np.array([origin.source for origin in self.origins])[self.fragment]
+
+    def _steps(self, column: int) -> NDArray[np.int64]:
+        return np.concatenate([np.diff(table[:, column]) for table in self.tables])
+
+    def _gather(self) -> NDArray[Any]:
+        tokens = np.empty(self.task.tokens, self.origins[0].part.dtype)
+        edges = self.starts[starts_of(self.task.fragments[:, 2])].tolist()
+
+        def fetch(at: int) -> None:
+            low, high = max(0, edges[at]), min(len(tokens), edges[at + 1])
+            if low < high:
+                self.origins[at].part.read_tokens(
+                    int(self.tables[at][0, TOKEN_END]) + low - edges[at], tokens[low:high]
+                )
+
+        _each(fetch, len(self.origins), self.remote)
+        return tokens
+
+    def chunks(self, dtype: Any) -> Iterator[NDArray[Any]]:
+        tokens = self._gather()
+        documents = from_buffers(tokens, self.bounds * tokens.itemsize, pa.large_binary())
+        for first, last in spans(self.placed, CHUNK_TOKENS):
+            if self.settings.seed is None or last == first + 1:
+                run = tokens[self.bounds[self.order[first]] : self.bounds[self.order[last - 1] + 1]]
+            else:
+                data, offsets = buffers(take(documents, self.order[first:last]))
+                run = data[: offsets[-1]].view(tokens.dtype)
+            for start in range(0, len(run), CHUNK_TOKENS):
+                yield run[start : start + CHUNK_TOKENS].astype(dtype, copy=False)
+
+    @cached_property
+    def _ids(self) -> Any:
+        ids = pa.concat_arrays(
+            _each(lambda at: self.origins[at].part.ids(self.tables[at]), len(self.origins), self.remote)
+        )
+        if not ids.total_values_length:
+            return pa.nulls(len(ids), pa.string())
+        return from_bytes([name.decode(errors="replace").encode() or None for name in ids.to_pylist()])
+
+    @cached_property
+    def _places(self) -> tuple[Any, NDArray[np.int64], NDArray[np.int64]]:
+        """The files' names, and each document's file and row."""
+        rows = np.concatenate([table[1:, ROW] for table in self.tables])
+        counts = [len(origin.files) for origin in self.task.origins.values()]
+        firsts = dict(zip(self.task.origins, starts_of(counts).tolist(), strict=False))
+        facts = [
+            (firsts[key], len(origin.files) > 1, origin.first_row)
+            for key, origin in zip(self.task.fragments[:, 0].tolist(), self.origins, strict=True)
+        ]
+        first_file, by_file, first_row = np.array(facts, np.int64)[self.fragment].T
+        names = [file.encode(errors="replace") for origin in self.task.origins.values() for file in origin.files]
+        return from_bytes(names), first_file + rows * by_file, (first_row + rows) * (1 - by_file)
+
+    def describe(self, first: int = 0, last: int | None = None) -> Any:
+        chosen, (names, files, rows) = self.order[first:last], self._places
+        columns = [
+            take(from_bytes([name.encode() for name in self.settings.sources]), self.sources[chosen]),
+            take(names, files[chosen]),
+            integers(rows[chosen]),
+            take(self._ids, chosen),
+            integers(np.full(len(chosen), self.task.number)),
+            integers(self.placed[:-1][first:last]),
+            integers(np.minimum(self.starts[chosen + 1], self.task.remaining) - self.starts[chosen]),
+        ]
+        return pa.Table.from_arrays(
+            [column.cast(field.type) for column, field in zip(columns, SCHEMA, strict=True)], schema=SCHEMA
+        )
+
+    def counts(self) -> dict[str, dict[str, int]]:
+        begun, counts = self.order[self.carried :], {}
+        sizes = self._steps(BYTE_END)[begun]
+        for source in np.unique(self.sources[self.order]).tolist():
+            own = self.sources[begun] == source
+            tokens = np.diff(self.placed)[self.sources[self.order] == source].sum()
+            counts[self.settings.sources[source]] = {
+                "tokens": int(tokens),
+                "documents": int(own.sum()),
+                "bytes": int(sizes[own].sum()),
+            }
+        return counts
+
+
+@dataclass(frozen=True)
+class Write:
+    out: Location
+    receipts: Location
+    name: str
+    format: str
+    dtype: str
+    validation_shards: int
+    seed: int | None  # None for no shuffle
+    sources: Sequence[str]
+
+    def __call__(self, task: ShardTask) -> dict[str, Any]:
+        """Returns the shard's entry in the manifest, and leaves a copy as a receipt for a resumed run."""
+        shard, kind = _Assembly(task, self), FORMATS[self.format]
+        stem, dtype = shard_stem(self.name, task.number, self.validation_shards), np.dtype(self.dtype).newbyteorder("<")
+
+        def content() -> Iterator[Any]:
+            yield kind.header(task.tokens, dtype.itemsize)
+            yield from shard.chunks(dtype)
+
+        contents = Contents(shard.placed, dtype.itemsize, shard.describe)
+        rows = (
+            shard.describe(first, first + INDEX_ROWS) for first in range(shard.carried, len(shard.order), INDEX_ROWS)
+        )
+        others = [write_file(self.out, stem + suffix, [make(contents)]) for suffix, make in kind.sidecars.items()]
+        others.append(write_file(self.out, index_name(task.number), [index_bytes(rows)]))
+        entry = {
+            "split": split_of(task.number, self.validation_shards),
+            "tokens": task.tokens,
+            "documents": len(shard.order) - shard.carried,
+            "ends_with_cut": bool(task.remaining == task.tokens < shard.starts[shard.order[-1] + 1]),
+            "sources": shard.counts(),
+            "files": [write_file(self.out, stem + kind.suffix, content()), *others],  # the tokens appear last
+        }
+        (self.receipts / f"{task.number}.json").write(json.dumps(entry).encode())
+        return entry
