@@ -3,6 +3,7 @@
 import difflib
 from collections.abc import Iterable
 
+DEBUG = "SHARDMILL_DEBUG"  # set it in the environment for tracebacks
 MAX_CHOICES_SHOWN = 30
 
 

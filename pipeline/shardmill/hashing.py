@@ -7,7 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+WORD = 2**64 - 1
 FEISTEL_ROUNDS = 6
+STEP = 1 << 16
 
 
 def fingerprint(*values: Any) -> str:
@@ -15,15 +17,23 @@ def fingerprint(*values: Any) -> str:
     return hashlib.sha256(json.dumps(values, sort_keys=True).encode()).hexdigest()[:32]
 
 
+def _key(*seed: int | str) -> int:
+    return int(fingerprint(*seed)[:16], 16)
+
+
+def _mixed(value: Any, key: int) -> Any:
+    """SplitMix64, of a Python integer or an array of uint64."""
+    value = (value * 0x9E3779B97F4A7C15 + key) & WORD
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & WORD
+    value = (value ^ value >> 27) * 0x94D049BB133111EB & WORD
+    return value ^ value >> 31
+
+
 def random_keys(numbers: ArrayLike, *seed: int | str) -> NDArray[np.uint64]:
     """One well-mixed key for each number. Distinct numbers get distinct keys, so sorting by them has no ties."""
-    keys = np.array(numbers, np.uint64, ndmin=1)
-    keys *= np.uint64(0x9E3779B97F4A7C15)
-    keys += np.uint64(int(fingerprint(*seed)[:16], 16))
-    for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB)):  # SplitMix64's finaliser
-        keys ^= keys >> np.uint64(shift)
-        keys *= np.uint64(factor)
-    keys ^= keys >> np.uint64(31)
+    keys, key = np.array(numbers, np.uint64, ndmin=1), _key(*seed)
+    for start in range(0, len(keys), STEP):
+        keys[start : start + STEP] = _mixed(keys[start : start + STEP], key)
     return keys
 
 
@@ -32,19 +42,33 @@ def permutation(size: int, *seed: int | str) -> NDArray[np.int64]:
     return np.argsort(random_keys(np.arange(size), *seed))
 
 
-def permute(positions: ArrayLike, size: int, *seed: int | str) -> NDArray[np.int64]:
-    """Chosen entries of a seeded order of the numbers below `size`, without building that order.
+class LazyPermutation:
+    """A seeded order of the numbers below `size` that takes no memory.
 
     A Feistel network permutes the enclosing power of four; a result past `size` goes through it again.
     """
-    half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
-    mask = (np.uint64(1) << half) - np.uint64(1)
-    values = np.array(positions, np.uint64, ndmin=1)
-    pending = np.arange(len(values))
-    while len(pending):
-        left, right = values[pending] >> half, values[pending] & mask
-        for number in range(FEISTEL_ROUNDS):
-            left, right = right, left ^ (random_keys(right, number, *seed) & mask)
-        values[pending] = left << half | right
-        pending = pending[values[pending] >= size]
-    return values.astype(np.int64)
+
+    def __init__(self, size: int, *seed: int | str) -> None:
+        self.size = size
+        self._half = max(2, ((size - 1).bit_length() + 1) // 2)
+        self._keys = [_key(number, *seed) for number in range(FEISTEL_ROUNDS)]
+
+    def _step(self, value: Any) -> Any:
+        mask = (1 << self._half) - 1
+        left, right = value >> self._half, value & mask
+        for key in self._keys:
+            left, right = right, (left + _mixed(right, key)) & mask
+        return left << self._half | right
+
+    def __call__(self, places: Any) -> Any:
+        """The number at a place, or an array of those at an array of places."""
+        if isinstance(places, int):
+            while (places := self._step(places)) >= self.size:
+                pass
+            return places
+        values = np.array(places, np.uint64)
+        pending = np.arange(len(values))
+        while len(pending):
+            values[pending] = self._step(values[pending])
+            pending = pending[values[pending] >= self.size]
+        return values.astype(np.int64)

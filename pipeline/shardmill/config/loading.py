@@ -43,7 +43,8 @@ class _Tree:
         except yaml.YAMLError as error:
             mark, problem = getattr(error, "problem_mark", None), getattr(error, "problem", None) or error
             raise ShardmillError(
-                f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: {' '.join(str(problem).split())}. "
+                f"{origin}{f', line {mark.line + 1}' if mark else ''}: not valid YAML: "
+                f"{' '.join(str(problem).split())}. "
                 "Indent with spaces, and put patterns and other odd text in single quotes."
             ) from None
         self.value = None if root is None else self._build(root, ())

@@ -237,7 +237,7 @@ class Config(Section):
     name: str = "data"
     seed: Annotated[int, Field(ge=0)] = 0
     sources: Annotated[list[Source], Field(min_length=1)]
-    tokenizer: TokenizerConfig = Field(default=None, validate_default=True)  # type: ignore[assignment]
+    tokenizer: TokenizerConfig = Field(default=None, validate_default=True)
     output: Output
     execution: Execution = Field(default_factory=Execution)
 

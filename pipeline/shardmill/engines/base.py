@@ -7,7 +7,7 @@ from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from typing import Any, NamedTuple, Self
 
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import DEBUG, ShardmillError, first_line
 from shardmill.storage import Entry
 
 Work = Callable[[Any], Any]  # picklable, and safe to call from several threads and twice with one task
@@ -15,7 +15,6 @@ Outcomes = Generator[tuple[int, Any], None, None]  # a task's number, and its re
 
 OVERLAP = 3  # tasks in progress for each core when they wait on a network, so that transfers hide behind computing
 LIGHT_THREADS = 16
-DEBUG = "SHARDMILL_DEBUG"
 
 
 class Load(NamedTuple):

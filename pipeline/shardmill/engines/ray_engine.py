@@ -178,13 +178,10 @@ class RayEngine(Engine):
                 batch_format="pyarrow",
                 num_cpus=1,
                 memory=memory,
-                max_restarts=-1,
-                max_task_retries=-1,
             )
-            with closing(dataset.iter_internal_ref_bundles()) as outputs:
-                for output in outputs:
-                    for block in ray.get(list(output.block_refs)):
-                        yield from block[COLUMN].to_pylist()
+            # Ray Data restarts lost actors and repeats their tasks without limit. Leaving the loop stops the pool.
+            for batch in dataset.iter_batches(batch_size=None, batch_format="pyarrow", prefetch_batches=0):
+                yield from batch[COLUMN].to_pylist()
 
     def _as_tasks(self, holder: _Broadcast, bundles: Iterator[bytes], memory: int) -> Any:
         import ray

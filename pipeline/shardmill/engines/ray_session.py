@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import DEBUG, ShardmillError, first_line
 
 QUIET = {
     "RAY_BACKEND_LOG_LEVEL": "fatal",
@@ -26,6 +26,10 @@ UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
 @contextmanager
 def _lean_start() -> Iterator[None]:
     with ExitStack() as stack:
+        if not os.environ.get(DEBUG):  # Ray's C++ side greets us on descriptor 2, whatever the log level
+            stack.callback(os.close, kept := os.dup(2))
+            stack.callback(os.dup2, kept, 2)
+            os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 2)
         with suppress(ImportError, AttributeError):
             node = importlib.import_module("ray._private.node").Node
             for service in UNUSED_SERVICES:

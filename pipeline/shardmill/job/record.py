@@ -135,7 +135,8 @@ def take_over(out: Location, old: Record | None, new: Record) -> None:
         strangers.append(out / manifest.NAME)
     if strangers:
         raise ShardmillError(
-            f"{strangers[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose another output.path."
+            f"{strangers[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose another "
+            "output.path."
         )
     if old is not None:
         old.write(out)  # so that a crash while deleting still leaves a record of whose files these are

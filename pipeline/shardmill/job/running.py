@@ -30,6 +30,7 @@ from shardmill.stages.shards import Writing
 from shardmill.storage import Location
 from shardmill.storage.claims import claim
 from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.spec import Spec
 from shardmill.tokenizer.training.blueprint import Blueprint, make_blueprint
 
@@ -99,7 +100,8 @@ def _encode_and_lay_out(
             warn(f"Source {source.name} has no documents.")
         elif supply and tally.documents < (source.max_documents or 0):
             warn(
-                f"Source {source.name} has only {tally.documents:,} of the {source.max_documents:,} documents asked for."
+                f"Source {source.name} has only {tally.documents:,} of the {source.max_documents:,} documents asked "
+                "for."
             )
     with context.meter("layout"):
         return lay_out(context, selection)
@@ -114,7 +116,7 @@ def _produce(
         tokenizer, training = tokenizers.trained_tokenizer(context, catalogs, tokenizer, record.tokenizer, mending=True)
     encoder = Encoder(tokenizer, context.engine.cores_per_process)
     if training is None:
-        tokenizers.add_rank_files(encoder)
+        complete(encoder)
         tokenizers.keep(tokenizer, out, {}, record.tokenizer)
     if encoder.slow_reason:
         say(f"This tokenizer runs on `{tokenizer.library}`, which is slower, because {encoder.slow_reason}.")
@@ -123,7 +125,10 @@ def _produce(
     separators = tokenizers.separators(context.config.output, tokenizer)
     encoding = Encoding(context, encoder, *separators, remote=any(catalog.remote for catalog in catalogs))
 
-    layout, parts = Layout.load(out / LAYOUT, record.identity, [catalog.input for catalog in catalogs]), {}
+    layout, parts = (
+        Layout.load(out / LAYOUT, record.identity, [catalog.input for catalog in catalogs]),
+        dict[int, Part](),
+    )
     if layout is None:
         layout, parts = despite_damage(lambda: _encode_and_lay_out(context, catalogs, encoding))
         layout.save(out / LAYOUT, record.identity)
@@ -157,13 +162,15 @@ def _own_output(context: Context, catalogs: Sequence[Catalog], tokenizer: Spec |
     return new
 
 
-def _prepare_tokenizer(config: Config, out: Location, record: Record | None) -> Spec | Blueprint:
+def prepare_tokenizer(config: Config, out: Location, record: Record | None) -> Spec | Blueprint:
     if config.tokenizer.train is None:
         resumed = record.config["tokenizer"]["load"] if record and record.tokenizer else None
         spec = tokenizers.load_tokenizer(config, out, resumed)
         tokenizers.separators(config.output, spec)
         return spec
-    return make_blueprint(config.tokenizer.train, config.tokenizer.access)
+    blueprint = make_blueprint(config.tokenizer.train, config.tokenizer.access)
+    tokenizers.check_blueprint(config, blueprint)
+    return blueprint
 
 
 def _packages(tokenizer: Spec | Blueprint) -> list[str]:
@@ -180,12 +187,11 @@ def run(config: ConfigLike, *overrides: str, overwrite: bool = False) -> Manifes
         context = Context(config, engine)
         out = context.out
         earlier = None if overwrite else Record.read(out)
-        tokenizer = _prepare_tokenizer(config, out, earlier)
-        if isinstance(tokenizer, Blueprint):
-            tokenizers.check_blueprint(config, tokenizer)
+        tokenizer = prepare_tokenizer(config, out, earlier)
         if config.output.format == "npy" and ("train" in config.name or "val" in config.name):
             warn(
-                f"build-nanogpt takes any file with 'train' or 'val' in its name for that split, as {config.name!r} has."
+                f"build-nanogpt takes any file with 'train' or 'val' in its name for that split, as {config.name!r} "
+                "has."
             )
         catalogs = open_catalogs(context, earlier)
         with _claimed(context, catalogs, _packages(tokenizer)):

@@ -29,6 +29,14 @@ def _source(laid_out: dict[str, Any], written: Counter[str]) -> dict[str, Any]:
     }
 
 
+def _reserved(encode: Encode) -> bool:
+    """Whether there are separators, and no text can be encoded to one."""
+    plan, ids = encode.encoder.plan, {encode.begin, encode.end} - {NO_TOKEN}
+    if plan is None or not ids:
+        return False
+    return ids <= encode.encoder.spec.special_ids and ids.isdisjoint(plan.merges.merged_ids.tolist())
+
+
 def summarize(
     record: Record, layout: Layout, shards: list[dict[str, Any]], encode: Encode, training: dict[str, Any] | None
 ) -> dict[str, Any]:
@@ -50,6 +58,7 @@ def summarize(
             "vocab_size": spec.size,
             "begin_token": None if encode.begin == NO_TOKEN else encode.begin,
             "end_token": None if encode.end == NO_TOKEN else encode.end,
+            "separators_reserved": _reserved(encode),
             "library": spec.library,
             "versions": spec.versions,
             "fast_path": encode.encoder.plan is not None,

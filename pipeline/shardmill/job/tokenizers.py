@@ -14,9 +14,8 @@ from shardmill.stages.context import Context, despite_damage
 from shardmill.stages.train import Training
 from shardmill.storage import Location
 from shardmill.tokenizer.encoder import NO_TOKEN, Encoder
-from shardmill.tokenizer.exports import compare_exports
+from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.loading import is_named, load_spec, read_spec, save_spec
-from shardmill.tokenizer.ranks import as_rank_files
 from shardmill.tokenizer.spec import FILE_NAMES, RANKS, Spec
 from shardmill.tokenizer.training.blueprint import Blueprint
 
@@ -138,21 +137,14 @@ def trained_tokenizer(
     training, saved = Training(context, catalogs, blueprint), saved_tokenizer(context.out)
     if saved and saved[1]["training"] == training.identity:
         say(
-            f"The tokenizer in {context.out / manifest.TOKENIZER} was trained with these settings on this sample, and is reused."
+            f"The tokenizer in {context.out / manifest.TOKENIZER} was trained with these settings on this sample, and "
+            "is reused."
         )
         return saved[0], saved[1]["report"]
     if owner and not mending:
         raise _irreplaceable(context.out)
     spec, report = despite_damage(training.run)
     if RANKS not in spec.files and blueprint.trainer == "bytes":
-        add_rank_files(Encoder(spec))
+        complete(Encoder(spec))
     keep(spec, context.out, {"training": training.identity, "report": report}, owner)
     return spec, report
-
-
-def add_rank_files(encoder: Encoder) -> None:
-    """Adds tiktoken's form of the tokenizer where it has one, and proves that every form agrees."""
-    spec = encoder.spec
-    if RANKS not in spec.files:
-        spec.files |= as_rank_files(spec, encoder.plan)
-    compare_exports(spec)

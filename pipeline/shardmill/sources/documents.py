@@ -1,7 +1,7 @@
 """Turns a unit's rows into documents. This is the one place that decides what is skipped, mended or refused."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Generator
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +55,7 @@ def _place(unit: Unit, rows: Rows, at: int) -> str:
     return f"{unit.file.location}, row {(unit.first_row or 0) + rows.numbers[at]} (from 0)"
 
 
-def read_documents(unit: Unit, tally: Tally) -> Iterator[Documents]:
+def read_documents(unit: Unit, tally: Tally) -> Generator[Documents, None, None]:
     """Yields no empty batch. Rows past the unit's `max_documents` are neither counted nor blamed."""
     for rows in reader(unit.format).read(unit):
         rows = _valid(rows, unit.reading)

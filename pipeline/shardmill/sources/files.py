@@ -130,7 +130,7 @@ def _expand(path: str, source: "Source", output: Location) -> list[Entry]:
     found = _below(place, ["**", "*"], None)
     if not found:
         root, patterns = place, list[str]()
-        while WILDCARD.search(root.url) and not (patterns and next(root.walk(), None)):
+        while WILDCARD.search(root.url) and not (patterns and any(root.walk())):
             root, patterns = root.parent, [_composed(root.name), *patterns]
         found = _below(root, patterns, None if "**" in patterns else len(patterns)) if patterns else []
         if patterns and not found:

@@ -9,7 +9,8 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.sources.files import find_files, format_of
 from shardmill.sources.units import UNIT_BYTES, Reading, Unit
-from shardmill.storage import Entry, Location
+from shardmill.storage import Entry, Location, locate
+from shardmill.storage.hub import HubLocation
 
 if TYPE_CHECKING:
     from shardmill.config.schema import Source
@@ -60,6 +61,12 @@ class Input:
             for file in self.files
         ]
         return {"commit": self.commit, "files": files}
+
+
+def recorded_file(source: "Source", record: dict[str, Any]) -> Entry:
+    """The reverse of an entry in `Input.record`."""
+    location = HubLocation(record["path"]) if source.hub else locate(record["path"], source.access)
+    return Entry(location, record["size"], record["version"])
 
 
 def reading_of(source: "Source") -> Reading:

@@ -34,7 +34,7 @@ BYTE_ORDER_MARKS = (
 ARCHIVE_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 # A byte that is wrong in a legacy encoding comes out as 0xFF, which is wrong in UTF-8, so one rule serves both.
-codecs.register_error("shardmill", lambda error: ("\udcff" * (error.end - error.start), error.end))  # type: ignore[attr-defined]
+codecs.register_error("shardmill", lambda error: ("\udcff" * (error.end - error.start), error.end))
 
 
 def _decompressor(head: bytes) -> Callable[[Any], Any] | None:

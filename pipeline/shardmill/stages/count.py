@@ -68,7 +68,7 @@ class Counted(NamedTuple):
     tally: Tally  # of all that was read
     documents: int  # in the sample
     bytes: int
-    last_key: int | None
+    task: SampleTask
     reused: bool
 
 
@@ -92,7 +92,7 @@ class Count:
             Tally.from_json(footer["tally"]),
             footer["documents"],
             footer["bytes"],
-            task.key,
+            task,
             reused,
         )
 

@@ -64,7 +64,7 @@ class Encode:
     def _encode(self, task: EncodeTask) -> Part:
         location = self.folder / f"{self.name(task.unit)}{f'-{task.tokens}' if task.tokens else ''}.part"
         tally, whole = Tally(), True
-        with create_checked(location) as file, closing(read_documents(task.unit, tally)) as batches:  # type: ignore[type-var]
+        with create_checked(location) as file, closing(read_documents(task.unit, tally)) as batches:
             writer = PartWriter(file, self.encoder.dtype)
             steps = _in_steps(batches, task.tokens * 4 // STEPS_PER_LIMIT) if task.tokens else batches
             for number, (texts, rows, ids) in enumerate(steps):

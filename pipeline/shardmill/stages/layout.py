@@ -182,7 +182,8 @@ def auto_shard_tokens(tokens: int) -> int:
 def _check_size(tokens: int, shard_tokens: int) -> None:
     if tokens > MAX_SHARDS * shard_tokens:
         raise ShardmillError(
-            f"{tokens:,} tokens in shards of {shard_tokens:,} make over {MAX_SHARDS:,} shards. Raise output.shard_tokens."
+            f"{tokens:,} tokens in shards of {shard_tokens:,} make over {MAX_SHARDS:,} shards. Raise "
+            "output.shard_tokens."
         )
 
 

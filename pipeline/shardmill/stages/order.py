@@ -132,8 +132,8 @@ def _repeat(lane: _Lane, number: int, shuffle: bool, seed: int) -> None:
     pool, have = lane.slices, total(slices)
     if target > have + (max_epochs - 1) * total(pool):
         if total(pool):
-            epochs = math.ceil(100 * (1 + (target - have) / total(pool))) / 100
-            fix = f"Set its max_epochs to {epochs:g} or more, or lower its weight or total_tokens."
+            needed = math.ceil(100 * (1 + (target - have) / total(pool))) / 100
+            fix = f"Set its max_epochs to {needed:g} or more, or lower its weight or total_tokens."
         else:
             fix = (
                 "None lie outside the validation shards to repeat. Lower its weight, total_tokens or validation_shards."

@@ -66,7 +66,8 @@ class Part:
 
 
 def _described(location: Location, footer: dict[str, Any], reused: bool) -> Part:
-    return Part(location, **footer | {"tally": Tally.from_json(footer["tally"])}, reused=reused)
+    fields: dict[str, Any] = footer | {"tally": Tally.from_json(footer["tally"])}
+    return Part(location, **fields, reused=reused)
 
 
 def open_part(location: Location) -> Part:

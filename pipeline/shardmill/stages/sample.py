@@ -7,7 +7,7 @@ finds the last key that is needed.
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -45,6 +45,7 @@ class SampleTask:
     seed: tuple[int, int]  # the job's, and the source's number
     step: str = "count"  # or "measure", or "edge"
     key: int | None = None  # to count, the last key that is taken; for the edge, its bin
+    unit_bytes: int | None = None  # what the unit was cut to, if not the usual size
 
     def keys(self, first: int, count: int) -> NDArray[np.uint64]:
         return random_keys(
@@ -53,6 +54,37 @@ class SampleTask:
 
     def __str__(self) -> str:
         return str(self.unit)
+
+
+class Seen(NamedTuple):
+    """Enough to tell of any document that the sample did not hold it."""
+
+    inputs: str
+    seed: tuple[int, int] | None  # None if nothing was taken
+    unit_bytes: int | None
+    last_key: int | None
+    end: tuple[int, int, int | None] | None  # of `max_documents`: a file's number, a unit's start, and its documents
+
+    @classmethod
+    def of(cls, catalog: Catalog, tasks: Sequence[SampleTask]) -> "Seen":
+        inputs = fingerprint(catalog.input.record(), catalog.input.reading.column)
+        if not tasks:
+            return cls(inputs, None, None, None, None)
+        last = catalog.units()[-1] if catalog.source.max_documents else None
+        end = (last.file_number, last.start, last.max_documents) if last else None
+        return cls(inputs, tasks[0].seed, tasks[0].unit_bytes, tasks[0].key, end)
+
+    def excludes(self, unit: Unit, first: int, count: int) -> NDArray[np.bool_]:
+        """For documents of a unit that was cut to `unit_bytes`, numbered from its start."""
+        place = (unit.file_number, unit.start)
+        if self.seed is None or (self.end and place > tuple(self.end[:2])):
+            return np.ones(count, bool)
+        excluded = np.zeros(count, bool)
+        if self.end and place == tuple(self.end[:2]) and self.end[2]:
+            excluded |= np.arange(first, first + count) >= self.end[2]
+        if self.last_key is not None:
+            excluded |= SampleTask(unit, self.seed).keys(first, count) > np.uint64(self.last_key)
+        return excluded
 
 
 class Measured(NamedTuple):
@@ -107,18 +139,21 @@ class Sampler:
         return Measured(tally, np.array([np.bincount(bins, weights, BINS) for weights in (None, lengths)], np.int64))
 
 
-def _candidates(catalog: Catalog, quota: Quota, seed: tuple[int, int]) -> Waves[list[tuple[Unit, Measured]]]:
-    """Measured units that hold the quota with room to spare, or else all units."""
-    wanted = OVERSAMPLING * quota.amount * (USUAL_DOCUMENT_BYTES if quota.measure == DOCUMENTS else 1)
-    if catalog.needs_capping or catalog.source.max_documents or catalog.estimated_bytes() <= max(wanted, READ_IN_FULL):
-        return (yield from catalog.everything(lambda unit: SampleTask(unit, seed, "measure")))
-    wanted = max(wanted, READ_IN_FULL)
+def _candidates(catalog: Catalog, quota: Quota, seed: tuple[int, int]) -> Waves[list[tuple[SampleTask, Measured]]]:
+    """Measures units that hold the quota with room to spare, or else all units."""
+    size = quota.amount * (USUAL_DOCUMENT_BYTES if quota.measure == DOCUMENTS else 1)
+    wanted = max(OVERSAMPLING * size, READ_IN_FULL)
+    if catalog.source.max_documents or catalog.estimated_bytes() <= wanted:
+        measured = yield from catalog.everything(lambda unit: SampleTask(unit, seed, "measure"))
+        return [(SampleTask(unit, seed), one) for unit, one in measured]
     order = catalog.spread(wanted, "sample", *seed, target=SAMPLE_UNIT_BYTES)
-    done: list[tuple[Unit, Measured]] = []
-    while sum(one.bins[quota.measure].sum() for _, one in done) < quota.amount and (
-        wave := take_until(order, lambda unit: unit.size, wanted)
-    ):
-        done += zip(wave, map(sound, (yield [SampleTask(unit, seed, "measure") for unit in wave])), strict=True)
+    done: list[tuple[SampleTask, Measured]] = []
+    while sum(one.bins[quota.measure].sum() for _, one in done) < quota.amount:
+        wave = take_until(order, lambda unit: unit.size, wanted)
+        if not wave:
+            break
+        tasks = [SampleTask(unit, seed, "measure", unit_bytes=SAMPLE_UNIT_BYTES) for unit in wave]
+        done += zip(tasks, map(sound, (yield tasks)), strict=True)
     return done
 
 
@@ -136,14 +171,14 @@ def _sampled(catalog: Catalog, quota: Quota | None, seed: tuple[int, int]) -> Wa
     last_key = None
     if reached[-1] > quota.amount:
         edge = int(np.searchsorted(reached, quota.amount))
-        found = yield [SampleTask(unit, seed, "edge", edge) for unit, one in measured if one.bins[DOCUMENTS, edge]]
+        found = yield [replace(task, step="edge", key=edge) for task, one in measured if one.bins[DOCUMENTS, edge]]
         keys, lengths = map(np.concatenate, zip(*map(sound, found), strict=True))
         order = np.argsort(keys)
         amounts = lengths[order] if quota.measure == BYTES else np.ones(len(keys))
         before = int(reached[edge - 1]) if edge else 0
         last_key = int(keys[order[np.searchsorted(np.cumsum(amounts, dtype=np.int64), quota.amount - before)]])
-        measured = [(unit, one) for unit, one in measured if one.bins[DOCUMENTS, : edge + 1].any()]
-    return list(map(sound, (yield [SampleTask(unit, seed, "count", last_key) for unit, _ in measured])))
+        measured = [(task, one) for task, one in measured if one.bins[DOCUMENTS, : edge + 1].any()]
+    return list(map(sound, (yield [replace(task, step="count", key=last_key) for task, _ in measured])))
 
 
 def _quotas(

@@ -37,41 +37,40 @@ def shares(total: int, weights: Sequence[float]) -> list[int]:
     return [after - before for before, after in itertools.pairwise(round(total * one / sums[-1]) for one in sums)]
 
 
+class _Partial:
+    """A source's units in an order that is spread over its files, each with a limit in proportion to its size."""
+
+    def __init__(self, catalog: Catalog, need: int) -> None:
+        order = catalog.spread(need * BYTES_PER_TOKEN, "tokens")
+        first = list(itertools.islice(order, SPREAD_UNITS))
+        self.per_byte = need / max(1, sum(unit.size for unit in first))
+        self.tasks = map(self._task, itertools.chain(first, order))
+        self.taken: dict[tuple[int, int], tuple[EncodeTask, Part]] = {}  # by the unit's place in the source
+
+    def _task(self, unit: Unit) -> EncodeTask:
+        return EncodeTask(unit, None if self.per_byte >= 1 else max(1, math.ceil(unit.size * self.per_byte)))
+
+    def next_wave(self, short: int) -> list[EncodeTask]:
+        """Tasks that should bring about `short` more tokens, and rather fewer than more."""
+        spent = [(task, part) for task, part in self.taken.values() if part.tokens < (task.tokens or math.inf)]
+        size = sum(task.unit.size for task, _ in spent)
+        rate = sum(part.tokens for _, part in spent) / size if size else 1.0
+        if wave := take_until(self.tasks, lambda task: min(task.tokens or math.inf, task.unit.size * rate), short):
+            return wave
+        # Every unit has been opened, and some were short. Go further into others.
+        unspent = (pair for pair in self.taken.values() if pair[1].tokens >= (pair[0].tokens or math.inf))
+        deeper = take_until(unspent, lambda pair: max(1, pair[0].unit.size * rate - pair[1].tokens), short)
+        return [EncodeTask(task.unit, part.tokens + short) for task, part in deeper]
+
+
 def _some(catalog: Catalog, need: int) -> Waves[Supply]:
     """At least `need` tokens from across the source, or else all that it has."""
-    order = catalog.spread(need * BYTES_PER_TOKEN, "tokens")
-    first = list(itertools.islice(order, SPREAD_UNITS))
-    per_byte = need / max(1, sum(unit.size for unit in first))
-    units = itertools.chain(first, order)
-    taken: list[tuple[EncodeTask, Part]] = []
-
-    def limit(unit: Unit) -> int | None:
-        return None if per_byte >= 1 else max(1, math.ceil(unit.size * per_byte))
-
-    def is_open(at: int) -> bool:
-        return taken[at][1].tokens >= (taken[at][0].tokens or math.inf)
-
-    while (short := need - sum(part.tokens for _, part in taken)) > 0:
-        spent = [taken[at] for at in range(len(taken)) if not is_open(at)]
-        rate = (
-            sum(part.tokens for _, part in spent) / max(1, sum(task.unit.size for task, _ in spent)) if spent else 1.0
-        )
-        if wave := take_until(units, lambda unit: min(limit(unit) or math.inf, unit.size * rate), short):  # noqa: B023
-            tasks = [EncodeTask(unit, limit(unit)) for unit in wave]
-            taken += zip(tasks, map(sound, (yield tasks)), strict=True)
-            continue
-        # Every unit has been opened, and some were short. Go further into others.
-        places = take_until(
-            filter(is_open, range(len(taken))),
-            lambda at: max(1, taken[at][0].unit.size * rate - taken[at][1].tokens),
-            short,
-        )  # noqa: B023
-        if not places:
-            break
-        tasks = [EncodeTask(taken[at][0].unit, taken[at][1].tokens + short) for at in places]
-        for at, task, part in zip(places, tasks, (yield tasks), strict=True):
-            taken[at] = task, sound(part)
-    return sorted(((task.unit, part) for task, part in taken), key=lambda pair: (pair[0].file_number, pair[0].start))
+    partial = _Partial(catalog, need)
+    taken = partial.taken
+    while (short := need - sum(part.tokens for _, part in taken.values())) > 0 and (wave := partial.next_wave(short)):
+        for task, part in zip(wave, (yield wave), strict=True):
+            taken[task.unit.file_number, task.unit.start] = task, sound(part)
+    return [(taken[place][0].unit, taken[place][1]) for place in sorted(taken)]
 
 
 def _supply(catalog: Catalog, need: int | None) -> Waves[Supply]:

@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-import numpy as np
-
 from shardmill.engines import Load
 from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint
@@ -17,16 +15,13 @@ from shardmill.stages import count
 from shardmill.stages.catalog import Catalog, is_guess
 from shardmill.stages.context import LARGE_WAVE, Context
 from shardmill.stages.count import Count, Counted, CountFile, sum_counts
-from shardmill.stages.sample import BYTES, Quota, Sampler, SampleTask, draw_sample
+from shardmill.stages.sample import BYTES, Quota, Sampler, SampleTask, Seen, draw_sample
 from shardmill.storage.checked import read_arrays, write_arrays
-from shardmill.tokenizer.exports import SAMPLE_TEXTS, compare_exports
-from shardmill.tokenizer.ranks import rank_files
-from shardmill.tokenizer.spec import WORDS, Spec
+from shardmill.tokenizer.spec import Spec
 from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.pieces import PieceFinder
 
 KEPT_COUNTS = "_counts"
-CHECKED_PIECES = 2000
 
 
 class Training:
@@ -110,51 +105,22 @@ class Training:
         return counts, files, report
 
     def run(self) -> tuple[Spec, dict[str, Any]]:
-        """The tokenizer, proved against its exports, and a report of its sample."""
-        from shardmill.tokenizer.training import models
+        """The tokenizer, and a report of its sample."""
+        from shardmill.tokenizer.training.models import fit, prove
 
-        blueprint, train = self.blueprint, self.train
         counts, files, report = self._counts()
         _describe(report)
-        with self.context.meter("train", train.vocab_size) as meter:
-            if blueprint.trainer == "bytes":
-                model, ranks = models.train_bytes(blueprint, train, counts, meter.advance)
-            elif blueprint.trainer == "words":
-                words = models.by_frequency(counts)
-                model, report["words"] = models.train_words(blueprint, train, words), models.word_statistics(words)
-            else:
-                model = models.train_with_library(
-                    blueprint, train, counts, (texts for file in files for texts in file.texts())
-                )
-            spec = blueprint.finish(model, train.pad_to_multiple_of)
-            if blueprint.trainer == "words":
-                spec.files[WORDS] = "".join(
-                    f"{word}\t{number}\n" for word, number in sorted(spec.vocabulary.items(), key=lambda item: item[1])
-                ).encode()
-            if blueprint.pattern:
-                spec.files |= rank_files(
-                    ranks, blueprint.pattern, {token["content"]: token["id"] for token in spec.document["added_tokens"]}
-                )
-            if blueprint.trainer == "bytes":
-                _prove(spec, counts)
+        with self.context.meter("train", self.train.vocab_size) as meter:
+            texts = (batch for file in files for batch in file.texts())
+            spec, learnt, words = fit(self.blueprint, self.train, counts, texts, meter.advance)
+            prove(spec, counts)
             meter.note = f"{spec.size:,} ids"
-        learnt = len(model["vocab"]) + (
-            0 if blueprint.trainer != "bytes" or blueprint.specials_first else len(blueprint.reserved)
-        )
-        if learnt < train.vocab_size and blueprint.trainer != "words":
+        if learnt < self.train.vocab_size and not words:
             warn(
-                f"The sample fills only {learnt:,} of the {train.vocab_size:,} ids asked for. "
+                f"The sample fills only {learnt:,} of the {self.train.vocab_size:,} ids asked for. "
                 "Give it more text, or lower vocab_size or min_frequency."
             )
-        return spec, report
-
-
-def _prove(spec: Spec, counts: Any) -> None:
-    """Has every library encode pieces of the sample from the exported files."""
-    pieces = counts.select(np.arange(0, len(counts.counts), max(1, len(counts.counts) // CHECKED_PIECES))).pieces
-    text = "".join(piece[:200].decode(errors="ignore") for piece in pieces.to_pylist())
-    # The libraries may know different versions of Unicode. Python's is older than both.
-    compare_exports(spec, texts=[*SAMPLE_TEXTS, "".join(one for one in text if one.isprintable() or one.isspace())])
+        return spec, report | ({"words": words} if words else {})
 
 
 def _source_report(catalog: Catalog, quota: Quota | None, counted: Sequence[Counted]) -> dict[str, Any]:
@@ -166,10 +132,9 @@ def _source_report(catalog: Catalog, quota: Quota | None, counted: Sequence[Coun
     }
     measure = "bytes" if quota and quota.measure == BYTES else "documents"
     asked = quota.amount if quota and quota.promised else (quota is None and catalog.source.max_documents) or 0
-    keys = {one.last_key for one in counted}
     return report | {
         "short_of": {measure: asked} if report[measure] < asked else None,
-        "last_key": keys.pop() if keys else None,
+        "seen": Seen.of(catalog, [one.task for one in counted])._asdict(),
         "skipped": dict(tally.skipped),
         "mended": dict(tally.mended),
     }

@@ -31,7 +31,9 @@ class CheckedWriter:
         self._tail = b""
 
     def write(self, data: bytes | NDArray[Any]) -> None:
-        view = memoryview(data if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8))
+        view = (
+            memoryview(data) if isinstance(data, bytes) else np.ascontiguousarray(data).reshape(-1).view(np.uint8).data
+        )
         self.size += len(view)
         room = BLOCK - len(self._tail)
         self._tail += view[:room]

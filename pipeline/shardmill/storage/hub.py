@@ -58,11 +58,13 @@ def ask_hub(what: str, action: Callable[[], T]) -> T:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ShardmillError(f"{what} is not on the Hub. Check the name; if it is private, set HF_TOKEN.") from error
     except (_http().HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
-        response = getattr(error, "response", None)
+        cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
+        response = getattr(cause, "response", None)
         # A failed download quotes its signed address, which is a credential.
-        cause = re.sub(r"\?\S*", "", first_line(error)) if response is None else f"status {response.status_code}"
+        reason = re.sub(r"\?\S*", "", first_line(cause)) if response is None else f"status {response.status_code}"
         raise ShardmillError(
-            f"The Hub failed on {what}: {cause}. Check the name, the network and HF_TOKEN, then run the command again."
+            f"{what} could not be reached on the Hub: {reason}. Check the name, the network and HF_TOKEN, then run "
+            "the command again."
         ) from error
     _answered = True
     return result

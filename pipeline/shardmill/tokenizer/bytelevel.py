@@ -11,7 +11,7 @@ _BYTES = {character: byte for byte, character in _CHARACTERS.items()}
 
 
 def spell(token: bytes) -> str:
-    return codecs.charmap_decode(token, "strict", ALPHABET)[0]  # type: ignore[arg-type]
+    return codecs.charmap_decode(token, "strict", ALPHABET)[0]
 
 
 def unspell(token: str) -> bytes | None:

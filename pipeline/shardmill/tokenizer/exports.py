@@ -4,44 +4,44 @@ import io
 import pickle
 from collections.abc import Sequence
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, choices
 from shardmill.storage import Location
 from shardmill.storage.hub import ask_hub
-from shardmill.tokenizer.spec import RANKS, Spec
+from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.ranks import as_rank_files
+from shardmill.tokenizer.spec import RANKS, RANKS_NOTES, Spec
 
+KINDS = ("nanochat", "huggingface", "tiktoken")
 NANOCHAT_BOS = "<|bos|>"
 SAMPLE_TEXTS = (
     "The miller's 3 sons DIDN'T weigh 1234567.89 kg of grain; they'll say it's 42%, you've seen.\n",
     "def mill(grain_size=0x1F):\r\n\tif x  >=   10:  \n\n        return getHTTPValue('a/b')  # done\n   \n  ",
-    "Größe, naïve café, Ελληνικά, Привет мир, مرحبا, नमस्ते दुनिया, 日本語のテキスト。한국어 ½ ٣٤٥ 🌾👍🏽\u00a0e\u0301\u200d_‿\x00\x85\u2028",
+    "Größe, naïve café, Ελληνικά, Привет мир, مرحبا, नमस्ते दुनिया",
+    "日本語のテキスト。한국어 ½ ٣٤٥ 🌾👍🏽\u00a0e\u0301\u200d_‿\x00\x85\u2028",
     " a\nb \n c\n",
 )
 
 
-def compare_exports(
-    spec: Spec, expected: Sequence[list[int]] | None = None, texts: Sequence[str] = SAMPLE_TEXTS
-) -> None:
-    """Has each library encode `texts` from the files' own bytes. All must agree, and with `expected` if given."""
-    found = {
-        "tokenizers": [one.ids for one in spec.tokenizers.encode_batch_fast(list(texts), add_special_tokens=False)]
-    }
-    if RANKS in spec.files:
-        found["tiktoken"] = [spec.tiktoken.encode_ordinary(text) for text in texts]
-    for library, ids in found.items():
-        for text, theirs, ours in zip(texts, ids, expected or found[spec.library], strict=True):
-            if theirs != ours:
-                raise ShardmillError(
-                    f"The export for {library} gives other ids for the text that begins {text[:60]!r}, so nothing was "
-                    "saved. Use pattern syntax that tiktoken and tokenizers read alike."
-                )
+def compare_exports(spec: Spec, texts: Sequence[str] = SAMPLE_TEXTS) -> None:
+    """Has each library load the files' own bytes and encode `texts`. They must agree."""
+    encodings = spec.tokenizers.encode_batch_fast(list(texts), add_special_tokens=False)
+    for text, encoding in zip(texts, encodings, strict=True) if RANKS in spec.files else ():
+        if encoding.ids != spec.tiktoken.encode_ordinary(text):
+            raise ShardmillError(
+                f"tokenizers and tiktoken give {spec.origin} different ids for the text that begins {text[:60]!r}, so "
+                "nothing was saved. Use pattern syntax that both read alike."
+            )
 
 
-def export_nanochat(spec: Spec, folder: Location) -> list[str]:
-    """Writes the two files that nanochat loads, and returns their names."""
+def complete(encoder: Encoder) -> None:
+    """Adds tiktoken's form of the tokenizer where it has one, and proves that the forms agree."""
+    spec = encoder.spec
     if RANKS not in spec.files:
-        raise ShardmillError(
-            f"tiktoken's format cannot hold {spec.origin}, and nanochat needs it. Use a byte-level BPE."
-        )
+        spec.files |= as_rank_files(spec, encoder.plan)
+    compare_exports(spec)
+
+
+def _nanochat_files(spec: Spec) -> dict[str, bytes]:
     if NANOCHAT_BOS not in spec.ranks_notes["special_tokens"]:
         raise ShardmillError(f"nanochat needs the special token {NANOCHAT_BOS}. Train with it in `special_tokens`.")
     try:
@@ -51,15 +51,31 @@ def export_nanochat(spec: Spec, folder: Location) -> list[str]:
     lengths = [0] * spec.size
     for token, rank in spec.ranks.items():
         lengths[rank] = len(token)
-    tensor = io.BytesIO()
+    tensor, pickled = io.BytesIO(), pickle.dumps(spec.tiktoken)
     torch.save(torch.tensor(lengths, dtype=torch.int32), tensor)
-    files = {"tokenizer.pkl": pickle.dumps(spec.tiktoken), "token_bytes.pt": tensor.getvalue()}
+    same_ids = pickle.loads(pickled).encode_ordinary_batch(list(SAMPLE_TEXTS)) == spec.library_ids(list(SAMPLE_TEXTS))
+    if not same_ids or torch.load(io.BytesIO(tensor.getvalue())).tolist() != lengths:
+        raise ShardmillError("nanochat's files did not load back the same, so nothing was saved. Upgrade tiktoken.")
+    return {"tokenizer.pkl": pickled, "token_bytes.pt": tensor.getvalue()}
 
-    reloaded = pickle.loads(files["tokenizer.pkl"])
-    compare_exports(spec, [reloaded.encode_ordinary(text) for text in SAMPLE_TEXTS])
+
+def export(spec: Spec, kind: str, folder: Location) -> list[str]:
+    """Returns the paths written."""
+    if kind not in KINDS:
+        raise ShardmillError(f"There is no format {kind!r}. {choices(kind, KINDS)}")
+    complete(Encoder(spec))
+    if kind != "huggingface" and RANKS not in spec.files:
+        raise ShardmillError(
+            f"tiktoken cannot give the ids of {spec.origin}, and {kind} needs that. Use --format huggingface."
+        )
+    names = (RANKS, RANKS_NOTES) if kind == "tiktoken" else spec.files
+    files = _nanochat_files(spec) if kind == "nanochat" else {name: spec.files[name] for name in names}
+    for name, data in files.items():
+        if kind != "nanochat" and (folder / name).read_if_present() not in (None, data):
+            raise ShardmillError(f"{folder / name} holds another tokenizer. Remove it, or export to another folder.")
     for name, data in files.items():
         (folder / name).write(data, durable=True)
-    return list(files)
+    return [(folder / name).url for name in files]
 
 
 def push(spec: Spec, repository: str, private: bool) -> str:
@@ -68,6 +84,7 @@ def push(spec: Spec, repository: str, private: bool) -> str:
 
     if not get_token():
         raise ShardmillError("Pushing needs a Hub token that may write. Set HF_TOKEN, or run `hf auth login`.")
+    compare_exports(spec)
     api = HfApi()
 
     def upload() -> str:

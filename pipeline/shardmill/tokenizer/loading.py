@@ -3,7 +3,6 @@
 import json
 import re
 from collections.abc import Callable
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -51,11 +50,13 @@ def _from_files(read: Reader, origin: str, document: str = names.DOCUMENT) -> Sp
         return Spec(files, origin)
 
     spec = Spec(files, origin)
-    settings = {}
+    settings: dict[str, Any] = {}
     for name in (SPECIAL_TOKENS_MAP, names.CONFIG):
         given = _parse(read(name), f"{origin}/{name}").items()
         settings |= {key: value.get("content") if isinstance(value, dict) else value for key, value in given}
-    roles = {role: token for role in names.USUAL_NAMES if (token := settings.get(f"{role}_token")) in spec.vocabulary}
+    roles = {
+        role: token for role in names.USUAL_NAMES if (token := settings.get(f"{role}_token", "")) in spec.vocabulary
+    }
     roles = roles or usual_roles(map(spec.tokenizers.id_to_token, sorted(spec.special_ids)))
     spec.files[names.CONFIG] = config_file(roles, {key: settings[key] for key in KEPT_SETTINGS if settings.get(key)})
     spec.files[names.NOTES] = notes_file("tokenizers")
@@ -101,23 +102,21 @@ def _from_tiktoken(name: str) -> Spec:
 
 
 def _hub_reader(repository: str) -> Reader:
-    from huggingface_hub import errors, hf_hub_download
+    from huggingface_hub import constants, errors, hf_hub_download
 
     def download(name: str) -> bytes | None:
-        with suppress(errors.RemoteEntryNotFoundError):
+        try:
             return Path(hf_hub_download(repository, name)).read_bytes()
-        return None
-
-    def read(name: str) -> bytes | None:
-        from huggingface_hub import constants
-
-        if constants.HF_HUB_OFFLINE and name != names.DOCUMENT:
-            with suppress(errors.LocalEntryNotFoundError):
-                return download(name)
+        except errors.RemoteEntryNotFoundError:
             return None
-        return ask_hub(f"The tokenizer {repository} (which is no local path)", lambda: download(name))
+        except errors.LocalEntryNotFoundError as error:
+            # A mirror's 404 lacks the Hub's own header, and an offline cache cannot tell either.
+            status = getattr(getattr(error.__cause__, "response", None), "status_code", None)
+            if name != names.DOCUMENT and (status == 404 or constants.HF_HUB_OFFLINE):
+                return None
+            raise
 
-    return read
+    return lambda name: ask_hub(f"The tokenizer {repository} (which is no local path)", lambda: download(name))
 
 
 def is_named(name: str) -> bool:

@@ -33,7 +33,7 @@ def spec_from_ranks(ranks: Mapping[bytes, int], pattern: str, specials: Mapping[
         portable = translate(pattern, "tiktoken")
     except Unsupported:
         portable = pattern  # the comparison before saving refuses it if the two engines disagree
-    named = {number: token for token, number in reversed(specials.items())}  # one name for each id
+    named = {number: token for token, number in list(specials.items())[::-1]}  # one name for each id
     # Special tokens stand in the vocabulary too, or tokenizers would close the gaps between their ids.
     vocabulary = {spell(token): rank for token, rank in ranks.items()} | {token: at for at, token in named.items()}
     merges = [[spell(left), spell(right)] for left, right, _ in sorted(splits_of(ranks), key=lambda split: split[2])]

@@ -24,21 +24,19 @@ def _opened(unit: Unit) -> Iterator[tuple[list[tuple[str, ...]], Iterator[Any]]]
     try:
         if not is_file and location.read(max(0, size - 4), size, version) != END_OF_STREAM:
             raise OSError("it has no end mark")  # Arrow reads a stream that was cut between batches as whole
-        remote = location.remote
-        with (
-            io.BufferedReader(location.open(unit.file), BATCH_BYTES)
-            if remote
-            else pa.memory_map(location.url) as source
-        ):  # type: ignore[type-var]
+        raw: Any = location.open(unit.file)
+        with raw, io.BufferedReader(raw, BATCH_BYTES) if location.remote else pa.memory_map(location.url) as source:
             reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)
+            batches: Iterator[Any]
             if is_file:
                 batches = map(reader.get_batch, range(reader.num_record_batches)[unit.start : unit.stop])
             else:
-                batches = itertools.islice(reader, unit.start, unit.stop)  # type: ignore[assignment]
+                batches = itertools.islice(reader, unit.start, unit.stop)
             yield find_columns(reader.schema, unit.reading, location), batches
     except (pa.ArrowException, OSError) as error:
         raise ShardmillError(
-            f"{location} is not an Arrow file, or is cut short or damaged ({first_line(error)}). Fetch or write it again."
+            f"{location} is not an Arrow file, or is cut short or damaged ({first_line(error)}). Fetch or write it "
+            "again."
         ) from error
 
 

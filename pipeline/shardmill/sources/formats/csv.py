@@ -49,7 +49,7 @@ def _column(cells: list[str], name: str) -> int | None:
 
 
 def _header(unit: Unit) -> _Header | None:
-    """The first row that names the text column, under the delimiter that gives it most cells. None if the file is blank."""
+    """The first row that names the text column, split into most cells. None if the file is blank."""
     reading = unit.reading
     head = next((block for block in line_blocks(replace(unit, start=0, stop=None)) if block.strip()), b"")
     usual = "\t" if unit.format == "tsv" else ","

@@ -71,7 +71,7 @@ def _field(record: dict[str, Any], name: str) -> Any:
 
 
 def _kind(value: Any) -> str:
-    return {dict: "an object", list: "a list", str: "a string", bytes: "a number"}.get(type(value)) or json.dumps(value)
+    return {"dict": "an object", "list": "a list", "bytes": "a number"}.get(type(value).__name__) or json.dumps(value)
 
 
 class JsonGatherer(Gatherer):

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, load_word, prefetch
-from shardmill.tokenizer.kernels.jit import inline, kernel
+from shardmill.tokenizer.kernels.jit import inline, kernel, signed, u
 from shardmill.tokenizer.kernels.strings import hash_bytes, mix, same_bytes, word_mask
 
 AHEAD = 64
@@ -43,8 +42,8 @@ def add_pieces(
     while piece < len(cuts) - 1 and distinct + AHEAD < len(table.bounds):
         batch = min(AHEAD, len(cuts) - 1 - piece)
         for ahead in range(batch):
-            start = np.int64(cuts[u(piece + ahead)])
-            size = np.int64(cuts[u(piece + ahead + 1)]) - start
+            start = signed(cuts[u(piece + ahead)])
+            size = signed(cuts[u(piece + ahead + 1)]) - start
             low = ~load_word(text, start) & word_mask(size)
             high = ~load_word(text, start + 8) & word_mask(size - 8)
             if size > INLINE:
@@ -58,8 +57,8 @@ def add_pieces(
             prefetch(slots, home)
         for ahead in range(batch):
             low, high, at = keys[u(ahead * WORDS + LOW)], keys[u(ahead * WORDS + HIGH)], keys[u(ahead * WORDS + NUMBER)]
-            start = np.int64(cuts[u(piece)])
-            size = np.int64(cuts[u(piece + 1)]) - start
+            start = signed(cuts[u(piece)])
+            size = signed(cuts[u(piece + 1)]) - start
             while slots[at + u(COUNT)]:
                 if (slots[at + u(LOW)] ^ low) | (slots[at + u(HIGH)] ^ high) == 0 and (
                     size <= INLINE or same_bytes(table.text, table.bounds[slots[at + u(NUMBER)]], text, start, size)

@@ -7,11 +7,10 @@ what is common, since a common piece is soon back. Keys are compared in full, so
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, prefetch, store_key, vectors_equal
-from shardmill.tokenizer.kernels.jit import helper, inline, kernel
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace, byte_rank, merge_long, merge_short
 from shardmill.tokenizer.kernels.strings import hash_bytes, longest_word, same_bytes
 from shardmill.tokenizer.tables import UNBRIDGED, Lexicon, Merges
@@ -67,11 +66,11 @@ def _encode_run(
     if size >= SHORT:
         return merge_long(text, start, size, merges, work, out, count)
     digest = hash_bytes(text, start, size)
-    slot = np.int64(digest >> u(40)) & len(caches.run_hashes) - 1
+    slot = signed(digest >> u(40)) & len(caches.run_hashes) - 1
     key, value = slot * SHORT, slot * RUN_TOKENS
     known = caches.run_hashes[slot] == digest and caches.run_texts[key + SHORT - 1] == size
     if known and same_bytes(caches.run_texts, key, text, start, size):
-        tokens = np.int64(caches.run_tokens[value + RUN_TOKENS - 1])
+        tokens = signed(caches.run_tokens[value + RUN_TOKENS - 1])
         _copy(out, count, caches.run_tokens, value, tokens)
         return count + tokens
     tokens = merge_short(text, start, size, merges, work, out, count) - count
@@ -173,10 +172,10 @@ def encode_pieces(
             piece = first + ahead
             if piece == limit:
                 continue
-            start, stop = np.int64(cuts[piece]), np.int64(cuts[piece + 1])
+            start, stop = signed(cuts[piece]), signed(cuts[piece + 1])
             tokens = _encode_piece(text, start, stop, merges, wholes, caches, work, out, count) - count
             if tokens < half and stop - start <= VECTOR:
-                slot = np.int64(caches.slots[ahead])
+                slot = signed(caches.slots[ahead])
                 copy_vector(caches.pieces, slot, caches.keys, ahead * VECTOR)
                 copy_vector(caches.pieces, slot + half, out, count)
                 caches.pieces[slot + 2 * half - 1] = tokens

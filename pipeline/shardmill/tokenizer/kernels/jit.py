@@ -7,11 +7,15 @@ from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import caching
 
 from shardmill.cache import cache_folder
 
 F = TypeVar("F", bound=Callable[..., Any])
+
+signed = cast(Callable[[Any], int], np.int64)
+u = cast(Callable[[Any], Any], np.uint64)  # an unsigned index spares Numba's test for a negative one
 
 # Kernels allocate nothing, so they need no reference counts, which cost an atomic operation per array and call.
 OPTIONS = {"nogil": True, "error_model": "numpy", "_nrt": False}

@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import least_of_16
-from shardmill.tokenizer.kernels.jit import helper, inline
+from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
 from shardmill.tokenizer.tables import ID_BITS, NO_RANK, PAIR_HASH, RANK_BITS, Merges
 
 PLACE_BITS = 8
@@ -37,7 +36,7 @@ def _rank(pairs: NDArray[np.uint64], left: Any, right: Any) -> Any:
     # A slot that holds this pair leaves just its rank; any other leaves something greater than every rank.
     first = pairs[mixed >> u(40) & last] ^ key << u(RANK_BITS)
     second = pairs[mixed >> u(16) & last] ^ key << u(RANK_BITS)
-    return np.int64(min(first, second, u(NO_RANK)))
+    return signed(min(first, second, u(NO_RANK)))
 
 
 @inline
@@ -53,9 +52,9 @@ def _join(merges: Merges, work: Workspace, size: int, place: int, rank: int) -> 
     """Merges the pair at `place`. Returns the place that it empties, its own new rank, and the place and new rank
     of the pair before it, or -1."""
     token = merges.merged_ids[u(rank)]
-    emptied = np.int64(work.after[u(place)])
-    following = np.int64(work.after[u(emptied)])
-    previous = np.int64(work.before[u(place)])
+    emptied = signed(work.after[u(place)])
+    following = signed(work.after[u(emptied)])
+    previous = signed(work.before[u(place)])
     work.ids[u(place)] = token
     work.after[u(place)] = following
     work.before[u(following)] = place
@@ -146,7 +145,7 @@ def merge_long(
             while tree[u(node)] != tree[0]:
                 node += 1
         place = (node - leaves - turn) % room
-        emptied, own, previous, earlier = _join(merges, work, size, place, np.int64(tree[0]))
+        emptied, own, previous, earlier = _join(merges, work, size, place, signed(tree[0]))
         _set_rank(tree, leaves, (emptied + turn) % room, NO_RANK)
         _set_rank(tree, leaves, node - leaves, own)
         if previous >= 0:

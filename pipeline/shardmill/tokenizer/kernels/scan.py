@@ -3,11 +3,10 @@
 from typing import Any, NamedTuple
 
 import numpy as np
-from numpy import uint64 as u  # an unsigned index spares Numba's test for a negative one
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, low_bits, trailing_zeros
-from shardmill.tokenizer.kernels.jit import helper, inline, kernel
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.pattern.machine import CLASS_MASK, CONTINUATION, LAST, WIDE
 
 LANES = 8
@@ -36,7 +35,7 @@ def _write_symbols(text: NDArray[np.uint8], classes: NDArray[np.uint8], size: in
             continue
         at += trailing_zeros(wide)
         while at < size and text[u(at)] >= 0x80:
-            lead = np.int64(text[u(at)])
+            lead = signed(text[u(at)])
             point = (lead & 0x1F) << 6 | text[u(at + 1)] & 0x3F
             width = 2
             if lead >= 0xE0:
@@ -137,7 +136,7 @@ def find_pieces(
     count = 0
     first = 0
     while first < len(bounds) - 1:
-        origin = np.int64(bounds[first])
+        origin = signed(bounds[first])
         last = first + 1
         while last < len(bounds) - 1 and bounds[last + 1] - origin <= GROUP:
             last += 1

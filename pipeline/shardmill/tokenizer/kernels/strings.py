@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
-from numpy import uint64 as u
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import load_word
-from shardmill.tokenizer.kernels.jit import helper, inline, kernel
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.tables import Lexicon
 
 
@@ -47,7 +46,7 @@ def longest_word(words: Lexicon, text: NDArray[np.uint8], start: int, stop: int)
         # The words from `low` to `high` all begin with the `depth` bytes seen so far, and are longer than that.
         byte = text[start + depth]
         low = _first_above(words, depth, low, high, byte - 1)
-        high = _first_above(words, depth, low, high, np.int64(byte))
+        high = _first_above(words, depth, low, high, signed(byte))
         if low == high:
             break
         if words.bounds[low + 1] - words.bounds[low] == depth + 1:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import prefetch
-from shardmill.tokenizer.kernels.jit import helper, inline, kernel
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed
 
 NONE = 0xFFFFFFFF
 PAIR, BEFORE, AFTER, PIECE = range(4)  # columns of `nodes`
@@ -104,7 +104,7 @@ def start_training(state: Training, ids: NDArray[np.uint8], bounds: NDArray[np.i
             nodes[place, PIECE] = piece
             nodes[place, PAIR] = NONE
             if place < last:
-                pair = np.int64(ids[place]) << 8 | ids[place + 1]
+                pair = signed(ids[place]) << 8 | ids[place + 1]
                 nodes[place, PAIR] = pair
                 pairs[pair, COUNT] += state.weights[piece]
                 pairs[pair, SIZE] += 1
@@ -137,7 +137,7 @@ def _merge(state: Training, pair: int, token: int, least: int) -> None:
     first, arrived = state.sizes[PAIRS], 0
     stop = pairs[pair, START] + pairs[pair, SIZE]
     for entry in range(pairs[pair, START], stop):
-        prefetch(nodes, np.int64(state.places[min(entry + AHEAD, stop - 1)]) * 4)
+        prefetch(nodes, signed(state.places[min(entry + AHEAD, stop - 1)]) * 4)
         prefetch(state.weights, nodes[state.places[min(entry + AHEAD // 2, stop - 1)], PIECE])
         place = state.places[entry]
         if nodes[place, PAIR] != pair:

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
 
 PADDING = "<|vocab_padding_{}|>"
 CODE_PIECES = r" ?\w+| ?[^\w\s]+|\s+"  # keeps every character, so that decoding restores the text
+METASPACE: Document = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 
 Trainer = Literal["bytes", "words", "library"]
 
@@ -88,7 +89,7 @@ def _characters(train: "Train", steps: Steps, unknown: str | None, specials: lis
     if steps.markers():
         splitter, decoder = documents.split(CODE_PIECES), {"type": "Fuse"}
     else:
-        splitter = decoder = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
+        splitter = decoder = METASPACE
     # A cut after the first character of a special token's text keeps any merge from spelling that token.
     guard = "|".join(f"{_literal(token[0])}(?={_literal(token[1:])})" for token in specials)
     return documents.new_document(
@@ -121,7 +122,7 @@ def _fresh(train: "Train") -> Blueprint:
     elif train.model == "characters":
         document = _characters(train, steps, roles["unk"], specials)
     else:
-        model = {"type": "WordLevel", "vocab": {}, "unk_token": roles["unk"]}
+        model: Document = {"type": "WordLevel", "vocab": {}, "unk_token": roles["unk"]}
         document = documents.new_document(
             pre_tokenizer={"type": "WhitespaceSplit" if steps else "Whitespace"}, model=model
         )
@@ -153,6 +154,7 @@ def make_blueprint(train: "Train", access: Access | None = None) -> Blueprint:
     least = len(blueprint.reserved) + (len(ALPHABET) if blueprint.trainer == "bytes" else 1)
     if train.vocab_size < least:
         raise ShardmillError(
-            f"tokenizer.train.vocab_size is {train.vocab_size}, but the alphabet and special tokens need {least}. Raise it."
+            f"tokenizer.train.vocab_size is {train.vocab_size}, but the alphabet and special tokens need {least}. "
+            "Raise it."
         )
     return blueprint

@@ -45,7 +45,8 @@ def learn_merges(
 ) -> tuple[list[bytes], list[tuple[int, int]]]:
     """The tokens by id, and the pair of ids that makes each one past the first 256.
 
-    `order` lists the bytes by id, which decides ties. No merge spells a `reserved` token. `progress` hears of new merges.
+    `order` lists the bytes by id, which decides ties. No merge spells a `reserved` token.
+    `progress` is told how many merges are new.
     """
     least, barred = max(1, min_frequency), list[int]()
     while True:

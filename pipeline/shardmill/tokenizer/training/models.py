@@ -1,4 +1,4 @@
-"""The three trainers. Each returns the `model` of a tokenizer.json."""
+"""Learns a vocabulary with one of three trainers, each of which returns the `model` of a tokenizer.json."""
 
 import json
 from collections.abc import Callable, Iterable
@@ -8,7 +8,9 @@ import numpy as np
 
 from shardmill.errors import ShardmillError, first_line
 from shardmill.tokenizer.bytelevel import ALPHABET, ALPHABET_ORDER, spell, unspell
-from shardmill.tokenizer.spec import Document, is_byte_level
+from shardmill.tokenizer.exports import SAMPLE_TEXTS, compare_exports
+from shardmill.tokenizer.ranks import rank_files
+from shardmill.tokenizer.spec import WORDS, Document, Spec, is_byte_level
 from shardmill.tokenizer.steps import ESCAPE, NEWLINE, TAB
 from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.counts import Counts
@@ -18,9 +20,10 @@ if TYPE_CHECKING:
     from shardmill.config.schema import Train
 
 LISTED_WORDS = 30
+CHECKED_PIECES = 2000
 
 
-def train_bytes(
+def _train_bytes(
     blueprint: Blueprint, train: "Train", counts: Counts, progress: Callable[[int], None]
 ) -> tuple[Document, dict[bytes, int]]:
     """Also returns the ranks, which are the ids of all but the added tokens."""
@@ -41,20 +44,20 @@ def train_bytes(
     return blueprint.document["model"] | {"vocab": vocabulary, "merges": merges}, ranks
 
 
-def by_frequency(counts: Counts) -> list[tuple[str, int]]:
+def _by_frequency(counts: Counts) -> list[tuple[str, int]]:
     """The most frequent first, and equals by code point, so that no tie is left to chance."""
     pairs = zip((piece.decode() for piece in counts.pieces.to_pylist()), counts.counts.tolist(), strict=True)
     return sorted(pairs, key=lambda pair: (-pair[1], pair[0]))
 
 
-def train_words(blueprint: Blueprint, train: "Train", words: list[tuple[str, int]]) -> Document:
+def _train_words(blueprint: Blueprint, train: "Train", words: list[tuple[str, int]]) -> Document:
     layout = [TAB, NEWLINE] if "python_words" in blueprint.steps.names and blueprint.steps.layout_tokens else []
     frequent = [word for word, count in words if count >= train.min_frequency]
     kept = list(dict.fromkeys([*blueprint.reserved, *layout, *frequent]))[: train.vocab_size]
     return blueprint.document["model"] | {"vocab": {word: number for number, word in enumerate(kept)}}
 
 
-def word_statistics(words: list[tuple[str, int]]) -> dict[str, Any]:
+def _word_statistics(words: list[tuple[str, int]]) -> dict[str, Any]:
     counts = np.array([count for _, count in words] or [0])
     return {
         "distinct": len(words),
@@ -70,7 +73,7 @@ def word_statistics(words: list[tuple[str, int]]) -> dict[str, Any]:
 
 
 def _alphabet(blueprint: Blueprint, train: "Train", characters: Counts) -> list[str]:
-    ranked = by_frequency(characters)
+    ranked = _by_frequency(characters)
     needed = [ESCAPE, *"<INDENT><NEWLINE>"] if blueprint.steps.markers() else []
     covered = np.cumsum([count for _, count in ranked])
     size = int(np.searchsorted(covered, covered[-1] * (train.character_coverage or 1))) + 1 if ranked else 0
@@ -83,7 +86,7 @@ def _alphabet(blueprint: Blueprint, train: "Train", characters: Counts) -> list[
     return alphabet
 
 
-def train_with_library(
+def _train_with_library(
     blueprint: Blueprint, train: "Train", characters: Counts, texts: Iterable[list[str]]
 ) -> Document:
     import tokenizers
@@ -118,3 +121,39 @@ def train_with_library(
             f"tokenizers could not train: {first_line(error)}. Check vocab_size and the sample."
         ) from error
     return json.loads(library.to_str())["model"]
+
+
+def fit(
+    blueprint: Blueprint,
+    train: "Train",
+    counts: Counts,
+    texts: Iterable[list[str]],
+    progress: Callable[[int], None] = lambda merged: None,
+) -> tuple[Spec, int, dict[str, Any] | None]:
+    """The tokenizer, its size before padding, and the statistics of its words if it has words.
+
+    Only the library's trainers read `texts`; for them, `counts` are of characters.
+    """
+    ranks, words = None, None
+    if blueprint.trainer == "bytes":
+        model, ranks = _train_bytes(blueprint, train, counts, progress)
+    elif blueprint.trainer == "words":
+        model = _train_words(blueprint, train, words := _by_frequency(counts))
+    else:
+        model = _train_with_library(blueprint, train, counts, texts)
+    spec = blueprint.finish(model, train.pad_to_multiple_of)
+    added = {token["content"]: token["id"] for token in spec.document["added_tokens"]}
+    if ranks and blueprint.pattern:
+        spec.files |= rank_files(ranks, blueprint.pattern, added)
+    if words is not None:
+        spec.files[WORDS] = "".join(f"{word}\t{number}\n" for word, number in (model["vocab"] | added).items()).encode()
+    size = max([len(model["vocab"]), *(added[token] + 1 for token in blueprint.reserved)])
+    return spec, size, None if words is None else _word_statistics(words)
+
+
+def prove(spec: Spec, counts: Counts) -> None:
+    """Has each library load the exported files, and compares their ids for pieces of the sample."""
+    pieces = counts.select(np.arange(0, len(counts.counts), max(1, len(counts.counts) // CHECKED_PIECES))).pieces
+    text = "".join(piece[:200].decode(errors="ignore") for piece in pieces.to_pylist())
+    # The libraries may know different versions of Unicode. What Python cannot print may be too new for one of them.
+    compare_exports(spec, texts=[*SAMPLE_TEXTS, "".join(one for one in text if one.isprintable() or one.isspace())])

@@ -1,0 +1,338 @@
+"""The command line. Each command imports what it needs when it runs, so that --help answers at once."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from shardmill.errors import DEBUG, ShardmillError, first_line
+from shardmill.progress import say
+
+if TYPE_CHECKING:
+    from shardmill.config.schema import Config
+    from shardmill.storage import Location
+
+app = typer.Typer(
+    help="Raw text to a trained tokenizer and training-ready token shards.",
+    epilog="Start with: shardmill demo",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"]},
+)
+
+AsJson = Annotated[bool, typer.Option("--json", help="Print the result as JSON.")]
+Settings = Annotated[
+    list[str] | None,
+    typer.Argument(
+        metavar="CONFIG [KEY=VALUE]...", help="A YAML file, and dotted overrides of its keys.", show_default=False
+    ),
+]
+InputPaths = Annotated[
+    list[str] | None, typer.Option("--input", metavar="GLOB", help="Data files, in place of `sources`.")
+]
+TokenizerName = Annotated[
+    str | None, typer.Option(metavar="NAME", help="A tokenizer to load. Otherwise one is trained.")
+]
+OutputPath = Annotated[str | None, typer.Option(metavar="DIR", help="The output folder, local or s3://.")]
+Out = Annotated[str, typer.Argument(metavar="OUT", help="A job's output folder, local or s3://.")]
+Tokenizer = Annotated[str, typer.Argument(metavar="TOKENIZER", help="A tokenizer's folder, file or name.")]
+Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="The S3 service, if not AWS_ENDPOINT_URL.")]
+Profile = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS profile.")]
+Anonymous = Annotated[bool, typer.Option("--anonymous", help="Use S3 without credentials.")]
+
+
+def _example(*commands: str) -> str:
+    return "\b\nExample:\n" + "\n".join(f"  shardmill {command}" for command in commands)
+
+
+def _show(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
+    print(json.dumps(result, indent=1) if as_json else as_text(result), flush=True)
+
+
+def _config(
+    settings: list[str] | None, inputs: list[str] | None = None, tokenizer: str | None = None, output: str | None = None
+) -> "Config":
+    from shardmill.config.loading import load_config
+
+    overrides = list(settings or [])
+    file = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])) else None
+    if file is None and not (inputs and output):
+        raise ShardmillError("Give a config file, or else --input and --output. `shardmill run --help` has examples.")
+    if inputs and (
+        strays := [
+            one for one in (file, *overrides) if one and "=" not in one and not one.lower().endswith((".yaml", ".yml"))
+        ]
+    ):
+        raise ShardmillError(
+            f"{strays[0]} follows --input as a file of its own. Put the glob in quotes, so that the shell leaves it "
+            "alone."
+        )
+    sources = inputs and json.dumps([{"name": "input", "path": inputs}], ensure_ascii=False)
+    flags = {"sources": sources, "tokenizer.load": tokenizer, "output.path": output}
+    quoted = [
+        f"{key}={value if key == 'sources' else json.dumps(value, ensure_ascii=False)}"
+        for key, value in flags.items()
+        if value
+    ]
+    return load_config(file or {}, *quoted, *overrides)
+
+
+def _folder(path: str, endpoint_url: str | None, profile: str | None, anonymous: bool) -> "Location":
+    from shardmill.storage import Access, locate
+
+    return locate(path, Access(endpoint_url, profile, anonymous))
+
+
+def _size(text: str, option: str) -> int:
+    from shardmill.config.sizes import parse_size
+
+    try:
+        return parse_size(text)
+    except ValueError as error:
+        raise ShardmillError(f"{option}: {error}.") from None
+
+
+def _run(config: "Config", overwrite: bool, as_json: bool) -> None:
+    from shardmill import job
+    from shardmill.commands import display, inspect
+
+    _show(job.run(config, overwrite=overwrite), as_json, lambda stored: display.output(inspect.summary(stored)))
+
+
+@app.callback(invoke_without_command=True)
+def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+    if version:
+        from shardmill import __version__
+
+        print(__version__)
+        raise typer.Exit
+
+
+@app.command(epilog=_example("demo", "demo my-demo execution.engine=inline"))
+def demo(
+    out: Annotated[str, typer.Argument(metavar="OUT", help="Where everything goes.")] = "demo-out",
+    overrides: Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...", show_default=False)] = None,
+    as_json: AsJson = False,
+) -> None:
+    """Run the whole job on text that ships with Python."""
+    from shardmill.commands.demo import write_demo
+    from shardmill.report.page import write_report
+    from shardmill.storage import locate
+
+    overrides = [*([out] if "=" in out else []), *(overrides or [])]
+    folder = locate("demo-out" if "=" in out else out)
+    config = write_demo(folder)
+    say(f"Running {config}")
+    _run(_config([config.url, *overrides]), overwrite=False, as_json=as_json)
+    say(f"The report is {write_report(folder)['path']}")
+
+
+@app.command(
+    epilog=_example(
+        "run mix.yaml output.shard_tokens=10M", "run --input 'data/*.parquet' --tokenizer gpt2 --output out"
+    )
+)
+def run(
+    settings: Settings = None,
+    inputs: InputPaths = None,
+    tokenizer: TokenizerName = None,
+    output: OutputPath = None,
+    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the job that the output holds.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Train if asked, encode, and write shards. Run it again to resume."""
+    _run(_config(settings, inputs, tokenizer, output), overwrite, as_json)
+
+
+@app.command(epilog=_example("train mix.yaml tokenizer.train.vocab_size=65536"))
+def train(
+    settings: Settings = None, inputs: InputPaths = None, output: OutputPath = None, as_json: AsJson = False
+) -> None:
+    """Train only the tokenizer, into OUTPUT/tokenizer."""
+    from shardmill import job
+    from shardmill.commands import display
+
+    _show(job.train(_config(settings, inputs, None, output)), as_json, display.training)
+
+
+@app.command(epilog=_example("plan mix.yaml output.total_tokens=10B"))
+def plan(
+    settings: Settings = None,
+    inputs: InputPaths = None,
+    tokenizer: TokenizerName = None,
+    output: OutputPath = None,
+    as_json: AsJson = False,
+) -> None:
+    """Estimate a job's tokens, shards, storage and time, writing nothing."""
+    from shardmill.commands import display
+    from shardmill.commands.plan import plan
+
+    _show(plan(_config(settings, inputs, tokenizer, output or (inputs and "out") or None)), as_json, display.plan)
+
+
+@app.command(epilog=_example("verify s3://bucket/out --against-source 1000"))
+def verify(
+    out: Out,
+    against_source: Annotated[
+        int, typer.Option(metavar="N", min=0, help="Also encode N documents again with the library.")
+    ] = 0,
+    ray: Annotated[bool, typer.Option("--ray", help="Check on a Ray cluster, not in threads.")] = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    anonymous: Anonymous = False,
+    as_json: AsJson = False,
+) -> None:
+    """Check every file of an output, and name each bad one."""
+    from shardmill.commands import display
+    from shardmill.commands.verify import verify
+    from shardmill.engines import make_engine
+
+    with make_engine("ray" if ray else "inline") as engine:
+        result = verify(_folder(out, endpoint_url, profile, anonymous), engine, against_source)
+    _show(result, as_json, display.verdict)
+    if not result["ok"]:
+        raise ShardmillError(
+            f"{len(result['problems']):,} file(s) failed. Run the job again, and it mends its damaged files."
+        )
+
+
+@app.command(
+    epilog=_example(
+        "inspect out", "inspect out --position 1234567", "inspect out --shard 3 --offset 500", "inspect out --id doc-17"
+    )
+)
+def inspect(
+    out: Out,
+    position: Annotated[str | None, typer.Option(metavar="N", help="A token's position in the split.")] = None,
+    split: Annotated[str, typer.Option(metavar="NAME", help="train, val or all.")] = "train",
+    shard: Annotated[str | None, typer.Option(metavar="N", help="A shard's number or file name.")] = None,
+    offset: Annotated[str | None, typer.Option(metavar="N", help="A token's offset in that shard.")] = None,
+    name: Annotated[str | None, typer.Option("--id", metavar="ID", help="A document's value of `id_column`.")] = None,
+    context: Annotated[int, typer.Option(metavar="N", min=0, max=1_000_000, help="Tokens to show on each side.")] = 60,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    anonymous: Anonymous = False,
+    as_json: AsJson = False,
+) -> None:
+    """Summarise an output, or show the text at a token and where it came from."""
+    from shardmill.commands import display, inspect
+    from shardmill.manifest import read_manifest
+
+    if sum(way is not None for way in (position, shard, name)) > 1 or (offset is not None and shard is None):
+        raise ShardmillError("Give just one of --position, --shard (with --offset) and --id.")
+    folder = _folder(out, endpoint_url, profile, anonymous)
+    stored = read_manifest(folder)
+    inspector = inspect.Inspector(folder, stored, context)
+    if position is not None:
+        places = [inspector.at(inspect.position_in_split(stored, split, _size(position, "--position")))]
+    elif shard is not None:
+        places = [inspector.at(inspect.position_in_shard(stored, shard, _size(offset or "0", "--offset")))]
+    elif name is not None:
+        places = inspector.named(name)
+    else:
+        return _show(inspect.summary(stored), as_json, display.output)
+    return _show({"places": places}, as_json, display.places)
+
+
+@app.command(epilog=_example("report out --output report.html"))
+def report(
+    out: Out,
+    output: Annotated[
+        str | None, typer.Option(metavar="FILE", help="Where the page goes, if not OUT/report.html.")
+    ] = None,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    anonymous: Anonymous = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write one self-contained HTML page about an output."""
+    from shardmill.report.page import write_report
+
+    page = _folder(output, endpoint_url, profile, anonymous) if output else None
+    _show(write_report(_folder(out, endpoint_url, profile, anonymous), page), as_json, lambda result: result["path"])
+
+
+@app.command(epilog=_example("compare out/tokenizer gpt2 --on mix.yaml"))
+def compare(
+    tokenizers: Annotated[list[str], typer.Argument(metavar="TOKENIZER...", help="Folders, files or names.")],
+    on: Annotated[str, typer.Option(metavar="CONFIG", help="The config whose sources give the text.")],
+    size: Annotated[str, typer.Option("--bytes", metavar="SIZE", help="Text to take from each source.")] = "4MB",
+    as_json: AsJson = False,
+) -> None:
+    """Compare tokenizers on each source, on text that training did not see."""
+    from shardmill.commands import display
+    from shardmill.commands.compare import compare
+
+    _show(compare(tokenizers, _config([on]), _size(size, "--bytes")), as_json, display.comparison)
+
+
+@app.command(epilog=_example("export out/tokenizer ~/.cache/nanochat/tokenizer --format nanochat"))
+def export(
+    tokenizer: Tokenizer,
+    folder: Annotated[str, typer.Argument(metavar="DIR", help="Where the files go, local or s3://.")],
+    kind: Annotated[
+        str, typer.Option("--format", metavar="NAME", help="nanochat, huggingface or tiktoken.")
+    ] = "nanochat",
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    anonymous: Anonymous = False,
+    as_json: AsJson = False,
+) -> None:
+    """Write a tokenizer in another program's form."""
+    from shardmill.storage import Access
+    from shardmill.tokenizer.exports import export
+    from shardmill.tokenizer.loading import load_spec
+
+    spec = load_spec(tokenizer, Access(endpoint_url, profile, anonymous))
+    files = export(spec, kind, _folder(folder, endpoint_url, profile, anonymous))
+    _show({"files": files}, as_json, lambda _: "\n".join(files))
+
+
+@app.command(epilog=_example("push out/tokenizer my-team/my-tokenizer --private"))
+def push(
+    tokenizer: Tokenizer,
+    repository: Annotated[str, typer.Argument(metavar="REPOSITORY", help="A model repository, made if need be.")],
+    private: Annotated[bool, typer.Option("--private", help="Make a new repository private.")] = False,
+    as_json: AsJson = False,
+) -> None:
+    """Upload a tokenizer to the Hugging Face Hub."""
+    from shardmill.tokenizer.exports import push
+    from shardmill.tokenizer.loading import load_spec
+
+    commit = push(load_spec(tokenizer), repository, private)
+    _show(
+        {"repository": repository, "commit": commit}, as_json, lambda _: f"Pushed to {repository} as commit {commit}."
+    )
+
+
+class _Stopped(BaseException):
+    """Unlike KeyboardInterrupt, no library between the handler and `main` treats this as its own."""
+
+
+def _stop(number: int, _: object) -> None:
+    for stopping in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(stopping, signal.SIG_DFL)  # a second one ends the process at once
+    raise _Stopped(number)
+
+
+def main() -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _stop)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="shardmill")
+    except _Stopped as stopped:
+        say("Stopped. Finished work is kept: run the same command to resume.")
+        os._exit(128 + stopped.args[0])  # without waiting for threads that are inside a task
+    except Exception as error:
+        if os.environ.get(DEBUG):
+            raise
+        unexpected = f"{type(error).__name__}: {first_line(error)}. Set {DEBUG}=1 for the traceback."
+        say(f"Error: {error if isinstance(error, ShardmillError) else unexpected}")
+        sys.exit(1)

@@ -1,0 +1,100 @@
+"""Compares tokenizers on a config's sources."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from typing import Any
+
+import numpy as np
+
+from shardmill import manifest
+from shardmill.config.schema import Config
+from shardmill.engines.inline import InlineEngine
+from shardmill.job.running import open_catalogs
+from shardmill.job.tokenizers import NOTE, file_entries
+from shardmill.sources.documents import read_documents
+from shardmill.sources.units import Tally, Unit
+from shardmill.stages.catalog import Catalog
+from shardmill.stages.context import Context
+from shardmill.stages.sample import Seen
+from shardmill.storage import locate
+from shardmill.texts import from_bytes, sizes, take
+from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.loading import is_named, load_spec
+from shardmill.tokenizer.spec import Spec
+
+UNITS = 16  # that share a source's sample
+
+
+def _samples_of(name: str, spec: Spec, config: Config) -> list[Seen]:
+    """What a tokenizer was trained on, from the note that lies beside its folder."""
+    folders = [locate(config.output.path, config.output.access)]
+    if not is_named(name):
+        place = locate(name, config.output.access)
+        folders += [place.parent] if place.stat() else [place, place.parent]
+        folders += [place.parent.parent] if place.parent.name == manifest.TOKENIZER else []
+    for folder in folders:
+        note = manifest.read_versioned(folder / NOTE)
+        if note and note["report"] and note["files"][0] == file_entries(spec)[0]:
+            return [Seen(**source["seen"]) for source in note["report"]["sources"].values()]
+    return []
+
+
+def _unit_texts(unit: Unit, samples: Sequence[Seen], size: int) -> Iterator[str]:
+    tally = Tally()
+    with closing(read_documents(unit, tally)) as batches:
+        for texts, _, _ in batches:
+            unseen = np.ones(len(texts), bool)
+            for sample in samples:
+                unseen &= sample.excludes(unit, tally.documents - len(texts), len(texts))
+            texts = take(texts, np.flatnonzero(unseen))
+            count = int(np.searchsorted(np.cumsum(sizes(texts)), size)) + 1
+            yield from texts[:count].to_pylist()
+            size -= int(sizes(texts[:count]).sum())
+            if size <= 0:
+                return
+
+
+def _texts(catalog: Catalog, samples: Sequence[Seen], size: int) -> list[str]:
+    """About `size` bytes from across a source, of documents that none of the samples held."""
+    targets = {sample.unit_bytes for sample in samples}
+    if len(targets) > 1 or any(sample.seed and sample.last_key is None and sample.end is None for sample in samples):
+        return []
+    order = catalog.spread(size, "compare", target=next(iter(targets), None))
+    # A unit that a capped sample took whole is not worth reading.
+    useful = (unit for unit in order if all(one.last_key or one.excludes(unit, 1 << 60, 1)[0] for one in samples))
+    units = [unit for unit, _ in zip(useful, range(UNITS), strict=False)]
+    texts: list[str] = []
+    for number, unit in enumerate(units):
+        texts += _unit_texts(unit, samples, max(1, (size - sum(map(len, texts))) // (len(units) - number)))
+    return texts
+
+
+def _measure(encoder: Encoder, texts: list[str]) -> dict[str, Any]:
+    spec, array = encoder.spec, from_bytes([text.encode() for text in texts])
+    ids, ends = encoder.encode(array)
+    decoded = spec.tokenizers.decode_batch(
+        [one.tolist() for one in np.split(ids, ends)[:-1]], skip_special_tokens=False
+    )
+    return {
+        "tokens": len(ids),
+        "bytes_per_token": round(int(sizes(array).sum()) / max(1, len(ids)), 4),
+        "vocabulary_used": round(int(np.count_nonzero(np.bincount(ids))) / spec.size, 4),
+        "round_trip_failures": sum(spec.steps.undo(back) != text for back, text in zip(decoded, texts, strict=True)),
+    }
+
+
+def compare(names: Sequence[str], config: Config, size: int) -> dict[str, Any]:
+    encoders = {name: Encoder(load_spec(name, config.output.access)) for name in names}
+    trained_on = [sample for name, encoder in encoders.items() for sample in _samples_of(name, encoder.spec, config)]
+    sources = {}
+    for catalog in open_catalogs(Context(config, InlineEngine())):
+        samples = [sample for sample in trained_on if sample.inputs == Seen.of(catalog, []).inputs and sample.seed]
+        unseen = _texts(catalog, samples, size)
+        texts = unseen or _texts(catalog, [], size)
+        sources[catalog.source.name] = {
+            "documents": len(texts),
+            "bytes": sum(len(text.encode()) for text in texts),
+            "held_out": bool(unseen) if samples else None,  # None: no record says that any was trained on this source
+            "tokenizers": {name: _measure(encoder, texts) for name, encoder in encoders.items()},
+        }
+    return {"vocab_sizes": {name: encoder.spec.size for name, encoder in encoders.items()}, "sources": sources}

@@ -1,0 +1,165 @@
+"""Results as text for people. Everything that came from a user's data goes through `printable`."""
+
+import os
+import sys
+import unicodedata
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from shardmill.progress import brief, brief_bytes, duration, printable
+
+SHADES = ("\x1b[30;48;5;153m", "\x1b[30;48;5;223m", "\x1b[30;48;5;157m")
+FOCUS, RESET = "\x1b[1;97;41m", "\x1b[0m"
+
+
+def _width(text: str) -> int:
+    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)) -> str:
+    """Columns stand to the right, but for those in `left`."""
+    cells = [
+        header,
+        *([f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in rows),
+    ]
+    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
+
+    def padded(at: int, cell: str) -> str:
+        return cell + " " * (widths[at] - _width(cell)) if at in left else " " * (widths[at] - _width(cell)) + cell
+
+    return "\n".join("  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in cells)
+
+
+def _reasons(counts: dict[str, int]) -> str:
+    return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+
+
+def output(summary: dict[str, Any]) -> str:
+    sources, total = summary["sources"], summary["tokens"]
+    rows = [
+        (name, one["documents"], one["bytes"], one["tokens"], f"{one['tokens'] / total:.1%}", _reasons(one["skipped"]))
+        for name, one in sources.items()
+    ]
+    rows.append(("total", summary["documents"], sum(one["bytes"] for one in sources.values()), total, "", ""))
+    splits, tokenizer = summary["splits"], summary["tokenizer"]
+    lines = [
+        table(("source", "documents", "bytes", "tokens", "share", "skipped"), rows, left=(0, 5)),
+        "",
+        f"{splits['train']['shards']:,} train and {splits['val']['shards']:,} validation shard(s) of "
+        f"{summary['shard_tokens']:,} {summary['dtype']} tokens, in the {summary['format']} format; "
+        f"{tokenizer['vocab_size']:,} ids.",
+    ]
+    for name, one in sources.items():
+        if notes := _reasons(one["mended"] | ({"repeats": one["repeats"]} if one["repeats"] else {})):
+            lines.append(f"{printable(name)}: {notes}.")
+    if summary["dropped_tokens"]:
+        lines.append(f"The short last shard, of {summary['dropped_tokens']:,} tokens, was dropped.")
+    if summary["cut_documents"]:
+        lines.append("The last document is cut.")
+    return "\n".join([*lines, *_words(tokenizer["training"] or {})])
+
+
+def _words(report: dict[str, Any]) -> list[str]:
+    if not (words := report.get("words")):
+        return []
+    spread = ", ".join(f"{key} {words[key]:,}" for key in ("mean", "median", "deviation", "minimum", "maximum"))
+    rows = [(*most, *least) for most, least in zip(words["most_frequent"], words["least_frequent"], strict=True)]
+    return [
+        "",
+        f"{words['distinct']:,} distinct words, {words['seen_once']:,} of them seen once. Counts: {spread}.",
+        table(("most frequent", "count", "least frequent", "count"), rows, left=(0, 2)),
+    ]
+
+
+def training(result: dict[str, Any]) -> str:
+    rows = [(name, one["documents"], f"{one['bytes'] / 1e9:.4f}") for name, one in result["sources"].items()]
+    closing = f"A tokenizer of {result['vocab_size']:,} ids is in {printable(result['path'])}."
+    return "\n".join([table(("sample", "documents", "GB"), rows), *_words(result), "", closing])
+
+
+def plan(result: dict[str, Any]) -> str:
+    rows = [
+        (
+            name,
+            one["files"],
+            brief_bytes(one["stored_bytes"]),
+            brief_bytes(one["bytes"]),
+            brief(one["documents"]),
+            f"{brief(one['tokens'])} ± {one['uncertainty']:.1%}",
+            brief(one["used_tokens"]),
+            f"{one['epochs']:.2f}",
+        )
+        for name, one in result["sources"].items()
+    ]
+    lines = [
+        table(("source", "files", "stored", "text", "documents", "tokens", "used", "epochs"), rows),
+        "",
+        f"About {brief(result['tokens'])} tokens, in {result['shards']:,} shard(s) of {brief(result['shard_tokens'])}.",
+        f"Storage: {brief_bytes(result['output_bytes'])}, and {brief_bytes(result['work_bytes'])} more while the job "
+        "runs.",
+        f"Time: roughly {duration(result['seconds'])} on {result['workers']:,} core(s), if transfers keep up.",
+    ]
+    if result["stand_in_tokenizer"]:
+        lines.append("Tokens were counted with a stand-in for the tokenizer, trained on a small sample.")
+    return "\n".join([*lines, *(f"Warning: {printable(warning)}" for warning in result["warnings"])])
+
+
+def verdict(result: dict[str, Any]) -> str:
+    if not result["ok"]:
+        return "\n".join(printable(f"{one['file']}: {one['problem']}") for one in result["problems"])
+    count = result["compared_with_source"]
+    compared = f" {count:,} documents match their sources." if count else ""
+    totals = f"{result['tokens']:,} tokens in {result['documents']:,} documents"
+    return f"All {result['files']:,} files are sound: {totals}.{compared}"
+
+
+def comparison(result: dict[str, Any]) -> str:
+    seen = {True: "held out", False: "seen in training", None: ""}
+    rows = [
+        (
+            source,
+            name,
+            result["vocab_sizes"][name],
+            f"{one['bytes_per_token']:.3f}",
+            f"{one['vocabulary_used']:.1%}",
+            f"{one['round_trip_failures']:,} of {sample['documents']:,}",
+            seen[sample["held_out"]],
+        )
+        for source, sample in result["sources"].items()
+        for name, one in sample["tokenizers"].items()
+    ]
+    return table(
+        ("source", "tokenizer", "ids", "bytes/token", "ids used", "round-trip failures", "documents"), rows, (0, 1, 6)
+    )
+
+
+def _tokens(place: dict[str, Any]) -> str:
+    coloured = (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))) and not os.environ.get("NO_COLOR")
+    focus = next((at for at in range(place["focus"], len(place["tokens"])) if place["tokens"][at]), place["focus"])
+    shown = [(at, printable(text)) for at, text in enumerate(place["tokens"]) if text]
+    marked = [
+        f"{FOCUS if at == focus else SHADES[number % len(SHADES)]}{text}{RESET}"
+        if coloured
+        else f"»{text}«"
+        if at == focus
+        else text
+        for number, (at, text) in enumerate(shown)
+    ]
+    breaks = ["\n" if "\n" in place["tokens"][at] else "" if coloured else "│" for at, _ in shown]
+    return "".join(text + end for text, end in zip(marked, breaks, strict=True)).rstrip("\n│")
+
+
+def places(result: dict[str, Any]) -> str:
+    blocks = []
+    for place in result["places"]:
+        document = place["document"]
+        facts = {
+            "position": f"{place['position']:,} of the split {place['split']}",
+            "shard": f"{place['shard_file']}, offset {place['offset']:,}",
+            "document": f"token {place['offset_in_document']:,} of its {document['length']:,}",
+            **{key: document[key] for key in ("source", "file", "row", "id") if document[key] is not None},
+        }
+        blocks.append(
+            "\n".join([*(f"{key:<9}{printable(str(value))}" for key, value in facts.items()), "", _tokens(place)])
+        )
+    return "\n\n".join(blocks)

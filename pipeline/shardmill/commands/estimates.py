@@ -1,0 +1,113 @@
+"""Estimates a source's size in bytes, documents and tokens from short windows of some of its units."""
+
+import itertools
+import math
+import time
+from contextlib import closing
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.engines import Load
+from shardmill.sources.documents import read_documents
+from shardmill.sources.units import Tally, Unit
+from shardmill.stages.catalog import Catalog
+from shardmill.stages.context import take_until
+from shardmill.texts import Texts, buffers, from_buffers, sizes, take
+from shardmill.tokenizer.encoder import Encoder
+
+WINDOW = 4096
+SMALL_UNIT = 4 << 20
+MOST_UNITS = 256
+LEAST_UNITS = 8
+
+
+class Glimpse(NamedTuple):
+    unit: Unit
+    tally: Tally
+    windows: tuple[Texts, Texts]  # one set to measure with, and another for training a stand-in tokenizer
+    seconds: float
+
+    @property
+    def scale(self) -> float:
+        """From what was read to the whole unit."""
+        return self.unit.size / self.tally.size if self.tally.size else 1
+
+
+def _windows(texts: Texts, first: int, stride: int) -> Texts:
+    """WINDOW bytes from every `stride`, divided where documents end and moved to where characters start."""
+    data, offsets = buffers(texts)
+    starts = np.arange(offsets[0] + first, offsets[-1], stride)
+    edges = np.minimum(np.stack([starts, starts + WINDOW], axis=1).reshape(-1), offsets[-1])
+    for _ in range(3):
+        edges -= (edges < offsets[-1]) & (data[np.minimum(edges, offsets[-1] - 1)] & 0xC0 == 0x80)
+    bounds = np.union1d(edges, offsets)
+    return take(from_buffers(data, bounds), np.flatnonzero(np.searchsorted(edges, bounds[:-1], "right") % 2))
+
+
+@dataclass(frozen=True)
+class _Glimpser:
+    most: int  # bytes to read of a unit
+    stride: int
+
+    def __call__(self, unit: Unit) -> Glimpse:
+        tally, began, found = Tally(), time.thread_time(), ([], [])  # type: ignore[var-annotated]
+        with closing(read_documents(unit, tally)) as batches:
+            for texts, _, _ in batches:
+                before = tally.bytes - int(sizes(texts).sum())
+                for windows, phase in zip(found, (0, self.stride // 2), strict=True):
+                    windows.append(_windows(texts, (phase - before) % self.stride, self.stride))
+                if tally.bytes >= self.most:
+                    break
+            else:
+                tally.size = unit.size
+        measured, spare = (pa.concat_arrays(windows or [pa.nulls(0, pa.large_string())]) for windows in found)
+        return Glimpse(unit, tally, (measured, spare), time.thread_time() - began)
+
+
+def glimpse(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[Glimpse]:
+    cap, most = catalog.source.max_documents, read_bytes // LEAST_UNITS
+    order = catalog.in_order() if cap else catalog.spread(read_bytes, "plan", target=SMALL_UNIT)
+    if cap:  # so that no file past the cap is opened, where files say how many rows they have
+        order = iter(take_until(itertools.islice(order, MOST_UNITS), lambda unit: unit.rows or 0, cap))
+    units = take_until(itertools.islice(order, MOST_UNITS), lambda unit: min(unit.size, most), read_bytes)
+    stride = WINDOW * max(2, sum(min(unit.size, most) for unit in units) // kept_bytes)
+    return catalog.context.results(_Glimpser(most, stride), units, Load(remote=catalog.remote))
+
+
+class Estimate(NamedTuple):
+    bytes: float
+    documents: float
+    tokens: float
+    error: float  # of the tokens, as a share: two standard errors
+    seconds_per_byte: float  # to read and encode, on one core
+
+
+def estimate(catalog: Catalog, glimpses: list[Glimpse], encoder: Encoder, separators: int) -> Estimate:
+    rows, within, encoding = [], 0.0, 0.0
+    for one in glimpses:
+        windows = one.windows[0]
+        began = time.thread_time()
+        tokens, lengths = np.diff(encoder.encode(windows).ends, prepend=0), sizes(windows)
+        encoding += time.thread_time() - began
+        rate, size = tokens.sum() / max(1, lengths.sum()), one.tally.bytes * one.scale
+        within += np.sum((tokens - rate * lengths) ** 2) * (size / max(1, lengths.sum())) ** 2
+        documents = one.tally.documents * one.scale
+        rows.append((one.unit.size, size, documents, size * rate + documents * separators, one.tally.size))
+    nominal, size, documents, tokens, read = np.array(rows, float).reshape(-1, 5).T
+    if not tokens.sum():
+        return Estimate(0, 0, 0, 0, 0)
+    whole = catalog.estimated_bytes()
+    if cap := catalog.source.max_documents:
+        whole = min(whole, nominal.sum() * cap / documents.sum())
+    # The ratio estimator's variance between units, which vanishes as the sample comes to hold all of the source.
+    residuals = tokens - tokens.sum() / nominal.sum() * nominal
+    between = np.sum(residuals**2) * len(rows) / (len(rows) - 1) if len(rows) > 1 else (0.1 * tokens.sum()) ** 2
+    unread = 1 - min(whole, read.sum()) / max(whole, read.sum())
+    error = 2 * math.sqrt(between * unread + within) / tokens.sum()
+    seconds = sum(one.seconds for one in glimpses) / sum(one.tally.bytes for one in glimpses)
+    seconds += encoding / sum(sizes(one.windows[0]).sum() for one in glimpses)
+    scale = whole / nominal.sum()
+    return Estimate(size.sum() * scale, documents.sum() * scale, tokens.sum() * scale, float(error), float(seconds))
