@@ -33,6 +33,11 @@ def from_bytes(values: Sequence[bytes | None], kind: Any = None) -> Texts:
     return pa.Array.from_buffers(texts.type, len(texts), [present, *texts.buffers()[1:]])
 
 
+def pooled(count: int, dtype: Any) -> NDArray[Any]:
+    """As `np.empty`, from Arrow's pool. That reuses freed memory, where fresh pages would each cost a fault."""
+    return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
+
+
 def nulls(texts: Texts) -> NDArray[np.bool_]:
     if not texts.null_count:
         return np.zeros(len(texts), bool)

@@ -17,7 +17,7 @@ from shardmill.shards.formats import FORMATS, Contents, shard_stem, split_of
 from shardmill.shards.index import SCHEMA, index_bytes, index_name
 from shardmill.stages.parts import BYTE_END, ROW, TOKEN_END, Part
 from shardmill.storage import Location
-from shardmill.texts import buffers, from_buffers, from_bytes, integers, spans, starts_of, take
+from shardmill.texts import buffers, from_buffers, from_bytes, integers, pooled, spans, starts_of, take
 
 CHUNK_TOKENS = 1 << 17  # widened, hashed and written while it is in the CPU's cache
 INDEX_ROWS = 1 << 17
@@ -88,7 +88,7 @@ class _Assembly:
         return np.concatenate([np.diff(table[:, column]) for table in self.tables])
 
     def _gather(self) -> NDArray[Any]:
-        tokens = np.empty(self.task.tokens, self.origins[0].part.dtype)
+        tokens = pooled(self.task.tokens, self.origins[0].part.dtype)
         edges = self.starts[starts_of(self.task.fragments[:, 2])].tolist()
 
         def fetch(at: int) -> None:

@@ -11,7 +11,7 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.storage import Access
-from shardmill.texts import MAX_DOCUMENT_BYTES, Texts, from_bytes, is_utf8, sizes
+from shardmill.texts import MAX_DOCUMENT_BYTES, Texts, from_bytes, is_utf8, pooled, sizes
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.loading import load_spec
 from shardmill.tokenizer.spec import Spec
@@ -77,7 +77,9 @@ class Tokenizer:
         if sizes(array).max(initial=0) > MAX_DOCUMENT_BYTES:
             raise ShardmillError(f"A text is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Cut it into several.")
         ids, ends = self._encoder.encode(array)
-        return ids.astype(np.uint32), ends
+        wide = pooled(len(ids), np.uint32)
+        wide[:] = ids
+        return wide, ends
 
     def decode(self, ids: ArrayLike) -> str:
         numbers = np.asarray(ids, np.int64).reshape(-1)

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers
+from shardmill.texts import Texts, buffers, pooled
 from shardmill.tokenizer.kernels import encode
 from shardmill.tokenizer.kernels.intrinsics import VECTOR
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace
@@ -39,8 +39,8 @@ def _caches(slots: int, dtype: Any) -> encode.Caches:
         run_texts=_zeros(runs * SHORT + VECTOR, np.uint8),
         run_tokens=_zeros(runs * encode.RUN_TOKENS, dtype),
         key_masks=encode.KEY_MASKS.reshape(-1),
-        keys=_zeros(encode.AHEAD * VECTOR, np.uint8),
-        slots=np.zeros(encode.AHEAD, np.uint64),
+        keys=_zeros((encode.AHEAD + 1) * VECTOR, np.uint8),
+        slots=np.zeros(encode.AHEAD + 1, np.uint64),
     )
 
 
@@ -69,7 +69,7 @@ class Bpe:
     def encode(self, texts: Texts, begin: int = -1, end: int = -1) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """All ids, and where each text's ids end. `begin` and `end`, unless negative, stand around each text."""
         offsets = buffers(texts)[1]
-        out = np.empty(offsets[-1] - offsets[0] + 2 * len(texts) + encode.SPARE_TOKENS, self._caches.pieces.dtype)
+        out = pooled(offsets[-1] - offsets[0] + 2 * len(texts) + encode.SPARE_TOKENS, self._caches.pieces.dtype)
         ends = np.empty(len(texts), np.int64)
         count = 0
         for first, text, bounds, cuts in self._splitter.split(texts):

@@ -36,8 +36,8 @@ class Caches(NamedTuple):
     run_texts: NDArray[np.uint8]  # SHORT bytes a slot, of which the last is the run's size; and a VECTOR more
     run_tokens: NDArray[Any]  # RUN_TOKENS a slot, of which the last is their number
     key_masks: NDArray[np.uint8]
-    keys: NDArray[np.uint8]  # AHEAD vectors
-    slots: NDArray[np.uint64]  # AHEAD
+    keys: NDArray[np.uint8]  # AHEAD vectors, and one for a run
+    slots: NDArray[np.uint64]  # as many
 
 
 @inline
@@ -48,6 +48,39 @@ def _copy(target: NDArray[Any], to: int, source: NDArray[Any], at: int, count: i
 
 
 @inline
+def _fetch_slot(text: NDArray[np.uint8], start: Any, size: Any, caches: Caches, ahead: int) -> None:
+    """Makes entry `ahead` of the keys and slots, and starts loading that slot."""
+    width = u(SLOT // caches.pieces.itemsize)
+    digest = store_key(caches.keys, ahead * VECTOR, text, start, caches.key_masks, min(size, u(VECTOR + 1)) * u(VECTOR))
+    slot = digest >> u(32) & u(len(caches.pieces)) - width
+    caches.slots[u(ahead)] = slot
+    prefetch(caches.pieces, slot)
+
+
+@inline
+def _copy_hits(caches: Caches, ahead: int, stop: int, out: NDArray[Any], count: int) -> tuple[int, int]:
+    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
+    half = u(VECTOR // out.itemsize)
+    while ahead < stop:
+        slot = caches.slots[u(ahead)]
+        if not vectors_equal(caches.pieces, slot, caches.keys, ahead * VECTOR):
+            break
+        copy_vector(out, count, caches.pieces, slot + half)
+        count += caches.pieces[slot + half + half - u(1)]
+        ahead += 1
+    return ahead, count
+
+
+@inline
+def _remember(caches: Caches, ahead: int, out: NDArray[Any], start: int, stop: int) -> None:
+    half, slot = VECTOR // out.itemsize, signed(caches.slots[ahead])
+    if stop - start < half:
+        copy_vector(caches.pieces, slot, caches.keys, ahead * VECTOR)
+        copy_vector(caches.pieces, slot + half, out, start)
+        caches.pieces[slot + 2 * half - 1] = stop - start
+
+
+@helper
 def _encode_run(
     text: NDArray[np.uint8],
     start: int,
@@ -58,9 +91,6 @@ def _encode_run(
     out: NDArray[Any],
     count: int,
 ) -> int:
-    if size == 1:
-        out[u(count)] = merges.byte_ids[text[u(start)]]
-        return count + 1
     if size < LEAST_CACHED_RUN:
         return merge_short(text, start, size, merges, work, out, count)
     if size >= SHORT:
@@ -100,40 +130,27 @@ def _encode_piece(
         if word >= 0 and wholes.bounds[word + 1] - wholes.bounds[word] == stop - start:
             out[count] = wholes.ids[word]
             return count + 1
-    while start < stop:  # no merge crosses an unbridged pair of bytes, so the runs between them are independent
+    # No merge crosses an unbridged pair of bytes, so the runs between them are independent. Without `wholes`, a run
+    # has the same tokens as a piece of the same bytes, and can share its cache: a new clause is made of old characters.
+    shared = 0 if len(wholes.ids) else min(stop - start - 1, VECTOR)
+    while start < stop:
         end = start + 1
         while end < stop and byte_rank(text, end - 1, merges) != UNBRIDGED:
             end += 1
-        count = _encode_run(text, start, end - start, merges, caches, work, out, count)
+        if end == start + 1:
+            out[u(count)] = merges.byte_ids[text[u(start)]]
+            count += 1
+        elif end - start > shared:
+            count = _encode_run(text, start, end - start, merges, caches, work, out, count)
+        else:
+            _fetch_slot(text, start, u(end - start), caches, AHEAD)
+            before = count
+            count = _copy_hits(caches, AHEAD, AHEAD + 1, out, count)[1]
+            if count == before:
+                count = _encode_run(text, start, end - start, merges, caches, work, out, count)
+                _remember(caches, AHEAD, out, before, count)
         start = end
     return count
-
-
-@inline
-def _fetch_slots(text: NDArray[np.uint8], cuts: NDArray[np.uint32], first: int, last: int, caches: Caches) -> None:
-    width = SLOT // caches.pieces.itemsize
-    mask = u(len(caches.pieces) // width - 1)
-    for ahead in range(last - first):
-        start = cuts[u(first + ahead)]
-        size = min(u(cuts[u(first + ahead + 1)]) - u(start), u(VECTOR + 1))
-        digest = store_key(caches.keys, ahead * VECTOR, text, start, caches.key_masks, size * u(VECTOR))
-        slot = (digest >> u(40) & mask) * u(width)
-        caches.slots[u(ahead)] = slot
-        prefetch(caches.pieces, slot)
-
-
-@inline
-def _copy_hits(caches: Caches, ahead: int, stop: int, out: NDArray[Any], count: int) -> tuple[int, int]:
-    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
-    half = u(VECTOR // out.itemsize)
-    while ahead < stop:
-        slot = caches.slots[u(ahead)]
-        if not vectors_equal(caches.pieces, slot, caches.keys, ahead * VECTOR):
-            break
-        copy_vector(out, count, caches.pieces, slot + half)
-        count += caches.pieces[slot + half + half - u(1)]
-        ahead += 1
-    return ahead, count
 
 
 @kernel
@@ -157,7 +174,6 @@ def encode_pieces(
     is one token, whatever the merges say. `text` is readable for a VECTOR past the last cut, and `out` has room for a
     token a byte, the separators and SPARE_TOKENS.
     """
-    half = VECTOR // out.itemsize
     first = fetched = piece = 0
     for document in range(len(last_pieces)):
         if begin >= 0:
@@ -166,20 +182,18 @@ def encode_pieces(
         while piece < last_pieces[document]:
             if piece == fetched:
                 first, fetched = piece, min(piece + AHEAD, len(cuts) - 1)
-                _fetch_slots(text, cuts, first, fetched, caches)
+                for ahead in range(fetched - first):
+                    opening = u(cuts[u(first + ahead)])
+                    _fetch_slot(text, opening, u(cuts[u(first + ahead + 1)]) - opening, caches, ahead)
             limit = min(fetched, last_pieces[document])
             ahead, count = _copy_hits(caches, piece - first, limit - first, out, count)
             piece = first + ahead
             if piece == limit:
                 continue
             start, stop = signed(cuts[piece]), signed(cuts[piece + 1])
-            tokens = _encode_piece(text, start, stop, merges, wholes, caches, work, out, count) - count
-            if tokens < half and stop - start <= VECTOR:
-                slot = signed(caches.slots[ahead])
-                copy_vector(caches.pieces, slot, caches.keys, ahead * VECTOR)
-                copy_vector(caches.pieces, slot + half, out, count)
-                caches.pieces[slot + 2 * half - 1] = tokens
-            count += tokens
+            before, count = count, _encode_piece(text, start, stop, merges, wholes, caches, work, out, count)
+            if stop - start <= VECTOR:
+                _remember(caches, ahead, out, before, count)
             piece += 1
         if end >= 0:
             out[count] = end
