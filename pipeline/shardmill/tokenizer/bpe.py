@@ -39,8 +39,8 @@ def _caches(slots: int, dtype: Any) -> encode.Caches:
         run_texts=_zeros(runs * SHORT + VECTOR, np.uint8),
         run_tokens=_zeros(runs * encode.RUN_TOKENS, dtype),
         key_masks=encode.KEY_MASKS.reshape(-1),
-        keys=_zeros((encode.AHEAD + 1) * VECTOR, np.uint8),
-        slots=np.zeros(encode.AHEAD + 1, np.uint64),
+        keys=_zeros((encode.RING + 1) * VECTOR, np.uint8),
+        slots=np.zeros(encode.RING + 1, np.uint64),
     )
 
 
@@ -72,7 +72,7 @@ class Bpe:
         out = pooled(offsets[-1] - offsets[0] + 2 * len(texts) + encode.SPARE_TOKENS, self._caches.pieces.dtype)
         ends = np.empty(len(texts), np.int64)
         count = 0
-        for first, text, bounds, cuts in self._splitter.split(texts):
+        for first, text, bounds, cuts in self._splitter.split(texts, encode.AHEAD):
             work = self._work if bounds[-1] <= SPAN_BYTES else _workspace(int(bounds[-1]))
             last_pieces = np.searchsorted(cuts, bounds[1:])
             count = encode.encode_pieces(

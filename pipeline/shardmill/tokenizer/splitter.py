@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from shardmill.texts import Texts, buffers, spans
 from shardmill.tokenizer.kernels.intrinsics import VECTOR
-from shardmill.tokenizer.kernels.scan import BLOCK, SPARE_CUTS, Scratch, find_pieces
+from shardmill.tokenizer.kernels.scan import BLOCK, SPARE_CUTS, Automata, Scratch, find_pieces
 from shardmill.tokenizer.pattern.machine import Machine
 
 SPAN_BYTES = 1 << 20
@@ -27,18 +27,20 @@ class _Buffers:
     def __init__(self, size: int) -> None:
         self.text = np.zeros(size + VECTOR, np.uint8)
         self.cuts = np.empty(size + SPARE_CUTS, np.uint32)
-        self.scratch = Scratch(*(np.empty(size + 2 * BLOCK, kind) for kind in (np.uint8, np.uint16, np.uint16)))  # type: ignore[arg-type]
+        pairs = size // 2 + BLOCK
+        symbols = np.empty(pairs, np.uint16)
+        self.scratch = Scratch(symbols.view(np.uint8), symbols, np.empty(pairs, np.uint32), np.empty(pairs, np.uint16))
 
 
 class Splitter:
     """For one thread at a time."""
 
     def __init__(self, machines: Sequence[Machine]) -> None:
-        self._machines = machines
+        self._machines = [Automata(*machine[:-1]) for machine in machines]
         self._buffers = _Buffers(SPAN_BYTES)
 
-    def split(self, texts: Texts) -> Iterator[Pieces]:
-        """`texts` are valid UTF-8, each below 4 GB."""
+    def split(self, texts: Texts, empty_pieces: int = 0) -> Iterator[Pieces]:
+        """`texts` are valid UTF-8, each below 4 GB. The cuts end with this many `empty_pieces`, to look ahead into."""
         data, offsets = buffers(texts)
         for first, last in spans(offsets, SPAN_BYTES):
             size = int(offsets[last] - offsets[first])
@@ -46,8 +48,12 @@ class Splitter:
             held.text[:size] = data[offsets[first] : offsets[last]]
             bounds = (offsets[first : last + 1] - offsets[first]).astype(np.uint32)
             cuts = bounds if self._machines else np.unique(bounds)
-            for classes, backward, forward, _ in self._machines:
+            count = len(cuts) - 1
+            for automata in self._machines:
                 segments = cuts if cuts is bounds else cuts.copy()
-                count = find_pieces(held.text, segments, classes, backward, forward, held.scratch, held.cuts)
+                count = find_pieces(held.text, segments, automata, held.scratch, held.cuts)
                 cuts = held.cuts[: count + 1]
-            yield Pieces(first, held.text, bounds, cuts)
+            if not self._machines:
+                held.cuts[: count + 1] = cuts
+            held.cuts[count : count + empty_pieces + 1] = size
+            yield Pieces(first, held.text, bounds, held.cuts[: count + empty_pieces + 1])

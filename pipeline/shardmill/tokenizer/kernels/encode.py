@@ -9,13 +9,14 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, prefetch, store_key, vectors_equal
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, lanes, prefetch, store_key, vectors_equal
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace, byte_rank, merge_long, merge_short
 from shardmill.tokenizer.kernels.strings import hash_bytes, longest_word, same_bytes
 from shardmill.tokenizer.tables import UNBRIDGED, Lexicon, Merges
 
-AHEAD = 64  # pieces whose slots are fetched from memory together
+AHEAD = 32  # how many pieces early a slot is asked of memory
+RING = 64
 SLOT = 2 * VECTOR  # bytes: a key, then tokens of which the last is their number
 RUN_TOKENS = 64
 LEAST_CACHED_RUN = 16
@@ -36,46 +37,64 @@ class Caches(NamedTuple):
     run_texts: NDArray[np.uint8]  # SHORT bytes a slot, of which the last is the run's size; and a VECTOR more
     run_tokens: NDArray[Any]  # RUN_TOKENS a slot, of which the last is their number
     key_masks: NDArray[np.uint8]
-    keys: NDArray[np.uint8]  # AHEAD vectors, and one for a run
+    keys: NDArray[np.uint8]  # RING vectors, and one for a run
     slots: NDArray[np.uint64]  # as many
 
 
 @inline
 def _copy(target: NDArray[Any], to: int, source: NDArray[Any], at: int, count: int) -> None:
     """Copies whole vectors, so up to a VECTOR more than asked."""
-    for offset in range(0, count, VECTOR // target.itemsize):
+    for offset in range(0, count, lanes(target)):
         copy_vector(target, to + offset, source, at + offset)
 
 
 @inline
-def _fetch_slot(text: NDArray[np.uint8], start: Any, size: Any, caches: Caches, ahead: int) -> None:
-    """Makes entry `ahead` of the keys and slots, and starts loading that slot."""
-    width = u(SLOT // caches.pieces.itemsize)
-    digest = store_key(caches.keys, ahead * VECTOR, text, start, caches.key_masks, min(size, u(VECTOR + 1)) * u(VECTOR))
+def _fetch_slot(text: NDArray[np.uint8], start: Any, size: Any, caches: Caches, entry: int) -> None:
+    """Makes an entry of the keys and slots, and starts loading that slot."""
+    width = u(2 * lanes(caches.pieces))
+    digest = store_key(caches.keys, entry * VECTOR, text, start, caches.key_masks, min(size, u(VECTOR + 1)) * u(VECTOR))
     slot = digest >> u(32) & u(len(caches.pieces)) - width
-    caches.slots[u(ahead)] = slot
+    caches.slots[u(entry)] = slot
     prefetch(caches.pieces, slot)
 
 
 @inline
-def _copy_hits(caches: Caches, ahead: int, stop: int, out: NDArray[Any], count: int) -> tuple[int, int]:
-    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
-    half = u(VECTOR // out.itemsize)
-    while ahead < stop:
-        slot = caches.slots[u(ahead)]
-        if not vectors_equal(caches.pieces, slot, caches.keys, ahead * VECTOR):
-            break
-        copy_vector(out, count, caches.pieces, slot + half)
-        count += caches.pieces[slot + half + half - u(1)]
-        ahead += 1
-    return ahead, count
+def _fetch_piece(text: NDArray[np.uint8], cuts: NDArray[np.uint32], piece: int, caches: Caches) -> None:
+    start = u(cuts[u(piece)])
+    _fetch_slot(text, start, u(cuts[u(piece + 1)]) - start, caches, piece & RING - 1)
 
 
 @inline
-def _remember(caches: Caches, ahead: int, out: NDArray[Any], start: int, stop: int) -> None:
-    half, slot = VECTOR // out.itemsize, signed(caches.slots[ahead])
+def _holds(caches: Caches, entry: int) -> bool:
+    return vectors_equal(caches.pieces, caches.slots[u(entry)], caches.keys, entry * VECTOR)
+
+
+@inline
+def _recall(caches: Caches, entry: int, out: NDArray[Any], count: int) -> int:
+    half, slot = u(lanes(out)), caches.slots[u(entry)]
+    tokens = caches.pieces[slot + half + half - u(1)]
+    copy_vector(out, count, caches.pieces, slot + half)
+    return count + tokens
+
+
+@inline
+def _copy_hits(
+    text: NDArray[np.uint8], cuts: NDArray[np.uint32], first: int, stop: int, caches: Caches, out: NDArray[Any], count: int
+) -> tuple[int, int]:
+    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
+    for piece in range(first, stop):
+        if not _holds(caches, piece & RING - 1):
+            return piece, count
+        count = _recall(caches, piece & RING - 1, out, count)
+        _fetch_piece(text, cuts, piece + AHEAD, caches)
+    return stop, count
+
+
+@inline
+def _remember(caches: Caches, entry: int, out: NDArray[Any], start: int, stop: int) -> None:
+    half, slot = lanes(out), signed(caches.slots[entry])
     if stop - start < half:
-        copy_vector(caches.pieces, slot, caches.keys, ahead * VECTOR)
+        copy_vector(caches.pieces, slot, caches.keys, entry * VECTOR)
         copy_vector(caches.pieces, slot + half, out, start)
         caches.pieces[slot + 2 * half - 1] = stop - start
 
@@ -143,12 +162,12 @@ def _encode_piece(
         elif end - start > shared:
             count = _encode_run(text, start, end - start, merges, caches, work, out, count)
         else:
-            _fetch_slot(text, start, u(end - start), caches, AHEAD)
-            before = count
-            count = _copy_hits(caches, AHEAD, AHEAD + 1, out, count)[1]
-            if count == before:
-                count = _encode_run(text, start, end - start, merges, caches, work, out, count)
-                _remember(caches, AHEAD, out, before, count)
+            _fetch_slot(text, start, u(end - start), caches, RING)
+            if _holds(caches, RING):
+                count = _recall(caches, RING, out, count)
+            else:
+                before, count = count, _encode_run(text, start, end - start, merges, caches, work, out, count)
+                _remember(caches, RING, out, before, count)
         start = end
     return count
 
@@ -171,29 +190,26 @@ def encode_pieces(
     """Appends documents' tokens to `out[:count]`, each between `begin` and `end` unless those are negative.
 
     Document i has the pieces before `last_pieces[i]`, and `ends[i]` receives where its tokens end. A piece in `wholes`
-    is one token, whatever the merges say. `text` is readable for a VECTOR past the last cut, and `out` has room for a
+    is one token, whatever the merges say. `cuts` ends with AHEAD more copies of its last entry.
+    `text` is readable for a VECTOR past that, and `out` has room for a
     token a byte, the separators and SPARE_TOKENS.
     """
-    first = fetched = piece = 0
+    for piece in range(AHEAD):
+        _fetch_piece(text, cuts, piece, caches)
+    piece = 0
     for document in range(len(last_pieces)):
         if begin >= 0:
             out[count] = begin
             count += 1
-        while piece < last_pieces[document]:
-            if piece == fetched:
-                first, fetched = piece, min(piece + AHEAD, len(cuts) - 1)
-                for ahead in range(fetched - first):
-                    opening = u(cuts[u(first + ahead)])
-                    _fetch_slot(text, opening, u(cuts[u(first + ahead + 1)]) - opening, caches, ahead)
-            limit = min(fetched, last_pieces[document])
-            ahead, count = _copy_hits(caches, piece - first, limit - first, out, count)
-            piece = first + ahead
-            if piece == limit:
-                continue
+        while True:
+            piece, count = _copy_hits(text, cuts, piece, last_pieces[document], caches, out, count)
+            if piece == last_pieces[document]:
+                break
             start, stop = signed(cuts[piece]), signed(cuts[piece + 1])
             before, count = count, _encode_piece(text, start, stop, merges, wholes, caches, work, out, count)
             if stop - start <= VECTOR:
-                _remember(caches, ahead, out, before, count)
+                _remember(caches, piece & RING - 1, out, before, count)
+            _fetch_piece(text, cuts, piece + AHEAD, caches)
             piece += 1
         if end >= 0:
             out[count] = end

@@ -51,6 +51,12 @@ def _emits(signature: Any, body: Any) -> Any:
 
 
 @intrinsic
+def lanes(_: Any, array: Any) -> Any:
+    """How many of an array's elements fill a vector: a constant, which `itemsize` is not."""
+    return _emits(types.int64(array), lambda call, _: I64(VECTOR * 8 // array.dtype.bitwidth))
+
+
+@intrinsic
 def load_word(_: Any, array: Any, at: Any) -> Any:
     """Eight bytes, little-endian."""
     return _emits(types.uint64(array, at), lambda call, _: call.load(0, I64))
@@ -88,23 +94,11 @@ def store_key(_: Any, keys: Any, to: Any, text: Any, at: Any, masks: Any, mask_a
 
 @intrinsic
 def high_bits(_: Any, array: Any, at: Any) -> Any:
-    """A mask of the bytes in a vector that are not ASCII."""
+    """The top bit of each byte of a vector."""
 
     def body(call: _Call, builder: Any) -> Any:
         vector = call.load(0, ir.VectorType(I8, VECTOR))
         return builder.zext(builder.bitcast(builder.icmp_signed("<", vector, vector.type(None)), I32), I64)
-
-    return _emits(types.uint64(array, at), body)
-
-
-@intrinsic
-def low_bits(_: Any, array: Any, at: Any) -> Any:
-    """The lowest bit of each of 64 uint16 values."""
-
-    def body(call: _Call, builder: Any) -> Any:
-        return builder.bitcast(
-            builder.trunc(call.load(0, ir.VectorType(ir.IntType(16), 64)), ir.VectorType(I1, 64)), I64
-        )
 
     return _emits(types.uint64(array, at), body)
 

@@ -5,23 +5,33 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, low_bits, trailing_zeros
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, trailing_zeros
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
-from shardmill.tokenizer.pattern.machine import CLASS_MASK, CONTINUATION, LAST, WIDE
+from shardmill.tokenizer.pattern.machine import CLASS_MASK, CONTINUATION, LAST, STATE_MASK, WIDE
 
 LANES = 8
-LANE = 264  # bytes; not a power of two, so that the lanes fall in different cache sets
-BLOCK = LANES * LANE
-GROUP = 12 * BLOCK  # short segments are scanned together, in about this many bytes, to stay in the L2 cache
+LANE = 264  # pairs of bytes; not a power of two, so that the lanes fall in different cache sets
+BLOCK = 2 * LANES * LANE  # bytes
+GROUP = 6 * BLOCK  # short segments are scanned together, in about this many bytes, to stay in the L2 cache
 SPARE_CUTS = 72
 
 
 class Scratch(NamedTuple):
-    """Each array holds the longest segment, or GROUP bytes if that is more, and two BLOCKs beyond."""
+    """Each array covers the longest segment, or GROUP bytes if that is more, and two BLOCKs beyond."""
 
     symbols: NDArray[np.uint8]
-    hints: NDArray[np.uint16]  # the backward DFA's transitions
+    symbol_pairs: NDArray[np.uint16]  # the same memory
+    hints: NDArray[np.uint32]  # the backward DFA's entry for each pair
     marks: NDArray[np.uint16]  # the forward DFA's
+
+
+class Automata(NamedTuple):
+    """The arrays of a Machine."""
+
+    classes: NDArray[np.uint8]
+    rows: NDArray[np.uint32]
+    backward: NDArray[np.uint32]
+    forward: NDArray[np.uint16]
 
 
 @helper
@@ -61,15 +71,19 @@ def _close(symbols: NDArray[np.uint8], classes: NDArray[np.uint8], end: int) -> 
 
 
 @inline
-def _step(table: NDArray[np.uint16], source: NDArray[Any], target: NDArray[np.uint16], at: int, state: Any) -> Any:
-    state = u(table[state & u(0xFF00) | u(source[u(at)] & 0xFF)])
-    target[u(at)] = state
+def _step(automata: Automata, scratch: Scratch, way: int, at: int, state: Any) -> Any:
+    if way < 0:
+        state = u(automata.backward[u(automata.rows[scratch.symbol_pairs[u(at)]]) + (state & u(STATE_MASK))])
+        scratch.hints[u(at)] = state
+    else:
+        state = u(automata.forward[(u(scratch.hints[u(at)]) >> u(8)) + (state & u(STATE_MASK))])
+        scratch.marks[u(at)] = state
     return state
 
 
 @inline
-def _run(table: NDArray[np.uint16], source: NDArray[Any], target: NDArray[np.uint16], blocks: int, way: int) -> None:
-    """Runs a DFA over whole blocks, forwards if `way` is 1 and backwards if it is -1.
+def _run(automata: Automata, scratch: Scratch, target: NDArray[Any], blocks: int, way: int) -> None:
+    """Runs a DFA over whole blocks, forwards if `way` is 1 and backwards if it is -1. It fills `target`.
 
     One run is a chain of dependent loads, so eight stretches are run at once, each from a guessed state. Then each
     stretch is run again from its true state until it agrees with the guess, which takes a few bytes in real text.
@@ -77,25 +91,25 @@ def _run(table: NDArray[np.uint16], source: NDArray[Any], target: NDArray[np.uin
     state = u(0)
     lane = way * LANE
     for block in range(blocks):
-        first = block * BLOCK if way > 0 else (blocks - block) * BLOCK - 1
+        first = block * LANES * LANE if way > 0 else (blocks - block) * LANES * LANE - 1
         a = state
         b = c = d = e = f = g = h = u(0)
         for offset in range(LANE):
             at = first + way * offset
-            a = _step(table, source, target, at, a)
-            b = _step(table, source, target, at + lane, b)
-            c = _step(table, source, target, at + 2 * lane, c)
-            d = _step(table, source, target, at + 3 * lane, d)
-            e = _step(table, source, target, at + 4 * lane, e)
-            f = _step(table, source, target, at + 5 * lane, f)
-            g = _step(table, source, target, at + 6 * lane, g)
-            h = _step(table, source, target, at + 7 * lane, h)
+            a = _step(automata, scratch, way, at, a)
+            b = _step(automata, scratch, way, at + lane, b)
+            c = _step(automata, scratch, way, at + 2 * lane, c)
+            d = _step(automata, scratch, way, at + 3 * lane, d)
+            e = _step(automata, scratch, way, at + 4 * lane, e)
+            f = _step(automata, scratch, way, at + 5 * lane, f)
+            g = _step(automata, scratch, way, at + 6 * lane, g)
+            h = _step(automata, scratch, way, at + 7 * lane, h)
         for number in range(1, LANES):
             at = first + number * lane
             state = u(target[u(at - way)])
             for _ in range(LANE):
                 guess = target[u(at)]
-                state = _step(table, source, target, at, state)
+                state = _step(automata, scratch, way, at, state)
                 if state == guess:
                     break
                 at += way
@@ -105,7 +119,7 @@ def _run(table: NDArray[np.uint16], source: NDArray[Any], target: NDArray[np.uin
 @helper
 def _collect(marks: NDArray[np.uint16], size: int, origin: int, cuts: NDArray[np.uint32], count: int) -> int:
     for base in range(0, size, 64):
-        starts = low_bits(marks, base)
+        starts = high_bits(marks, base // 2) | high_bits(marks, (base + VECTOR) // 2) << u(VECTOR)
         if size - base < 64:
             starts &= (u(1) << u(size - base)) - u(1)
         at = count
@@ -122,9 +136,7 @@ def _collect(marks: NDArray[np.uint16], size: int, origin: int, cuts: NDArray[np
 def find_pieces(
     text: NDArray[np.uint8],
     bounds: NDArray[np.uint32],
-    classes: NDArray[np.uint8],
-    backward: NDArray[np.uint16],
-    forward: NDArray[np.uint16],
+    automata: Automata,
     scratch: Scratch,
     cuts: NDArray[np.uint32],
 ) -> int:
@@ -142,14 +154,14 @@ def find_pieces(
             last += 1
         size = bounds[last] - origin
         blocks = (size + BLOCK - 1) // BLOCK
-        _write_symbols(text[origin:], classes, size, scratch.symbols)
+        _write_symbols(text[origin:], automata.classes, size, scratch.symbols)
         for segment in range(first, last):
             if bounds[segment + 1] > bounds[segment]:
-                _close(scratch.symbols, classes, bounds[segment + 1] - origin)
+                _close(scratch.symbols, automata.classes, bounds[segment + 1] - origin)
         for at in range(size, blocks * BLOCK):
             scratch.symbols[u(at)] = LAST
-        _run(backward, scratch.symbols, scratch.hints, blocks, -1)
-        _run(forward, scratch.hints, scratch.marks, blocks, 1)
+        _run(automata, scratch, scratch.hints, blocks, -1)
+        _run(automata, scratch, scratch.marks, blocks, 1)
         count = _collect(scratch.marks, size, origin, cuts, count)
         first = last
     cuts[count] = bounds[-1]

@@ -3,14 +3,15 @@
 The first runs from the end of the text to its start. Its state is the set of NFA nodes from which a match can still
 be completed, so it knows the outcome of every look-ahead. The second runs forwards over the first one's output. It
 follows the one NFA path that a backtracking engine would settle on, because at each fork it can see which is the
-first branch that will succeed. So a scan costs two table look-ups a byte, for any pattern and any text.
+first branch that will succeed. So a scan takes the same time for any pattern and any text.
 
-Both tables are indexed by `state << 8 | symbol`, and hold `next state << 8 | output`.
+Both are built for one byte at a time, and then composed to take two. A table has a row for each pair of inputs and an
+entry in it for each state, whose low seven bits are the next state.
 """
 
 import functools
 from collections.abc import Callable, Hashable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -27,7 +28,9 @@ LAST = 0xC0  # | class: the first byte of a character that no piece may reach pa
 CLASS_MASK = 0x3F
 CONTINUATION = WIDE | CLASS_MASK  # a later byte of a character
 MAX_CLASSES = 63
-MAX_STATES = 256
+MAX_STATES = 128
+STATE_MASK = MAX_STATES - 1
+MAX_COLUMNS = 256
 MAX_UNMERGED_STATES = 4096
 MAX_NODES = 2000
 
@@ -37,8 +40,9 @@ FRESH, GAP = -1, -2  # forward states: nothing read yet; inside text that the pa
 
 class Machine(NamedTuple):
     classes: NDArray[np.uint8]  # code point -> class
-    backward: NDArray[np.uint16]
-    forward: NDArray[np.uint16]  # its output is 1 where a piece starts
+    rows: NDArray[np.uint32]  # two symbols, as a little-endian uint16 -> where their row of `backward` starts
+    backward: NDArray[np.uint32]  # above the low byte: where the row of `forward` starts
+    forward: NDArray[np.uint16]  # the top bit of each byte: whether a piece starts at that byte of the pair
     unmatched: str | None  # a text whose first character the pattern does not match, if there is one
 
 
@@ -154,8 +158,8 @@ def _explore(first: S, successors: Callable[[S], Iterator[S]]) -> tuple[list[S],
     return states, np.array(rows)
 
 
-def _minimal_table(targets: NDArray[np.int64], outputs: NDArray[np.int64]) -> NDArray[np.uint16]:
-    """Merges states that behave alike, keeping state 0 first, and packs each transition."""
+def _minimal(targets: NDArray[np.int64], outputs: NDArray[np.int64]) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Merges states that behave alike, keeping state 0 first. Arrays are [state, input], and come back transposed."""
     groups = np.zeros(len(targets), np.int64)
     while True:
         seen: dict[bytes, int] = {}
@@ -163,10 +167,15 @@ def _minimal_table(targets: NDArray[np.int64], outputs: NDArray[np.int64]) -> ND
         if np.array_equal(finer, groups):
             break
         groups = finer
-    if len(seen) > MAX_STATES or outputs.max() > 0xFF:
+    if len(seen) > MAX_STATES or outputs.max() >= MAX_COLUMNS:
         raise Unsupported("its pattern needs too many states")
     kept = np.unique(groups, return_index=True)[1]
-    return (groups[targets[kept]] << 8 | outputs[kept]).astype(np.uint16)
+    return groups[targets[kept]].T, outputs[kept].T
+
+
+def _twice(targets: NDArray[np.int64], outputs: NDArray[np.int64]) -> tuple[NDArray[np.int64], ...]:
+    """Two steps as one, by [later input, earlier input, state]: the last state, and the earlier and later outputs."""
+    return targets[:, targets], outputs[None], outputs[:, targets]
 
 
 @functools.lru_cache(maxsize=16)
@@ -197,7 +206,7 @@ def compile_pattern(tree: Node, dialect: Dialect) -> Machine:
 
     kinds = len(matching)
     shape = (len(states), kinds)
-    backward = _minimal_table(
+    backward = _minimal(
         np.hstack([targets, np.broadcast_to(targets[0], shape), np.arange(len(states))[:, None]]),
         np.hstack([inner[targets], np.broadcast_to(closing, shape), np.zeros((len(states), 1), int)]),
     )
@@ -207,13 +216,22 @@ def compile_pattern(tree: Node, dialect: Dialect) -> Machine:
     meaning[LAST : LAST + kinds] = kinds + np.arange(kinds)
 
     number = {node: at for at, node in enumerate(nodes)}
-    forward = _minimal_table(
+    forward = _minimal(
         np.array([[number[node] for node, _ in column] for column in columns]).T,
         np.array([[cut for _, cut in column] for column in columns], int).T,
     )
-    forward = np.pad(forward, ((0, 0), (0, 256 - len(columns))))
     unmatched = _unmatched(targets, [viable(nfa.start) for viable in tests], examples)
-    return Machine(classes, backward[:, meaning].reshape(-1), forward.reshape(-1), unmatched)
+    return Machine(classes, *_paired(meaning, backward, forward), unmatched)
+
+
+def _paired(meaning: NDArray[np.int64], backward: Any, forward: Any) -> tuple[Any, Any, Any]:
+    (symbols, backward_states), (columns, forward_states) = backward[0].shape, forward[0].shape
+    rows = (meaning[None, :] * symbols + meaning[:, None]) * backward_states  # going backwards, the low byte is later
+    state, high_column, low_column = _twice(*backward)
+    backward_pairs = (high_column * columns + low_column) * forward_states << 8 | state
+    state, low_cut, high_cut = _twice(*forward)
+    forward_pairs = high_cut << 15 | low_cut << 7 | state
+    return rows.astype(np.uint32).ravel(), backward_pairs.astype(np.uint32).ravel(), forward_pairs.astype(np.uint16).ravel()
 
 
 def _unmatched(targets: NDArray[np.int64], starts_match: list[bool], examples: list[str]) -> str | None:
