@@ -47,6 +47,7 @@ class Meter:
         self._seconds = seconds
         self._done = 0.0
         self._bytes = self._tokens = 0
+        self._first: tuple[float, float] | None = None
         self._bar: Any = None
 
     def __enter__(self) -> Self:
@@ -75,20 +76,23 @@ class Meter:
     def _rates(self) -> list[str]:
         elapsed = max(time.monotonic() - self._began, 1e-6)
         rates = [f"{brief_bytes(self._bytes)} at {self._bytes / 1e6 / elapsed:,.1f} MB/s"] if self._bytes else []
-        return rates + (
-            [f"{brief(self._tokens)} tokens at {brief(self._tokens / elapsed)} tokens/s"] if self._tokens else []
-        )
+        if self._tokens:
+            rates.append(f"{brief(self._tokens)} tokens at {brief(self._tokens / elapsed)} tokens/s")
+        return rates
 
     def advance(self, done: float, size: int = 0, tokens: int = 0) -> None:
         self._done += done
         self._bytes += size
         self._tokens += tokens
         now = time.monotonic()
+        if self._first is None:  # the wait for workers to start says nothing about the time left
+            self._first, self._shown = (now, self._done), now
         if now - self._shown < (0.1 if self._bar else PLAIN_INTERVAL):
             return
         self._shown = now
         share = min(1.0, self._done / self.total) if self.total else 0
-        left = [f"{duration((now - self._began) * (1 - share) / share)} left"] if share else []
+        since, pace = now - self._first[0], self._done - self._first[1]
+        left = [f"{duration(since * max(0, self.total - self._done) / pace)} left"] if pace else []
         line = ", ".join([f"{share:.0%}", *self._rates(), *left])
         if self._bar:
             self._bar.update(self._task, description=line, total=1, completed=share)

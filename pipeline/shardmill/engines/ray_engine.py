@@ -155,12 +155,10 @@ class RayEngine(Engine):
             ) from error
 
     def _on_pool(self, holder: _Broadcast, bundles: list[bytes], slots: int, memory: int, remote: bool) -> Any:
-        import pyarrow as pa
         import ray.data
 
         with configure_data():
-            rows = pa.table({COLUMN: pa.array(bundles, pa.large_binary())})
-            dataset = ray.data.from_arrow([rows.take([number]) for number in range(len(bundles))])
+            dataset = ray.data.from_items([{COLUMN: bundle} for bundle in bundles], override_num_blocks=len(bundles))
             calls = OVERLAP if remote else 1
             pool = ray.data.ActorPoolStrategy(
                 min_size=1,

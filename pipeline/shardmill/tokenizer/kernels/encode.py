@@ -79,7 +79,13 @@ def _recall(caches: Caches, entry: int, out: NDArray[Any], count: int) -> int:
 
 @inline
 def _copy_hits(
-    text: NDArray[np.uint8], cuts: NDArray[np.uint32], first: int, stop: int, caches: Caches, out: NDArray[Any], count: int
+    text: NDArray[np.uint8],
+    cuts: NDArray[np.uint32],
+    first: int,
+    stop: int,
+    caches: Caches,
+    out: NDArray[Any],
+    count: int,
 ) -> tuple[int, int]:
     """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
     for piece in range(first, stop):

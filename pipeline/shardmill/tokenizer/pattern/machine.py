@@ -231,7 +231,11 @@ def _paired(meaning: NDArray[np.int64], backward: Any, forward: Any) -> tuple[An
     backward_pairs = (high_column * columns + low_column) * forward_states << 8 | state
     state, low_cut, high_cut = _twice(*forward)
     forward_pairs = high_cut << 15 | low_cut << 7 | state
-    return rows.astype(np.uint32).ravel(), backward_pairs.astype(np.uint32).ravel(), forward_pairs.astype(np.uint16).ravel()
+    return (
+        rows.astype(np.uint32).ravel(),
+        backward_pairs.astype(np.uint32).ravel(),
+        forward_pairs.astype(np.uint16).ravel(),
+    )
 
 
 def _unmatched(targets: NDArray[np.int64], starts_match: list[bool], examples: list[str]) -> str | None:

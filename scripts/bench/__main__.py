@@ -1,0 +1,42 @@
+"""Runs the chosen sections, and puts each one's table between its marks in docs/performance.md."""
+
+import argparse
+import re
+import tempfile
+from pathlib import Path
+
+from bench import encoding, jobs, loading, scale, shuffling, training
+from bench.common import DOCS, Bench
+
+SECTIONS = {
+    "encode": encoding.measure,
+    "train": training.measure,
+    "job": jobs.against_datatrove,
+    "routes": jobs.routes,
+    "plan": jobs.plan,
+    "shuffle": shuffling.measure,
+    "scale": scale.growth,
+    "scheduling": scale.scheduling,
+    "loader": loading.measure,
+}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="scripts/benchmark", description=__doc__)
+    parser.add_argument("corpus", type=Path, help="a folder of folders of parquet files with a `text` column")
+    parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(SECTIONS):
+        parser.error(f"there is no section {unknown.pop()}")
+    if not any(arguments.corpus.glob("*/*.parquet")):
+        parser.error(f"{arguments.corpus} has no folders of parquet files")
+    for name in arguments.sections or SECTIONS:
+        with tempfile.TemporaryDirectory(prefix="shardmill-bench-") as scratch:
+            figures = SECTIONS[name](Bench(arguments.corpus.resolve(), Path(scratch)))
+        print(f"\n## {name}\n\n{figures}", flush=True)
+        page = DOCS / "performance.md"
+        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page.read_text())
+        page.write_text(f"{before}{figures}\n{after}")
+
+
+main()

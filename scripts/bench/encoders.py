@@ -1,0 +1,96 @@
+"""Times one encoder over the corpus, in a process of its own: python -m bench.encoders NAME TOKENIZER CORPUS EVERY PASSES
+
+Each gets its input in the form that it takes fastest, prepared outside the clock, and gives its most compact output.
+"""
+
+import base64
+import hashlib
+import json
+import sys
+import time
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow.parquet as pq
+
+BATCH_ROWS = 500
+Steps = tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Any], Any]]  # prepare, encode, flatten
+
+
+def _strings(array: Any) -> list[str]:
+    return array.to_pylist()
+
+
+def contender(name: str, folder: Path) -> Steps:
+    file = str(folder / "tokenizer.json")
+    if name == "shardmill":
+        import shardmill
+
+        return lambda array: array, shardmill.Tokenizer.load(folder).encode_batch, lambda out: out[0]
+    if name == "gigatoken":
+        import awkward
+        import gigatoken
+
+        return lambda array: array.cast("binary").to_pylist(), gigatoken.Tokenizer(file).encode_batch, awkward.flatten
+    if name == "fastokens":
+        import fastokens
+
+        flat = fastokens.Tokenizer.from_file(file).encode_batch_flat
+        return (
+            _strings,
+            lambda texts: flat(texts, split_special_tokens=True),
+            lambda out: np.frombuffer(out[0], np.uint32),
+        )
+    if name == "tiktoken":
+        import tiktoken
+
+        lines = map(bytes.split, (folder / "tokenizer.tiktoken").read_bytes().splitlines())
+        ranks = {base64.b64decode(token): int(rank) for token, rank in lines}
+        pattern = json.loads((folder / "tokenizer.tiktoken.json").read_text())["pattern"]
+        encoding = tiktoken.Encoding("peer", pat_str=pattern, mergeable_ranks=ranks, special_tokens={})
+        return (
+            _strings,
+            lambda texts: [encoding.encode_to_numpy(text, disallowed_special=()) for text in texts],
+            np.concatenate,
+        )
+    import tokenizers
+
+    library = tokenizers.Tokenizer.from_file(file)
+    encode = getattr(library, "encode_batch_fast", library.encode_batch)
+    return (
+        _strings,
+        lambda texts: encode(texts, add_special_tokens=False),
+        lambda out: np.concatenate([one.ids for one in out]),
+    )
+
+
+def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
+    try:
+        prepare, encode, flatten = contender(name, Path(folder))
+    except Exception as error:
+        print(json.dumps({"refused": str(error)[:200]}))
+        return
+    files = sorted(Path(corpus).glob("*/*.parquet"))
+    encode(prepare(next(pq.ParquetFile(files[0]).iter_batches(1, columns=["text"]))["text"]))  # builds its tables
+    results = []
+    for _ in range(int(passes)):
+        seconds, sizes, digests, number = Counter[str](), Counter[str](), {}, 0
+        for file in files:
+            for batch in pq.ParquetFile(file).iter_batches(BATCH_ROWS, columns=["text"]):
+                if (number := number + 1) % int(every):
+                    continue
+                given = prepare(batch["text"])
+                began = time.perf_counter()
+                out = encode(given)
+                seconds[file.parent.name] += time.perf_counter() - began
+                sizes[file.parent.name] += batch["text"].total_values_length
+                digests[number] = hashlib.sha256(np.ascontiguousarray(flatten(out), np.uint32)).hexdigest()[:16]
+        results.append({"seconds": seconds, "sizes": sizes, "digests": digests})
+    print(json.dumps({"passes": results}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,56 @@
+"""The peers' whole jobs, each run in a process of its own: python -m bench.peers NAME ARGUMENT..."""
+
+import base64
+import sys
+from collections.abc import Iterator
+from pathlib import Path
+
+
+def _texts(folder: str) -> Iterator[str]:
+    import pyarrow.parquet as pq
+
+    for file in sorted(Path(folder).glob("*.parquet")):
+        for batch in pq.ParquetFile(file).iter_batches(1000, columns=["text"]):
+            yield from batch["text"].to_pylist()
+
+
+def rustbpe(folder: str, size: str, pattern: str, out: str) -> None:
+    import rustbpe
+
+    trainer = rustbpe.Tokenizer()
+    trainer.train_from_iterator(_texts(folder), int(size), pattern=pattern)
+    lines = (b"%s %d\n" % (base64.b64encode(bytes(token)), rank) for token, rank in trainer.get_mergeable_ranks())
+    Path(out).write_bytes(b"".join(lines))
+
+
+def gigabpe(folder: str, size: str, _pattern: str, out: str) -> None:
+    import gigabpe
+
+    gigabpe.train_tokenizer(
+        [f"{folder}/text.txt"], vocab_size=int(size), output=out, pretokenizer="bytelevel", threads=2
+    )
+
+
+def tokenizers(folder: str, size: str, _pattern: str, out: str) -> None:
+    from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    alphabet = pre_tokenizers.ByteLevel.alphabet()
+    tokenizer.train_from_iterator(_texts(folder), trainers.BpeTrainer(vocab_size=int(size), initial_alphabet=alphabet))
+    tokenizer.save(out)
+
+
+def datatrove(corpus: str, tokenizer: str, out: str) -> None:
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline.readers import ParquetReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+
+    writer = DocumentTokenizer(
+        f"{out}/tokens", tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>", shuffle_documents=False
+    )
+    LocalPipelineExecutor([ParquetReader(corpus), writer], tasks=2, workers=2, logging_dir=f"{out}/logs").run()
+
+
+if __name__ == "__main__":
+    globals()[sys.argv[1]](*sys.argv[2:])
