@@ -1,0 +1,62 @@
+# A cluster that lasts for one job, under the KubeRay operator. First upload the checkout, and make the secret:
+#   git archive --output shardmill.zip HEAD && aws s3 cp shardmill.zip s3://my-bucket/
+#   kubectl create secret generic shardmill --from-env-file=credentials.env      # AWS_* and HF_TOKEN
+#   kubectl apply -f cluster/rayjob.yaml
+apiVersion: ray.io/v1
+kind: RayJob
+metadata:
+  name: shardmill
+spec:
+  entrypoint: python -m shardmill run configs/web-and-code.yaml
+  backoffLimit: 3 # each new attempt resumes
+  shutdownAfterJobFinishes: true
+  runtimeEnvYAML: |
+    working_dir: s3://my-bucket/shardmill.zip
+    env_vars:
+      PYTHONPATH: pipeline
+    pip:
+      - boto3==1.45.8
+      - datasets==5.2.0
+      - huggingface_hub==2.8.0
+      - jinja2==3.1.6
+      - matplotlib==3.11.2
+      - numba==0.68.1
+      - numpy==2.4.6
+      - pyarrow==27.0.0
+      - pydantic==2.14.4
+      - PyYAML==6.0.5
+      - rich==15.0.0
+      - tiktoken==0.14.0
+      - tokenizers==0.23.3
+      - typer==0.29.5
+      - xxhash==4.1.0
+  rayClusterSpec:
+    rayVersion: "2.61.0"
+    enableInTreeAutoscaling: true
+    headGroupSpec:
+      rayStartParams:
+        num-cpus: "0"
+      template:
+        spec:
+          containers:
+            - name: head
+              image: rayproject/ray:2.61.0-py311-cpu
+              envFrom:
+                - secretRef: {name: shardmill}
+              resources:
+                limits: {cpu: "4", memory: 32Gi}
+    workerGroupSpecs:
+      - groupName: workers
+        replicas: 1
+        minReplicas: 0
+        maxReplicas: 16
+        rayStartParams: {}
+        template:
+          spec:
+            containers:
+              - name: worker
+                image: rayproject/ray:2.61.0-py311-cpu
+                envFrom:
+                  - secretRef: {name: shardmill}
+                resources:
+                  limits: {cpu: "16", memory: 48Gi}

@@ -1,0 +1,23 @@
+# Ships this checkout and its dependencies to nodes that have only Ray. From the checkout's root:
+#   ray job submit --runtime-env cluster/runtime-env.yaml -- python -m shardmill run configs/web-and-code.yaml
+# Ray uploads at most 100 MiB, so keep data outside the checkout.
+working_dir: .
+excludes: [.git, .tools, .venv*, demo-out, docs, out, tests]
+env_vars:
+  PYTHONPATH: pipeline
+pip: # as in constraints.txt; for python-bpe.yaml add black and autopep8
+  - boto3==1.45.8
+  - datasets==5.2.0
+  - huggingface_hub==2.8.0
+  - jinja2==3.1.6
+  - matplotlib==3.11.2
+  - numba==0.68.1
+  - numpy==2.4.6
+  - pyarrow==27.0.0
+  - pydantic==2.14.4
+  - PyYAML==6.0.5
+  - rich==15.0.0
+  - tiktoken==0.14.0
+  - tokenizers==0.23.3
+  - typer==0.29.5
+  - xxhash==4.1.0

@@ -1,0 +1,72 @@
+"""The Ray engine, on one shared Ray."""
+
+import pytest
+from support import tasks
+from support.jobs import command, hashes, snapshot
+
+from shardmill import ShardmillError
+from shardmill.engines import Load, make_engine
+from shardmill.engines.worker import Setting, versions_of
+from shardmill.storage import locate
+
+
+def test_ray_gives_the_inline_engines_bytes_and_leaves_its_cluster_running(shared_ray, job, small_units):
+    import ray
+
+    outputs = []
+    for engine in ("inline", "ray"):
+        job.run(f"execution.engine={engine}", tokenizer={"train": {"vocab_size": 700, "sample_bytes": "200k"}})
+        outputs.append({name: data for name, data in snapshot(job.out).items() if name not in ("manifest.json", "_job.json")})
+    assert outputs[0] == outputs[1]
+    assert ray.is_initialized()
+
+
+def test_a_ray_dataset_as_a_source(shared_ray, job, documents):
+    import ray.data
+
+    dataset = ray.data.from_items([{"text": text} for text in ["unwanted", *documents]], override_num_blocks=5)
+    assert hashes(job.run(sources={"dataset": dataset.filter(lambda row: row["text"] != "unwanted")})) == hashes(job.run())
+
+
+def test_s3_settings_reach_workers_that_started_without_them(shared_ray, job, s3):
+    assert hashes(job.run("execution.engine=ray", out=f"{s3}/out")) == hashes(job.run())
+
+
+def test_a_restarted_actor_gets_the_broadcast_again(shared_ray, tmp_path):
+    marks = [str(tmp_path / "once")]
+    assert list(make_engine("ray").map(tasks.die_once, marks, 1, Load(pooled=True))) == [(0, marks[0])]
+
+
+def test_a_task_that_keeps_killing_its_worker_is_named(shared_ray):
+    outcomes = dict(make_engine("ray").map(tasks.die_on_poison, ["a", "poison", "b"], 3, Load()))
+    assert (outcomes[0], outcomes[2]) == ("a", "b")
+    assert "poison has killed its worker 8 times" in str(outcomes[1])
+
+
+@pytest.mark.parametrize("engine", ["inline", "ray"])
+def test_an_unexpected_error_names_its_task(shared_ray, engine):
+    outcomes = dict(make_engine(engine).map(tasks.invert, [2, 0], 2, Load()))
+    assert outcomes[0] == 0.5
+    assert "Work on 0 failed: ZeroDivisionError" in str(outcomes[1])
+
+
+def test_a_node_that_differs_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr("os.environ", {})
+    (probe := locate(tmp_path / "probe")).write(b"seen")
+    files, versions = (probe.stat(),), versions_of(["tokenizers"])
+    Setting({}, versions, files).adopt("n1")
+    with pytest.raises(ShardmillError, match=r"n1 has tokenizers .* the driver has 0\.1"):
+        Setting({}, versions | {"tokenizers": "0.1"}, files).adopt("n1")
+    probe.delete()
+    with pytest.raises(ShardmillError, match=r"n1 does not see the same.*s3://"):
+        Setting({}, versions, files).adopt("n1")
+
+
+def test_one_cpu_without_a_config_file_and_without_chatter(job, tmp_path):
+    arguments = ["--input", f"{job.corpus}/*.parquet", "--tokenizer", job.tokenizer, "--output", tmp_path / "out"]
+    done = command("run", *arguments, "output.shard_tokens=30k", env={"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'})
+    assert {line.split()[0] for line in done.stderr.splitlines()} == {"encode", "layout", "write"}, done.stderr
+    assert "tokens/s" in done.stderr
+    manifest = job.run()
+    assert f"{manifest['tokens']:,}" in done.stdout
+    assert (tmp_path / "out/data_train_000002.bin").read_bytes() == (job.out / "data_train_000002.bin").read_bytes()

@@ -1,0 +1,31 @@
+"""A few of the faults that scripts/faults strikes, and polite requests to stop."""
+
+import signal
+
+import pytest
+from support.faults import KINDS, Faults, can_mount
+from support.jobs import need
+
+
+@pytest.fixture(scope="module")
+def faults(tmp_path_factory):
+    return Faults(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.mark.parametrize("kind", ["kill the driver in write", "kill the worker in encode", *KINDS[6:8], KINDS[9]])
+def test_a_fault_ends_in_the_same_bytes(faults, kind, request):
+    need(kind != "full disk" or can_mount(), "root, to mount a small disk")
+    server = request.getfixturevalue("minio_server") if kind == "storage errors" else None
+    assert faults.strike(KINDS.index(kind), server).startswith(kind)
+
+
+@pytest.mark.parametrize(("number", "engine"), [(signal.SIGINT, "inline"), (signal.SIGTERM, "ray")])
+def test_a_signal_stops_the_job_and_all_its_processes(faults, tmp_path, number, engine):
+    process = faults.start(tmp_path, engine)
+    family = faults.reach(process, tmp_path, "count", 2)
+    process.send_signal(number)
+    faults.signal(family, signal.SIGCONT)
+    assert process.wait(60) == 128 + number
+    faults.gone(family)
+    assert faults.log().endswith("run the same command to resume.\n")
+    assert "Traceback" not in faults.log()

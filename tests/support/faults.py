@@ -1,0 +1,152 @@
+"""Seeded faults, each struck at a real job in a process of its own, which must then finish with a clean run's bytes.
+
+scripts/faults runs as many as are asked for. The tests run a few.
+"""
+
+import os
+import random
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+from unittest import mock
+
+import psutil
+
+import shardmill
+from shardmill.manifest import file_problem, listed_files, read_manifest
+from shardmill.storage import locate
+from support.jobs import Job, real_documents, write_parquet
+from support.servers import FaultyProxy, minio, wait_until
+
+STAGES = {"count": "_work/counts/*.counts", "encode": "_work/parts/*.part", "write": "*.bin"}
+KINDS = [
+    *(f"kill the {victim} in {stage}" for victim in ("driver", "worker") for stage in STAGES),
+    "storage errors",
+    "full disk",
+    "damaged part",
+    "damaged part, unnoticed until writing",
+]
+FILES = 60
+
+
+def can_mount():
+    return os.geteuid() == 0 and subprocess.run(["unshare", "--mount", "true"], capture_output=True).returncode == 0
+
+
+@contextmanager
+def small_disk(folder, size):
+    folder.mkdir()
+    subprocess.run(["mount", "-t", "tmpfs", "-o", f"size={size}", "tmpfs", folder], check=True)
+    try:
+        yield lambda: subprocess.run(["mount", "-o", "remount,size=500m", folder], check=True)
+    finally:
+        subprocess.run(["umount", folder], check=True)
+
+
+def _flip(file, draw):
+    data = bytearray(file.read_bytes())
+    data[draw.randrange(len(data) // 2)] ^= 1 << draw.randrange(8)
+    file.write_bytes(data)
+
+
+class Faults:
+    def __init__(self, folder):
+        self.folder = folder
+        for number in range(FILES):
+            write_parquet(folder / f"in/{number:02}.parquet", (real_documents() * 30)[number::FILES], row_group_size=200)
+        job = Job(folder, folder / "in", {"train": {"vocab_size": 800}})
+        self.config = job.file(output={"path": folder / "clean", "shard_tokens": 150_000})
+        self.expected = list(listed_files(shardmill.run(self.config)))
+
+    def start(self, out, engine, **environment):
+        arguments = [sys.executable, "-m", "shardmill", "run", self.config, f"output.path={out}", f"execution.engine={engine}"]
+        log = (self.folder / "log").open("w")
+        return psutil.Popen(arguments, stdout=log, stderr=log, env=os.environ | environment)
+
+    def log(self):
+        return (self.folder / "log").read_text()
+
+    def reach(self, process, out, stage, count):
+        """Freezes the job's processes once `count` files of a stage exist, so that the fault lands in that stage."""
+        wait_until(lambda: len(list(out.glob(STAGES[stage]))) >= count or process.poll() is not None, 200, stage)
+        family = [process, *process.children(recursive=True)]
+        self.signal(family, signal.SIGSTOP)
+        assert not (out / "manifest.json").exists(), "The job finished before the fault."
+        assert process.poll() is None, self.log()
+        return family
+
+    def signal(self, processes, number):
+        for process in processes:
+            with suppress(psutil.Error):
+                process.send_signal(number)
+
+    def gone(self, family):
+        def alive(process):
+            with suppress(psutil.NoSuchProcess):
+                return process.status() != psutil.STATUS_ZOMBIE
+
+        wait_until(lambda: not any(map(alive, family)), 30, "the job's processes to end")
+
+    def _strike_running(self, kind, out, engine, draw):
+        stage = kind.split()[-1] if kind.startswith("kill") else "encode"
+        process = self.start(out, engine)
+        family = self.reach(process, out, stage, draw.randint(1, 12))
+        if "damaged" in kind:
+            _flip(draw.choice(sorted(out.glob(STAGES[stage]))), draw)
+        if "worker" in kind:
+            workers = [one for one in family if one.name().startswith(("ray::MapWorker", "ray::run_bundle"))]
+            victims = [draw.choice(workers or [one for one in family if one.name().startswith("ray::IDLE")])]
+        else:
+            victims = [] if "unnoticed" in kind else [process]
+        self.signal(victims, signal.SIGKILL)
+        self.signal(family, signal.SIGCONT)
+        assert process.wait(200) == (-signal.SIGKILL if process in victims else 0), self.log()
+        self.gone(family)
+
+    def strike(self, seed, server):
+        """Returns what was done. Raises if the output is not the clean one."""
+        draw, kind = random.Random(seed), KINDS[seed % len(KINDS)]
+        engine = "ray" if "worker" in kind or (kind.startswith("kill") and seed // len(KINDS) % 2) else "inline"
+        out, environment = self.folder / f"out-{seed}", {}
+        with ExitStack() as stack:
+            if kind == "storage errors":
+                proxy = stack.enter_context(FaultyProxy(server.port))
+                out, environment = f"s3://{server.bucket}/{self.folder.name}-{seed}", server.environment | {"AWS_ENDPOINT_URL": proxy.url}
+                outage = draw.randint(30, 1500)  # errors that retries cover, then one that they cannot
+                proxy.fault = lambda *_: 403 if len(proxy.requests) > outage else draw.choice([429, 503, "drop", "cut", *[None] * 96])
+                assert self.start(out, engine, **environment).wait(200) == 1
+                assert "denied access" in self.log()
+                environment = server.environment
+            elif kind == "full disk":
+                enlarge = stack.enter_context(small_disk(out, draw.randint(1, 40) << 20))
+                assert self.start(out, engine).wait(200) == 1
+                assert "The disk is full" in self.log()
+                enlarge()
+            else:
+                self._strike_running(kind, out, engine, draw)
+            assert "Traceback" not in self.log()
+            assert self.start(out, "inline", **environment).wait(200) == 0, self.log()
+            stack.enter_context(mock.patch.dict(os.environ, environment))
+            assert list(listed_files(read_manifest(locate(out)))) == self.expected
+            assert not any(file_problem(locate(out), file) for file in self.expected)
+            assert not [entry for entry in locate(out).walk() if "_work" in entry.location.url or ".tmp" in entry.location.name]
+        shutil.rmtree(out, ignore_errors=True)
+        return f"{kind} ({engine})"
+
+
+def main(count):
+    with tempfile.TemporaryDirectory(prefix="shardmill-faults-") as folder, minio(Path(folder, "minio")) as server:
+        faults = Faults(Path(folder))
+        for seed in range(count):
+            print(f"{seed:3} identical after: {faults.strike(seed, server)}", flush=True)
+    print(f"{count} of {count} faults ended in identical bytes.")
+
+
+if __name__ == "__main__":
+    if not (shutil.which("minio") and can_mount()):
+        sys.exit("This needs the program minio, and root to mount a small disk.")
+    main(int(sys.argv[1]) if len(sys.argv) > 1 else 50)

@@ -1,0 +1,104 @@
+import re
+import subprocess
+import sys
+
+import pytest
+from support.jobs import ROOT
+
+import shardmill
+from shardmill.config.messages import _model_in
+from shardmill.config.sizes import parse_size
+
+CLEAN = """\
+sources:
+  - name: web.en
+    path: data/*.parquet
+    weight: 0.7
+  - {name: no, hub: org/set, config: no, revision: 0123456, weight: 30%}
+tokenizer:
+  load: gpt2
+output:
+  path: out
+  shard_tokens: 1e8
+"""
+
+
+@pytest.fixture
+def load(tmp_path):
+    def load(text, *overrides, encoding="utf-8"):
+        (tmp_path / "c.yaml").write_bytes(text.encode(encoding))
+        return shardmill.load_config(tmp_path / "c.yaml", *overrides)
+
+    return load
+
+
+def test_values_stay_as_written(load):
+    config = load(CLEAN)
+    assert (config.sources[1].name, config.sources[1].config, config.sources[1].revision) == ("no", "no", "0123456")
+    assert (config.sources[1].weight, config.output.shard_tokens) == (0.3, 10**8)
+    assert shardmill.Config(**config.model_dump()) == config == shardmill.load_config(config)
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_config_as_windows_saves_it(load, encoding):
+    assert load(CLEAN.replace("\n", "\r\n"), encoding=encoding) == load(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("text", "size"), [("10B", 10**10), ("100M", 10**8), ("1.5k", 1500), ("4GB", 4 * 10**9), ("1 GiB", 2**30), ("1,000,000", 10**6), (1e8, 10**8)]
+)
+def test_sizes(text, size):
+    assert parse_size(text) == size
+
+
+def test_overrides(load):
+    config = load(CLEAN, "sources.web.en.weight=0.5", "sources.no.path=[a, b]", "tokenizer.train.pattern=[a-z]+|.", "output.begin_token=null")
+    assert (config.sources[0].weight, config.sources[1].path, config.sources[1].hub) == (0.5, ["a", "b"], None)
+    assert (config.tokenizer.load, config.tokenizer.train.pattern, config.output.begin_token) == (None, "[a-z]+|.", None)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        ("shard_tokens", "shard_tokns", r"c.yaml, line 10: output.shard_tokns: no such key. Did you mean 'shard_tokens'\?"),
+        ("  shard_tokens: 1e8", "shard_tokens: 1e8", r"Did you mean output.shard_tokens\?"),
+        ("weight: 0.7", "wieght: 0.7", r"line 4: sources.web.en.wieght: .*'weight'"),
+        ("1e8", "lots", "line 10: output.shard_tokens: 'lots' is not a whole number"),
+        ("1e8", "3B", "less than or equal to 2147483647"),
+        ("shard_tokens: 1e8", "format: lmc", "Did you mean 'llmc'"),
+        ("shard_tokens: 1e8", "path: again", "line 10: this key is given twice"),
+        ("  load", "\tload", "line 7: not valid YAML"),
+        ("    weight: 0.7\n", "", "'web.en' has no weight"),
+        ("  path: out\n", "", "output.path: this key is required"),
+        ("load: gpt2", "train: {alphabet_limit: 5}", "needs `model: characters`"),
+        ("shard_tokens: 1e8", "storage: {endpoint_url: 'http://me:secret@host'}", "keep credentials in the environment"),
+        ("1e8", "[" * 5000 + "]" * 5000, "deep"),
+        ("1e8", "&a [*a]", "deep"),
+    ],
+)
+def test_a_mistake_gets_one_message(load, old, new, message):
+    with pytest.raises(shardmill.ShardmillError, match=message):
+        load(CLEAN.replace(old, new))
+
+
+@pytest.mark.parametrize(("override", "message"), [("sources.wbe.en.weight=1", "'web.en'|web.en"), ("seed", "KEY=VALUE"), ("sede=1", "as overridden.*'seed'")])
+def test_a_wrong_override(load, override, message):
+    with pytest.raises(shardmill.ShardmillError, match=message):
+        load(CLEAN, override)
+
+
+def test_the_manual_has_every_key():
+    def keys(model):
+        return {key for name, field in model.model_fields.items() for key in (name, *(keys(inner) if (inner := _model_in(field.annotation)) else ()))}
+
+    assert keys(shardmill.Config) <= set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/config.md").read_text()))))
+
+
+def test_what_is_imported(job):
+    job.run()
+    program = f"""
+import sys, shardmill, shardmill.cli
+print(sorted({{"ray", "numba", "torch", "numpy", "pydantic"}} & set(sys.modules)))
+shardmill.Windows(shardmill.open_shards({str(job.out)!r}), 99, last="pad", position_ids=True)[-1]
+print(sorted({{"ray", "numba", "torch"}} & set(sys.modules)))"""
+    assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n[]\n"
