@@ -24,7 +24,9 @@ os.environ.update(
     PYTHONPATH=os.pathsep.join(filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])),
 )
 
-settings.register_profile("quick", max_examples=100, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck))
+settings.register_profile(
+    "quick", max_examples=100, deadline=None, derandomize=True, database=None, suppress_health_check=list(HealthCheck)
+)
 settings.register_profile("fuzz", settings.get_profile("quick"), max_examples=1500, derandomize=False, print_blob=True)
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
@@ -87,7 +89,10 @@ def tokenizer(tmp_path_factory, corpus):
 
     out = tmp_path_factory.mktemp("trained")
     train = {"vocab_size": 1000, "special_tokens": ["<|endoftext|>", "<|pad|>"]}
-    shardmill.train({"sources": [{"path": corpus}], "tokenizer": {"train": train}, "output": {"path": out}}, "execution.engine=inline")
+    shardmill.train(
+        {"sources": [{"path": corpus}], "tokenizer": {"train": train}, "output": {"path": out}},
+        "execution.engine=inline",
+    )
     return out / "tokenizer"
 
 

@@ -3,11 +3,11 @@ import subprocess
 import sys
 
 import pytest
-from support.jobs import ROOT
 
 import shardmill
 from shardmill.config.messages import _model_in
 from shardmill.config.sizes import parse_size
+from support.jobs import ROOT
 
 CLEAN = """\
 sources:
@@ -45,22 +45,45 @@ def test_a_config_as_windows_saves_it(load, encoding):
 
 
 @pytest.mark.parametrize(
-    ("text", "size"), [("10B", 10**10), ("100M", 10**8), ("1.5k", 1500), ("4GB", 4 * 10**9), ("1 GiB", 2**30), ("1,000,000", 10**6), (1e8, 10**8)]
+    ("text", "size"),
+    [
+        ("10B", 10**10),
+        ("100M", 10**8),
+        ("1.5k", 1500),
+        ("4GB", 4 * 10**9),
+        ("1 GiB", 2**30),
+        ("1,000,000", 10**6),
+        (1e8, 10**8),
+    ],
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
 
 
 def test_overrides(load):
-    config = load(CLEAN, "sources.web.en.weight=0.5", "sources.no.path=[a, b]", "tokenizer.train.pattern=[a-z]+|.", "output.begin_token=null")
+    config = load(
+        CLEAN,
+        "sources.web.en.weight=0.5",
+        "sources.no.path=[a, b]",
+        "tokenizer.train.pattern=[a-z]+|.",
+        "output.begin_token=null",
+    )
     assert (config.sources[0].weight, config.sources[1].path, config.sources[1].hub) == (0.5, ["a", "b"], None)
-    assert (config.tokenizer.load, config.tokenizer.train.pattern, config.output.begin_token) == (None, "[a-z]+|.", None)
+    assert (config.tokenizer.load, config.tokenizer.train.pattern, config.output.begin_token) == (
+        None,
+        "[a-z]+|.",
+        None,
+    )
 
 
 @pytest.mark.parametrize(
     ("old", "new", "message"),
     [
-        ("shard_tokens", "shard_tokns", r"c.yaml, line 10: output.shard_tokns: no such key. Did you mean 'shard_tokens'\?"),
+        (
+            "shard_tokens",
+            "shard_tokns",
+            r"c.yaml, line 10: output.shard_tokns: no such key. Did you mean 'shard_tokens'\?",
+        ),
         ("  shard_tokens: 1e8", "shard_tokens: 1e8", r"Did you mean output.shard_tokens\?"),
         ("weight: 0.7", "wieght: 0.7", r"line 4: sources.web.en.wieght: .*'weight'"),
         ("1e8", "lots", "line 10: output.shard_tokens: 'lots' is not a whole number"),
@@ -71,7 +94,11 @@ def test_overrides(load):
         ("    weight: 0.7\n", "", "'web.en' has no weight"),
         ("  path: out\n", "", "output.path: this key is required"),
         ("load: gpt2", "train: {alphabet_limit: 5}", "needs `model: characters`"),
-        ("shard_tokens: 1e8", "storage: {endpoint_url: 'http://me:secret@host'}", "keep credentials in the environment"),
+        (
+            "shard_tokens: 1e8",
+            "storage: {endpoint_url: 'http://me:secret@host'}",
+            "keep credentials in the environment",
+        ),
         ("1e8", "[" * 5000 + "]" * 5000, "deep"),
         ("1e8", "&a [*a]", "deep"),
     ],
@@ -81,7 +108,10 @@ def test_a_mistake_gets_one_message(load, old, new, message):
         load(CLEAN.replace(old, new))
 
 
-@pytest.mark.parametrize(("override", "message"), [("sources.wbe.en.weight=1", "'web.en'|web.en"), ("seed", "KEY=VALUE"), ("sede=1", "as overridden.*'seed'")])
+@pytest.mark.parametrize(
+    ("override", "message"),
+    [("sources.wbe.en.weight=1", "'web.en'|web.en"), ("seed", "KEY=VALUE"), ("sede=1", "as overridden.*'seed'")],
+)
 def test_a_wrong_override(load, override, message):
     with pytest.raises(shardmill.ShardmillError, match=message):
         load(CLEAN, override)
@@ -89,9 +119,12 @@ def test_a_wrong_override(load, override, message):
 
 def test_the_manual_has_every_key():
     def keys(model):
-        return {key for name, field in model.model_fields.items() for key in (name, *(keys(inner) if (inner := _model_in(field.annotation)) else ()))}
+        fields = model.model_fields if model else {}
+        return set(fields).union(*(keys(_model_in(field.annotation)) for field in fields.values()))
 
-    assert keys(shardmill.Config) <= set(re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/config.md").read_text()))))
+    assert keys(shardmill.Config) <= set(
+        re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/config.md").read_text())))
+    )
 
 
 def test_what_is_imported(job):

@@ -6,19 +6,21 @@ from collections import Counter
 import numpy as np
 import pytest
 import rustbpe
-from support.jobs import ODD_TEXTS, ROOT, documents_of, library, library_ids, snapshot, write_parquet
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
 
 import shardmill
 from shardmill.commands import display
 from shardmill.tokenizer.steps import Steps
+from support.jobs import ODD_TEXTS, ROOT, documents_of, library, library_ids, snapshot, write_parquet
 
 
 @pytest.fixture
 def recipe(tmp_path):
     def run(name, *overrides, out="out"):
-        return shardmill.run(ROOT / f"configs/{name}.yaml", f"output.path={tmp_path / out}", "execution.engine=inline", *overrides)
+        return shardmill.run(
+            ROOT / f"configs/{name}.yaml", f"output.path={tmp_path / out}", "execution.engine=inline", *overrides
+        )
 
     return run
 
@@ -39,19 +41,25 @@ def test_mixture_8k(recipe, tmp_path, documents):
     config, overrides, used = shardmill.load_config(ROOT / "configs/mixture-8k.yaml"), [], []
     for at, source in enumerate(config.sources):
         file = write_parquet(tmp_path / f"{at}.parquet", documents[at::7])
-        overrides += [f"sources.{source.name}.{setting}" for setting in (f"path={file}", "column=text", "max_documents=100")]
+        overrides += [
+            f"sources.{source.name}.{setting}" for setting in (f"path={file}", "column=text", "max_documents=100")
+        ]
         used += documents[at::7][:100]
     recipe("mixture-8k", *overrides, "output.shuffle=false")
     theirs = rustbpe.Tokenizer()
     theirs.train_from_iterator(iter(used), 8000, pattern=config.tokenizer.train.pattern)
-    assert shardmill.Tokenizer.load(tmp_path / "out")._spec.ranks == {bytes(token): rank for token, rank in theirs.get_mergeable_ranks()}
+    assert shardmill.Tokenizer.load(tmp_path / "out")._spec.ranks == {
+        bytes(token): rank for token, rank in theirs.get_mergeable_ranks()
+    }
 
     auto = AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer")
     assert len(auto) == 8192
     assert (auto.bos_token_id, auto.eos_token_id, auto.pad_token_id) == (8000, 8001, 8002)
     assert auto.convert_ids_to_tokens([8003, 8191]) == ["<|vocab_padding_0|>", "<|vocab_padding_188|>"]
     assert auto(["1", "123"], padding=True)["input_ids"] == [[8002, 8002, 49, 8001], [49, 50, 51, 8001]]
-    assert documents_of(tmp_path / "out") == [[*ids, 8001] for ids in library_ids(library(tmp_path / "out/tokenizer"), used)]
+    assert documents_of(tmp_path / "out") == [
+        [*ids, 8001] for ids in library_ids(library(tmp_path / "out/tokenizer"), used)
+    ]
 
 
 def test_fineweb_edu_128k(recipe, tmp_path, documents):
@@ -68,16 +76,26 @@ def test_fineweb_edu_128k(recipe, tmp_path, documents):
 @pytest.mark.parametrize("like", ["openai-community/gpt2", "FacebookAI/roberta-base"])
 def test_retrain(recipe, tmp_path, lines, like):
     changed = [] if like.endswith("gpt2") else [f"tokenizer.train.like={like}"]
-    manifest = recipe("retrain-gpt2", f"sources.text.path={tmp_path / 'lines.txt'}", "tokenizer.train.vocab_size=2000", *changed)
+    manifest = recipe(
+        "retrain-gpt2", f"sources.text.path={tmp_path / 'lines.txt'}", "tokenizer.train.vocab_size=2000", *changed
+    )
     theirs = AutoTokenizer.from_pretrained(like).train_new_from_iterator([lines], 2000)
     assert model_of(library(tmp_path / "out/tokenizer")) == model_of(theirs.backend_tokenizer)
-    assert AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer")(lines[:50])["input_ids"] == theirs(lines[:50])["input_ids"]
+    assert (
+        AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer")(lines[:50])["input_ids"]
+        == theirs(lines[:50])["input_ids"]
+    )
     assert manifest["tokenizer"]["fast_path"]
 
 
 @pytest.mark.parametrize("like", ["google-bert/bert-base-uncased", "google-t5/t5-small"])
 def test_retrain_another_model(recipe, tmp_path, lines, like):
-    recipe("retrain-gpt2", f"sources.text.path={tmp_path / 'lines.txt'}", "tokenizer.train.vocab_size=900", f"tokenizer.train.like={like}")
+    recipe(
+        "retrain-gpt2",
+        f"sources.text.path={tmp_path / 'lines.txt'}",
+        "tokenizer.train.vocab_size=900",
+        f"tokenizer.train.like={like}",
+    )
     ours, old = AutoTokenizer.from_pretrained(tmp_path / "out/tokenizer"), AutoTokenizer.from_pretrained(like)
     assert len(ours) == 900
     assert ours.decode(ours("return the value")["input_ids"]) == old.decode(old("return the value")["input_ids"])
@@ -87,7 +105,9 @@ def test_characters_50k(recipe, tmp_path, lines):
     recipe("characters-50k", f"sources.text.path={tmp_path / 'lines.txt'}", "tokenizer.train.vocab_size=1500")
     theirs = Tokenizer(models.BPE(unk_token="<unk>"))
     theirs.pre_tokenizer = pre_tokenizers.Whitespace()
-    theirs.train_from_iterator(lines, trainers.BpeTrainer(vocab_size=1500, special_tokens=["<unk>", "<s>", "</s>"], limit_alphabet=8000))
+    theirs.train_from_iterator(
+        lines, trainers.BpeTrainer(vocab_size=1500, special_tokens=["<unk>", "<s>", "</s>"], limit_alphabet=8000)
+    )
     assert model_of(library(tmp_path / "out/tokenizer")) == model_of(theirs)
 
 
@@ -99,7 +119,13 @@ def test_characters_with_a_tied_alphabet_are_reproducible(recipe, tmp_path):
 
 def test_characters_in_sentencepieces_style(recipe, tmp_path, lines):
     (tmp_path / "more.txt").write_text("<s> <s> <pad>\n" * 500 + "☃")
-    settings = ["alphabet_limit=null", "character_coverage=0.9999", "mark_word_starts=true", "lowercase=true", "vocab_size=800"]
+    settings = [
+        "alphabet_limit=null",
+        "character_coverage=0.9999",
+        "mark_word_starts=true",
+        "lowercase=true",
+        "vocab_size=800",
+    ]
     settings.append('special_tokens=["<pad>", "<unk>", "<s>", "</s>"]')
     recipe("characters-50k", f"sources.text.path={tmp_path}/*.txt", *(f"tokenizer.train.{one}" for one in settings))
     ours = shardmill.Tokenizer.load(tmp_path / "out")
@@ -127,7 +153,9 @@ def test_web_and_code(recipe, corpus):
 def python_files(tmp_path):
     (folder := tmp_path / "python").mkdir()
     for at in range(12):
-        (folder / f"m{at}.py").write_text(f"x=1\nimport os\ndef getValue{at}( a,b ):\n\t'''Doc.'''\n\treturn {{'k':a+b}} # note\n")
+        (folder / f"m{at}.py").write_text(
+            f"x=1\nimport os\ndef getValue{at}( a,b ):\n\t'''Doc.'''\n\treturn {{'k':a+b}} # note\n"
+        )
     (folder / "broken.py").write_text("def (:\n\tpass <INDENT> rarely\n")
     return f"sources.code.path={folder}/**/*.py"
 
@@ -147,13 +175,18 @@ def test_python_words(recipe, tmp_path, python_files):
     manifest = recipe("python-words", python_files)
     ours = shardmill.Tokenizer.load(tmp_path / "out")
     assert ours.token_to_id("<PAD>") == 0
-    assert ours.decode(ours.encode("def getValue(rarely):\n    return a")) == "def get value ( <UNK> ) : <NEWLINE> <TAB> return a"
+    assert (
+        ours.decode(ours.encode("def getValue(rarely):\n    return a"))
+        == "def get value ( <UNK> ) : <NEWLINE> <TAB> return a"
+    )
     assert {ids[0] for ids in documents_of(tmp_path / "out")} == {ours.token_to_id("<FILESEP>")}
     listed = dict(line.split("\t") for line in snapshot(tmp_path / "out/tokenizer")["words.tsv"].decode().splitlines())
     assert {word: int(number) for word, number in listed.items()} == library(tmp_path / "out/tokenizer").get_vocab()
 
     steps = Steps(("python_words",))
-    counts = Counter(word for file in (tmp_path / "python").iterdir() for word in steps.apply(file.read_text(), Counter()).split())
+    counts = Counter(
+        word for file in (tmp_path / "python").iterdir() for word in steps.apply(file.read_text(), Counter()).split()
+    )
     words = manifest["tokenizer"]["training"]["words"]
     assert (words["seen_once"], words["maximum"]) == (list(counts.values()).count(1), max(counts.values()))
     assert words["deviation"] == pytest.approx(np.std(list(counts.values())), abs=1e-3)

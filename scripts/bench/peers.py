@@ -47,7 +47,11 @@ def datatrove(corpus: str, tokenizer: str, out: str) -> None:
     from datatrove.pipeline.tokens import DocumentTokenizer
 
     writer = DocumentTokenizer(
-        f"{out}/tokens", tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>", shuffle_documents=False
+        f"{out}/tokens",
+        tokenizer_name_or_path=tokenizer,
+        eos_token="<|endoftext|>",
+        shuffle_documents=False,
+        batch_size=500,
     )
     LocalPipelineExecutor([ParquetReader(corpus), writer], tasks=2, workers=2, logging_dir=f"{out}/logs").run()
 

@@ -9,13 +9,13 @@ import subprocess
 
 import numpy as np
 import pytest
-from support.jobs import command, index_of, library, library_ids, need, snapshot, write_parquet
 from typer.testing import CliRunner
 
 import shardmill
 from shardmill.cli import app
 from shardmill.commands import compare
 from shardmill.report.figures import compression
+from support.jobs import command, index_of, library, library_ids, need, snapshot, write_parquet
 
 HOSTILE = "</script></pre><img src=x onerror=alert(1)> \x1b[2J\x9b\x07\r\u202e {{ 7*7 }} [bold]"
 
@@ -28,7 +28,10 @@ def result(*arguments):
     return json.loads(cli(*arguments, "--json"))
 
 
-@pytest.mark.parametrize("overrides", [[], ["output.total_tokens=100k"], ["sources.source1.max_documents=400"], ["tokenizer.train.vocab_size=600"]])
+@pytest.mark.parametrize(
+    "overrides",
+    [[], ["output.total_tokens=100k"], ["sources.source1.max_documents=400"], ["tokenizer.train.vocab_size=600"]],
+)
 def test_plan_foretells_a_run_and_writes_nothing(job, overrides, small_units):
     config = job.file()
     before, plan = snapshot(job.folder), result("plan", config, *overrides)
@@ -46,7 +49,9 @@ def test_inspect_finds_the_document_by_position_offset_and_id(job, documents):
     [place] = result("inspect", job.out, "--position", position - 500, "--context", 3)["places"]
     assert (place["document"], place["offset_in_document"]) == (row, row["length"] - 1)
     assert documents[int(row["id"].removeprefix("doc-"))].endswith("".join(place["tokens"][:4]))
-    assert result("inspect", job.out, "--shard", place["shard_file"], "--offset", position % 500, "--context", 3)["places"] == [place]
+    assert result("inspect", job.out, "--shard", place["shard_file"], "--offset", position % 500, "--context", 3)[
+        "places"
+    ] == [place]
     assert "".join(result("inspect", job.out, "--id", "doc-0")["places"][0]["tokens"]) == "<|endoftext|>" + documents[0]
     assert result("inspect", job.out)["documents"] == len(documents)
     with pytest.raises(shardmill.ShardmillError, match="is not one"):
@@ -55,7 +60,10 @@ def test_inspect_finds_the_document_by_position_offset_and_id(job, documents):
 
 @pytest.fixture
 def hostile(job, tmp_path):
-    job.run("output.validation_shards=0", sources={"name": HOSTILE, "path": write_parquet(tmp_path / "<b>\x1b.parquet", [HOSTILE])})
+    job.run(
+        "output.validation_shards=0",
+        sources={"name": HOSTILE, "path": write_parquet(tmp_path / "<b>\x1b.parquet", [HOSTILE])},
+    )
     return job.out
 
 
@@ -71,12 +79,28 @@ def test_the_report_shows_text_as_text_in_a_browser(hostile, tmp_path):
     browser = shutil.which("chromium") or shutil.which("chromium-browser")
     need(browser, "the program chromium")
     page = cli("report", hostile).strip()
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync", "--no-first-run", "--disable-quic"]
-    flags = ["--headless", "--disable-gpu", "--host-resolver-rules=MAP * ~NOTFOUND", f"--user-data-dir={tmp_path / 'profile'}", *quiet]
+    quiet = [
+        "--disable-background-networking",
+        "--disable-component-update",
+        "--disable-sync",
+        "--no-first-run",
+        "--disable-quic",
+    ]
+    flags = [
+        "--headless",
+        "--disable-gpu",
+        "--host-resolver-rules=MAP * ~NOTFOUND",
+        f"--user-data-dir={tmp_path / 'profile'}",
+        *quiet,
+    ]
     flags += ["--no-sandbox"] if os.geteuid() == 0 else []
-    dom = subprocess.run([browser, *flags, "--dump-dom", f"file://{page}"], capture_output=True, text=True, timeout=120).stdout
+    dom = subprocess.run(
+        [browser, *flags, "--dump-dom", f"file://{page}"], capture_output=True, text=True, timeout=120
+    ).stdout
     sample = html.unescape(re.sub("<[^>]*>", "", re.search("<pre>(.*?)</pre>", dom)[1]))
-    assert sample == r"<|endoftext|></script></pre><img src=x onerror=alert(1)> \x1b[2J\x9b\x07\r\u202e {{ 7*7 }} [bold]"
+    assert (
+        sample == r"<|endoftext|></script></pre><img src=x onerror=alert(1)> \x1b[2J\x9b\x07\r\u202e {{ 7*7 }} [bold]"
+    )
     assert "<script" not in dom
     assert [source[:10] for source in re.findall(r'<img src="([^"]*)"', dom)] == ["data:image"] * 5
 

@@ -4,13 +4,13 @@ import json
 import shutil
 
 import pytest
-from support.jobs import command, snapshot, write_parquet
 
 from shardmill.commands.verify import verify
 from shardmill.engines import make_engine
 from shardmill.manifest import described
 from shardmill.stages.encode import Encode
 from shardmill.storage import locate
+from support.jobs import command, snapshot, write_parquet
 
 ONE, TWO = "data_train_000001.bin", "data_train_000002.bin"
 
@@ -33,8 +33,14 @@ DAMAGE = {
     "a cut file": (lambda out: edit(out / ONE, lambda data: data[:-4]), [ONE]),
     "a missing file": (lambda out: (out / TWO).unlink(), [TWO]),
     "swapped shards": (swap, [ONE, TWO]),
-    "a damaged index": (lambda out: edit(out / "index/000001.parquet", lambda data: flip(data, 99)), ["index/000001.parquet"]),
-    "the wrong tokenizer": (lambda out: edit(out / "tokenizer/tokenizer.json", lambda data: data.replace(b"{1,3}", b"{1,2}")), ["tokenizer/tokenizer.json"]),
+    "a damaged index": (
+        lambda out: edit(out / "index/000001.parquet", lambda data: flip(data, 99)),
+        ["index/000001.parquet"],
+    ),
+    "the wrong tokenizer": (
+        lambda out: edit(out / "tokenizer/tokenizer.json", lambda data: data.replace(b"{1,3}", b"{1,2}")),
+        ["tokenizer/tokenizer.json"],
+    ),
 }
 
 
@@ -65,7 +71,9 @@ def forge(out, name, change):
     edit(out / name, change)
     manifest = json.loads((out / "manifest.json").read_text())
     for shard in manifest["shards"]:
-        shard["files"] = [described(name, (out / name).read_bytes()) if file["path"] == name else file for file in shard["files"]]
+        shard["files"] = [
+            described(name, (out / name).read_bytes()) if file["path"] == name else file for file in shard["files"]
+        ]
     (out / "manifest.json").write_text(json.dumps(manifest))
 
 

@@ -12,6 +12,7 @@ import jsonschema
 import pytest
 import yaml
 from packaging.requirements import Requirement
+
 from support.cluster import Cluster
 from support.jobs import ROOT, hashes, need, write_parquet
 from support.servers import wait_until
@@ -42,8 +43,27 @@ def test_a_job_survives_the_loss_of_a_node(job, tmp_path, documents):
             cluster.start(host)
         assert cluster.run("head", sys.executable, "-c", PREPARE, tmp_path / "in", env=cluster.s3)[0] == 0
         runtime["env_vars"] |= cluster.s3
-        submit = [cluster.ray, "job", "submit", "--address=http://127.0.0.1:8265", "--runtime-env-json", json.dumps(runtime), "--"]
-        run = [*submit, "python", "-m", "shardmill", "run", "--input", "s3://bucket/in", "--tokenizer", job.tokenizer, "output.shard_tokens=1M"]
+        submit = [
+            cluster.ray,
+            "job",
+            "submit",
+            "--address=http://127.0.0.1:8265",
+            "--runtime-env-json",
+            json.dumps(runtime),
+            "--",
+        ]
+        run = [
+            *submit,
+            "python",
+            "-m",
+            "shardmill",
+            "run",
+            "--input",
+            "s3://bucket/in",
+            "--tokenizer",
+            job.tokenizer,
+            "output.shard_tokens=1M",
+        ]
 
         status, log = cluster.run("head", *run, "--output", "/mnt/out", cwd=ROOT)
         assert status != 0
@@ -54,12 +74,18 @@ def test_a_job_survives_the_loss_of_a_node(job, tmp_path, documents):
             submitted = cluster.popen("head", *run, "--output", "s3://bucket/out", cwd=ROOT, stdout=file, stderr=file)
         parts = tmp_path / "minio/bucket/out/_work/parts"
         busy = tmp_path / "two"
-        wait_until(lambda: (parts.exists() and any(busy.glob("shardmill-*-*-*"))) or submitted.poll() is not None, 200, "work on a node")
+        wait_until(
+            lambda: (parts.exists() and any(busy.glob("shardmill-*-*-*"))) or submitted.poll() is not None,
+            200,
+            "work on a node",
+        )
         cluster.kill("two")
         assert len(os.listdir(parts)) < 150, (tmp_path / "job.log").read_text()
         assert submitted.wait(300) == 0, (tmp_path / "job.log").read_text()
         assert hashes(json.loads(cluster.run("head", sys.executable, "-c", FETCH, env=cluster.s3)[1])) == expected
-        assert cluster.run("head", sys.executable, "-m", "shardmill", "verify", "s3://bucket/out", env=cluster.s3)[0] == 0
+        assert (
+            cluster.run("head", sys.executable, "-m", "shardmill", "verify", "s3://bucket/out", env=cluster.s3)[0] == 0
+        )
 
 
 def test_the_runtime_environment_installs_every_dependency_but_ray():
@@ -67,7 +93,10 @@ def test_the_runtime_environment_installs_every_dependency_but_ray():
 
     runtime = yaml.safe_load((CLUSTER / "runtime-env.yaml").read_text())
     installed = set(RuntimeEnv(**runtime)["pip"]["packages"])
-    wanted = {Requirement(line).name.lower() for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]}
+    wanted = {
+        Requirement(line).name.lower()
+        for line in tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["dependencies"]
+    }
     assert {Requirement(line).name.lower() for line in installed} == wanted - {"ray"}
     assert installed <= set((ROOT / "constraints.txt").read_text().splitlines())
 
@@ -77,12 +106,18 @@ def test_the_aws_launcher_file_fits_rays_schema():
 
     config = yaml.safe_load((CLUSTER / "aws.yaml").read_text())
     jsonschema.validate(config, json.loads(Path(ray.autoscaler.__file__).with_name("ray-schema.json").read_text()))
-    markets = {name: node["node_config"].get("InstanceMarketOptions") for name, node in config["available_node_types"].items()}
+    markets = {
+        name: node["node_config"].get("InstanceMarketOptions") for name, node in config["available_node_types"].items()
+    }
     assert markets == {"head": None, "worker": {"MarketType": "spot"}}
 
 
 def test_the_shell_scripts_pass_shellcheck():
     need(shutil.which("shellcheck"), "the program shellcheck")
-    scripts = [CLUSTER / "slurm.sh", ROOT / ".ci/run", *(path for path in (ROOT / "scripts").iterdir() if path.is_file())]
+    scripts = [
+        CLUSTER / "slurm.sh",
+        ROOT / ".ci/run",
+        *(path for path in (ROOT / "scripts").iterdir() if path.is_file()),
+    ]
     done = subprocess.run(["shellcheck", "--external-sources", *scripts], cwd=ROOT, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout

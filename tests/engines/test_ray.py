@@ -1,13 +1,13 @@
 """The Ray engine, on one shared Ray."""
 
 import pytest
-from support import tasks
-from support.jobs import command, hashes, snapshot
 
 from shardmill import ShardmillError
 from shardmill.engines import Load, make_engine
 from shardmill.engines.worker import Setting, versions_of
 from shardmill.storage import locate
+from support import tasks
+from support.jobs import command, hashes, snapshot
 
 
 def test_ray_gives_the_inline_engines_bytes_and_leaves_its_cluster_running(shared_ray, job, small_units):
@@ -16,7 +16,9 @@ def test_ray_gives_the_inline_engines_bytes_and_leaves_its_cluster_running(share
     outputs = []
     for engine in ("inline", "ray"):
         job.run(f"execution.engine={engine}", tokenizer={"train": {"vocab_size": 700, "sample_bytes": "200k"}})
-        outputs.append({name: data for name, data in snapshot(job.out).items() if name not in ("manifest.json", "_job.json")})
+        outputs.append(
+            {name: data for name, data in snapshot(job.out).items() if name not in ("manifest.json", "_job.json")}
+        )
     assert outputs[0] == outputs[1]
     assert ray.is_initialized()
 
@@ -25,7 +27,9 @@ def test_a_ray_dataset_as_a_source(shared_ray, job, documents):
     import ray.data
 
     dataset = ray.data.from_items([{"text": text} for text in ["unwanted", *documents]], override_num_blocks=5)
-    assert hashes(job.run(sources={"dataset": dataset.filter(lambda row: row["text"] != "unwanted")})) == hashes(job.run())
+    assert hashes(job.run(sources={"dataset": dataset.filter(lambda row: row["text"] != "unwanted")})) == hashes(
+        job.run()
+    )
 
 
 def test_s3_settings_reach_workers_that_started_without_them(shared_ray, job, s3):

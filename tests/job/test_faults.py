@@ -3,6 +3,7 @@
 import signal
 
 import pytest
+
 from support.faults import KINDS, Faults, can_mount
 from support.jobs import need
 

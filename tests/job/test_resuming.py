@@ -5,7 +5,6 @@ import os
 import shutil
 
 import pytest
-from support.jobs import hashes, snapshot, write_parquet
 
 from shardmill import ShardmillError
 from shardmill.stages.count import Count
@@ -13,6 +12,7 @@ from shardmill.stages.encode import Encode
 from shardmill.stages.write import Write
 from shardmill.storage import locate
 from shardmill.storage.claims import claim
+from support.jobs import hashes, snapshot, write_parquet
 
 TRAINED = {"train": {"vocab_size": 500}}
 STEPS = {"count": (Count, "_count"), "encode": (Encode, "_encode"), "write": (Write, "__call__")}
@@ -87,7 +87,10 @@ def test_a_finished_job_is_left_alone(job, steps, capsys):
 
 @pytest.mark.parametrize("finished", [True, False])
 def test_a_changed_job_is_refused_with_what_differs(job, steps, tmp_path, finished):
-    job.corpus, job.tokenizer = shutil.copytree(job.corpus, tmp_path / "in"), shutil.copytree(job.tokenizer, tmp_path / "tokenizer")
+    job.corpus, job.tokenizer = (
+        shutil.copytree(job.corpus, tmp_path / "in"),
+        shutil.copytree(job.tokenizer, tmp_path / "tokenizer"),
+    )
     job.run() if finished else interrupted(job, steps, "encode")
     out, before = job.out, snapshot(job.out)
 

@@ -9,13 +9,13 @@ from pathlib import Path
 import duckdb
 import numpy as np
 import pytest
-from support.jobs import documents_of, hashes, index_of, library, library_ids, write_parquet
 
 import shardmill
 from shardmill.commands.verify import verify
 from shardmill.engines import make_engine
 from shardmill.shards.formats import FORMATS
 from shardmill.storage import locate
+from support.jobs import documents_of, hashes, index_of, library, library_ids, write_parquet
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -37,7 +37,11 @@ def written(request, job, documents):
 def test_llmc(written, job):
     tokens, dtype, _ = written("llmc")
     file = job.out / "data_train_000001.bin"
-    assert np.fromfile(file, "<i4", 256).tolist() == [*{2: (20240520, 1), 4: (20240801, 7)}[dtype.itemsize], 30_000, *[0] * 253]
+    assert np.fromfile(file, "<i4", 256).tolist() == [
+        *{2: (20240520, 1), 4: (20240801, 7)}[dtype.itemsize],
+        30_000,
+        *[0] * 253,
+    ]
     assert np.array_equal(np.fromfile(file, dtype, offset=1024), tokens)
 
 
@@ -56,7 +60,9 @@ def test_megatron(written, job):
     reader = pytest.importorskip("megatron.core.datasets.indexed_dataset", reason="megatron-core does not install here")
     tokens, _, bounds = written("megatron")
     dataset = reader.IndexedDataset(str(job.out / "data_train_000001"))
-    assert [dataset[at].tolist() for at in range(len(dataset))] == [one.tolist() for one in np.split(tokens, bounds[1:-1])]
+    assert [dataset[at].tolist() for at in range(len(dataset))] == [
+        one.tolist() for one in np.split(tokens, bounds[1:-1])
+    ]
     assert dataset.document_indices.tolist() == list(range(len(bounds)))
 
 
@@ -69,7 +75,10 @@ def test_datatrove(written, job):
     dataset = DatatroveFileDataset(str(file), seq_len=99, token_size=dtype.itemsize)
     assert np.array_equal(np.concatenate([dataset[at]["input_ids"] for at in range(len(dataset))]), tokens)
     assert load_doc_ends(Path(f"{file}.index").open("rb")).tolist() == bounds[1:]
-    assert Path(f"{file}.metadata").read_text().splitlines()[:2] == [f"tokenizer/tokenizer.json|{dtype.itemsize}", "30000"]
+    assert Path(f"{file}.metadata").read_text().splitlines()[:2] == [
+        f"tokenizer/tokenizer.json|{dtype.itemsize}",
+        "30000",
+    ]
 
 
 def test_olmo(written, job):
@@ -88,7 +97,13 @@ def test_ids_that_do_not_fit_are_refused_before_any_work(tmp_path, corpus, token
         model = {"type": "WordLevel", "vocab": {"a": 0, "b": 65_536}, "unk_token": "a"}
         (tokenizer := tmp_path / "tokenizer.json").write_text(json.dumps({"model": model}))
     with pytest.raises(shardmill.ShardmillError, match="uint16 cannot hold"):
-        shardmill.run({"sources": [{"path": corpus}], "tokenizer": tokenizer, "output": {"path": tmp_path / "out", "dtype": "uint16"}})
+        shardmill.run(
+            {
+                "sources": [{"path": corpus}],
+                "tokenizer": tokenizer,
+                "output": {"path": tmp_path / "out", "dtype": "uint16"},
+            }
+        )
     assert not (tmp_path / "out").exists()
 
 
@@ -111,7 +126,9 @@ def test_a_document_longer_than_a_shard_and_a_corpus_smaller_than_one(job, tmp_p
 
 def test_duckdb_queries_the_index(job, documents):
     manifest = job.run()
-    found = duckdb.sql(f"select count(distinct id), sum(length), max(shard) from '{job.out}/index/*.parquet'").fetchone()
+    found = duckdb.sql(
+        f"select count(distinct id), sum(length), max(shard) from '{job.out}/index/*.parquet'"
+    ).fetchall()[0]
     assert found == (len(documents), manifest["tokens"], len(manifest["shards"]) - 1)
 
 
@@ -122,8 +139,12 @@ def test_stored_outputs_of_version_1_open_whole(kind, tmp_path):
     stream = shardmill.open_shards(out, "all")
     texts = (STORED / "v1/input.txt").read_text().splitlines()
     assert verify(locate(out), make_engine("inline"))["ok"]
-    assert [stream.tokenizer.decode(ids[1:]) for ids in documents_of(out)] == [texts[row["row"]] for row in index_of(out)]
-    assert [ids[1:] for ids in documents_of(out)] == [stream.tokenizer.encode(texts[row["row"]]).tolist() for row in index_of(out)]
+    assert [stream.tokenizer.decode(ids[1:]) for ids in documents_of(out)] == [
+        texts[row["row"]] for row in index_of(out)
+    ]
+    assert [ids[1:] for ids in documents_of(out)] == [
+        stream.tokenizer.encode(texts[row["row"]]).tolist() for row in index_of(out)
+    ]
 
     config = stream.manifest["config"] | {"sources": [{"name": "text", "path": STORED / "v1/input.txt"}]}
     assert hashes(shardmill.run(config, f"output.path={tmp_path / 'again'}")) == hashes(stream.manifest)

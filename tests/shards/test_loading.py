@@ -9,17 +9,22 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.jobs import ROOT, documents_of
 
 import shardmill
 from shardmill import Windows, WindowSampler, synthetic_stream
 from shardmill.shards import scores
 from shardmill.shards.stream import TokenStream
+from support.jobs import ROOT, documents_of
 
 
 class Listed(TokenStream):
     def __init__(self, tokens, identity):
-        self.tokens, self._length, self.vocab_size, self.identity = np.array(tokens, np.uint32), len(tokens), 9, identity
+        self.tokens, self._length, self.vocab_size, self.identity = (
+            np.array(tokens, np.uint32),
+            len(tokens),
+            9,
+            identity,
+        )
         self.dtype = self.tokens.dtype
 
     def read(self, start, stop):
@@ -31,7 +36,16 @@ def test_slices_cross_shards(job):
     every = np.concatenate(documents_of(job.out))
     train = pickle.loads(pickle.dumps(shardmill.open_shards(job.out)))
     assert np.array_equal(shardmill.open_shards(job.out, "val")[:], every[:1000])
-    for where in (slice(None), slice(999, 1001), slice(-5, None), slice(7, 3), slice(5, 4000, 7), slice(3000, 10, -3), -1, 1000):
+    for where in (
+        slice(None),
+        slice(999, 1001),
+        slice(-5, None),
+        slice(7, 3),
+        slice(5, 4000, 7),
+        slice(3000, 10, -3),
+        -1,
+        1000,
+    ):
         assert np.array_equal(train[where], every[1000:][where])
     with pytest.raises(IndexError):
         train[len(train)]
@@ -50,7 +64,10 @@ def test_windows():
     ]
 
 
-@pytest.mark.parametrize("separators", [[], ["begin_token=null", "end_token=auto"], ["end_token=auto"], ["begin_token=null"], ["begin_token=e"]])
+@pytest.mark.parametrize(
+    "separators",
+    [[], ["begin_token=null", "end_token=auto"], ["end_token=auto"], ["begin_token=null"], ["begin_token=e"]],
+)
 def test_position_ids_restart_at_each_document(job, separators):
     job.run("output.total_tokens=9000", "output.shard_tokens=2000", *(f"output.{one}" for one in separators))
     within = np.concatenate([np.arange(len(ids)) for ids in documents_of(job.out)])
@@ -62,7 +79,9 @@ def test_position_ids_restart_at_each_document(job, separators):
 def test_splits_share_no_token(size, length, stride, fractions):
     windows = Windows(synthetic_stream(size), length, stride=stride, labels=stride < length, last="pad", pad_id=-100)
     splits = windows.split(fractions, seed=3407)
-    tokens = [{token for item in split for values in item.values() for token in values.tolist()} - {-100} for split in splits]
+    tokens = [
+        {token for item in split for values in item.values() for token in values.tolist()} - {-100} for split in splits
+    ]
     assert not any(one & other for one, other in itertools.combinations(tokens, 2))
     starts = [split.start(at) for split in splits for at in range(len(split))]
     assert len(set(starts)) == len(starts)
@@ -83,7 +102,10 @@ def test_resuming_at_every_step_and_world_size():
     assert len({window for batch in whole[:4] for window in batch}) == 24
     assert whole[:4] != whole[4:8]
     for step, world in itertools.product(range(13), (1, 2, 3, 6)):
-        ranks = [WindowSampler(27, 6, seed=5, epochs=3, start_step=step, rank=rank, world_size=world) for rank in range(world)]
+        ranks = [
+            WindowSampler(27, 6, seed=5, epochs=3, start_step=step, rank=rank, world_size=world)
+            for rank in range(world)
+        ]
         assert {len(rank) for rank in ranks} == {12 - step}
         assert [list(itertools.chain(*batches)) for batches in zip(*ranks, strict=True)] == whole[step:]
 
@@ -96,8 +118,13 @@ def test_the_shuffle_takes_no_memory():
 
 def test_a_data_loader_with_workers(job):
     job.run()
-    batches = [list(shardmill.data_loader(job.out, length=512, global_batch_size=8, rank=1, world_size=2, num_workers=n)) for n in (0, 2)]
-    assert [batch["input_ids"].tolist() for batch in batches[0]] == [batch["input_ids"].tolist() for batch in batches[1]]
+    batches = [
+        list(shardmill.data_loader(job.out, length=512, global_batch_size=8, rank=1, world_size=2, num_workers=n))
+        for n in (0, 2)
+    ]
+    assert [batch["input_ids"].tolist() for batch in batches[0]] == [
+        batch["input_ids"].tolist() for batch in batches[1]
+    ]
     assert batches[0][0]["input_ids"].shape == (4, 512)
     assert batches[0][0]["labels"][:, :-1].equal(batches[0][0]["input_ids"][:, 1:])
 

@@ -13,13 +13,13 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from support.jobs import ODD_TEXTS, hashes, index_of, write_parquet
 
 from shardmill import ShardmillError
 from shardmill.sources.documents import read_documents
 from shardmill.sources.formats import reader
 from shardmill.sources.units import Reading, Tally, Unit
 from shardmill.storage import locate
+from support.jobs import ODD_TEXTS, hashes, index_of, write_parquet
 
 
 def jsonl(texts, **options):
@@ -54,15 +54,21 @@ def parquet(column):
 
 FILES = {
     "a.jsonl": lambda texts: jsonl(texts).encode(),
-    "Un fichier é.JSONL": lambda texts: jsonl(texts, ensure_ascii=False).replace("\n", "\r\n \r\n\r\n").strip().encode("utf-8-sig"),
+    "Un fichier é.JSONL": lambda texts: (
+        jsonl(texts, ensure_ascii=False).replace("\n", "\r\n \r\n\r\n").strip().encode("utf-8-sig")
+    ),
     "wide.jsonl": lambda texts: jsonl(texts, ensure_ascii=False).encode("utf-16"),
-    "keys.jsonl": lambda texts: "".join(json.dumps({"text": text, f"k{at // 99}": [at, "x"][at % 2]}) + "\n" for at, text in enumerate(texts)).encode(),
+    "keys.jsonl": lambda texts: "".join(
+        json.dumps({"text": text, f"k{at // 99}": [at, "x"][at % 2]}) + "\n" for at, text in enumerate(texts)
+    ).encode(),
     "lines.json": lambda texts: jsonl(texts).encode(),
     "a.json.gz": lambda texts: in_two(gzip.compress)(jsonl(texts)),
     "a.jsonl.zst": lambda texts: in_two(zstd)(jsonl(texts)),
     "a.jsonl.bz2": lambda texts: in_two(bz2.compress)(jsonl(texts)),
     "a.jsonl.xz": lambda texts: in_two(lzma.compress)(jsonl(texts)),
-    "array.json": lambda texts: json.dumps([{"text": text} for text in texts], indent=1, ensure_ascii=False).encode("utf-8-sig"),
+    "array.json": lambda texts: json.dumps([{"text": text} for text in texts], indent=1, ensure_ascii=False).encode(
+        "utf-8-sig"
+    ),
     "array.json.gz": lambda texts: gzip.compress(json.dumps([{"text": text} for text in texts]).encode()),
     "a.csv": lambda texts: table_text(texts).encode(),
     "semicolons.CSV": lambda texts: ("sep=;\r\n" + table_text(texts, delimiter=";") + "\r\n").encode("utf-8-sig"),
@@ -92,13 +98,21 @@ def test_every_route_gives_the_shards_of_parquet(name, job, tmp_path, documents,
         assert sorted(row["row"] for row in index_of(job.out)) == list(range(len(documents)))
 
 
-@given(st.lists(st.text('ab é"\r,\n', min_size=1, max_size=9), min_size=1, max_size=12), st.integers(1, 40), st.sampled_from(["jsonl", "csv", "text"]))
+@given(
+    st.lists(st.text('ab é"\r,\n', min_size=1, max_size=9), min_size=1, max_size=12),
+    st.integers(1, 40),
+    st.sampled_from(["jsonl", "csv", "text"]),
+)
 def test_units_of_any_size_hold_each_row_once(tmp_path, texts, target, kind):
     texts = [f"<{text}>".replace("\n", "").replace("\r", "") for text in texts] if kind == "text" else texts
-    (file := tmp_path / "file").write_bytes({"jsonl": jsonl, "csv": table_text, "text": "\r\n".join}[kind](texts).encode())
+    (file := tmp_path / "file").write_bytes(
+        {"jsonl": jsonl, "csv": table_text, "text": "\r\n".join}[kind](texts).encode()
+    )
     entry = locate(file).stat()
     units = reader(kind).cut(Unit(Reading(), kind, (entry,), 0, entry.size), target)
-    assert [text for unit in units for batch in read_documents(unit, Tally()) for text in batch.texts.to_pylist()] == texts
+    assert [
+        text for unit in units for batch in read_documents(unit, Tally()) for text in batch.texts.to_pylist()
+    ] == texts
     assert len(units) > 1 or entry.size < 2 * target or kind == "csv"
 
 
@@ -120,7 +134,13 @@ def test_plain_text(job, tmp_path):
 
 
 def test_a_folder_of_source_code(job, tmp_path):
-    files = {"in/__init__.py": "a\r\nb\r\n", "in/deep/x.rs": "fn main() {}", "in/empty.py": "", "in/.git/HEAD": "no", "in/__pycache__/x.pyc": "no"}
+    files = {
+        "in/__init__.py": "a\r\nb\r\n",
+        "in/deep/x.rs": "fn main() {}",
+        "in/empty.py": "",
+        "in/.git/HEAD": "no",
+        "in/__pycache__/x.pyc": "no",
+    }
     for name, text in files.items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_bytes(text.encode())
@@ -141,7 +161,10 @@ def test_globs(job, tmp_path):
 def test_a_line_of_many_megabytes(job, tmp_path):
     texts = ["a", "long line " * 1_000_000, "b"]
     (tmp_path / "a.jsonl").write_text(jsonl(texts))
-    assert job.run("output.shard_tokens=1M", sources={"path": tmp_path / "a.jsonl"})["sources"]["source1"]["bytes"] == 10_000_002
+    assert (
+        job.run("output.shard_tokens=1M", sources={"path": tmp_path / "a.jsonl"})["sources"]["source1"]["bytes"]
+        == 10_000_002
+    )
 
 
 def test_mending(job, tmp_path):
@@ -164,7 +187,10 @@ BROKEN = {
     "cells.csv": (b'id,text\n1,"a\nb"\n2,b,c\n', "line 4: the row has 3 cells"),
 }
 FATAL = {
-    **{f"cut.jsonl.{suffix}": (compress(GOOD)[:-9], "cut short") for suffix, compress in (("gz", gzip.compress), ("zst", zstd), ("bz2", bz2.compress), ("xz", lzma.compress))},
+    **{
+        f"cut.jsonl.{suffix}": (compress(GOOD)[:-9], "cut short")
+        for suffix, compress in (("gz", gzip.compress), ("zst", zstd), ("bz2", bz2.compress), ("xz", lzma.compress))
+    },
     "cut.parquet": (parquet(["a"])[:-5], "cut.parquet is not parquet, or is cut short"),
     "cut.arrow": (arrow(["a"] * 50, pa.ipc.new_stream)[:-8], "cut short"),
     "cut.json": (b'[{"text": "a"},\n{"text": "b"}', "line 2: .*ends inside the array"),
@@ -217,14 +243,20 @@ def test_max_documents_takes_the_first_that_are_not_empty(job, tmp_path, documen
         file = tmp_path / f"in/{at}.{kind}"
         write_parquet(file, third)
         if kind == "jsonl":
-            file.write_text(jsonl(third) + ("broken, but past the cap\n" if cap < 300 and third and rows[-1] is third[-1] else ""))
+            file.write_text(
+                jsonl(third) + ("broken, but past the cap\n" if cap < 300 and third and rows[-1] is third[-1] else "")
+            )
     assert job.read(tmp_path / "in", max_documents=cap) == documents[: min(cap, 300)]
 
 
 def test_datasets_from_python_and_from_disk(job, tmp_path, documents):
     expected = hashes(job.run())
-    dataset = datasets.Dataset.from_dict({"body": ["unwanted", *documents]}).filter(lambda row: row["body"] != "unwanted")
+    dataset = datasets.Dataset.from_dict({"body": ["unwanted", *documents]}).filter(
+        lambda row: row["body"] != "unwanted"
+    )
     assert hashes(job.run(sources={"dataset": dataset, "column": "body"})) == expected
     assert hashes(job.run(sources={"dataset": dataset, "column": "body"}, out=job.out)) == expected
-    datasets.DatasetDict(train=dataset.select([0]), test=dataset).save_to_disk(tmp_path / "saved", num_shards={"train": 1, "test": 3})
+    datasets.DatasetDict(train=dataset.select([0]), test=dataset).save_to_disk(
+        tmp_path / "saved", num_shards={"train": 1, "test": 3}
+    )
     assert hashes(job.run(sources={"path": tmp_path / "saved", "split": "test", "column": "body"})) == expected

@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 from hypothesis import assume, given, settings
 from hypothesis import strategies as st
-from support.jobs import documents_of, hashes, index_of, write_parquet
 
 import shardmill
 from shardmill import ShardmillError
@@ -18,6 +17,7 @@ from shardmill.engines import make_engine
 from shardmill.hashing import LazyPermutation, permutation
 from shardmill.stages.encode import Encode
 from shardmill.storage import locate
+from support.jobs import documents_of, hashes, index_of, write_parquet
 
 IDS = 3000
 
@@ -40,19 +40,32 @@ def numbers(tmp_path_factory):
     validation=st.integers(0, 2),
     shuffle=st.booleans(),
 )
-def test_documents_are_whole_and_appear_once_an_epoch(tmp_path, numbers, lengths, weights, total, shard, validation, shuffle):
+def test_documents_are_whole_and_appear_once_an_epoch(
+    tmp_path, numbers, lengths, weights, total, shard, validation, shuffle
+):
     shutil.rmtree(tmp_path)
     ids, sources, documents = itertools.count(1), [], {}
     for at, sizes in enumerate(lengths):
         own = [list(itertools.islice(ids, size)) for size in sizes]
         for file in range(0, len(own), 4):
-            path = write_parquet(tmp_path / f"in{at}/{file:02}.parquet", [" ".join(map(str, one)) for one in own[file : file + 4]])
+            path = write_parquet(
+                tmp_path / f"in{at}/{file:02}.parquet", [" ".join(map(str, one)) for one in own[file : file + 4]]
+            )
             documents |= {(str(path), row): one for row, one in enumerate(own[file : file + 4])}
-        sources.append({"name": f"s{at}", "path": tmp_path / f"in{at}", "weight": weights and weights[at], "max_epochs": 1000})
+        sources.append(
+            {"name": f"s{at}", "path": tmp_path / f"in{at}", "weight": weights and weights[at], "max_epochs": 1000}
+        )
     output = {"path": (out := tmp_path / "out"), "shard_tokens": shard, "total_tokens": total, "begin_token": None}
     output |= {"validation_shards": validation, "shuffle": shuffle}
     try:
-        manifest = shardmill.run({"sources": sources, "tokenizer": numbers, "output": output, "execution": {"engine": "inline", "workers": 1}})
+        manifest = shardmill.run(
+            {
+                "sources": sources,
+                "tokenizer": numbers,
+                "output": output,
+                "execution": {"engine": "inline", "workers": 1},
+            }
+        )
     except ShardmillError as error:
         assert "outside the validation shards" in str(error)
         assume(False)
@@ -67,7 +80,10 @@ def test_documents_are_whole_and_appear_once_an_epoch(tmp_path, numbers, lengths
     assert shuffle or total or found == sorted(found)
     assert {one["tokens"] for one in manifest["shards"][:-1]} <= {shard}
 
-    uses, held_out = Counter((row["file"], row["row"]) for row in rows), {(row["file"], row["row"]) for row in rows if row["shard"] < validation}
+    uses, held_out = (
+        Counter((row["file"], row["row"]) for row in rows),
+        {(row["file"], row["row"]) for row in rows if row["shard"] < validation},
+    )
     assert all(uses[key] == 1 for key in held_out)
     for source in sources:
         times = [uses[key] for key in documents if key[0].startswith(str(source["path"])) and key not in held_out]
@@ -84,7 +100,10 @@ def mixture(tmp_path, documents):
     for name, own in (("web", lines[:9000]), ("code", lines[9000:12000])):
         for file in range(10):
             write_parquet(tmp_path / f"{name}/{file}.parquet", own[file::10], row_group_size=100)
-    return [{"name": "web", "path": tmp_path / "web", "weight": 0.7}, {"name": "code", "path": tmp_path / "code", "weight": 0.3}]
+    return [
+        {"name": "web", "path": tmp_path / "web", "weight": 0.7},
+        {"name": "code", "path": tmp_path / "code", "weight": 0.3},
+    ]
 
 
 @pytest.fixture
@@ -112,11 +131,16 @@ def test_weights_alone_give_the_largest_mixture_and_a_short_source_is_named(job,
     more = ["sources.web.weight=0.3", f"output.total_tokens={3 * code['tokens']}", "output.validation_shards=0"]
     with pytest.raises(ShardmillError, match=rf"code has {code['tokens']:,} tokens.*max_epochs to 1\.5"):
         job.run(*more, sources=mixture)
-    assert job.run(*more, "sources.code.max_epochs=1.6", sources=mixture)["sources"]["code"]["repeats"] == pytest.approx(1500, abs=150)
+    assert job.run(*more, "sources.code.max_epochs=1.6", sources=mixture)["sources"]["code"][
+        "repeats"
+    ] == pytest.approx(1500, abs=150)
 
 
 def test_a_kept_work_folder_spares_encoding(job, mixture, encoded, tmp_path):
-    kept, plain = f"execution.work_dir={tmp_path / 'work'}", [{"name": one["name"], "path": one["path"]} for one in mixture]
+    kept, plain = (
+        f"execution.work_dir={tmp_path / 'work'}",
+        [{"name": one["name"], "path": one["path"]} for one in mixture],
+    )
     job.run(kept, sources=plain)
     changes = ["seed=3", "output.shard_tokens=7k", "output.format=npy", "output.total_tokens=30k"]
     assert len(encoded) == 20
@@ -152,5 +176,5 @@ def test_lazy_permutations(size, seed):
 
 
 def test_orders_are_the_same_in_every_release():
-    assert permutation(8, "slices", 0).tolist() == PINNED_A
-    assert LazyPermutation(8, "windows", 0)(np.arange(8)).tolist() == PINNED_B
+    assert permutation(8, "slices", 0).tolist() == [5, 3, 0, 4, 6, 1, 7, 2]
+    assert LazyPermutation(8, "windows", 0)(np.arange(8)).tolist() == [6, 5, 0, 4, 1, 7, 3, 2]

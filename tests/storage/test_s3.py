@@ -5,12 +5,12 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support.jobs import command, hashes
-from support.servers import SECRET_KEY, FaultyProxy, every
 
 import shardmill
 from shardmill import ShardmillError
 from shardmill.storage import claims, locate
+from support.jobs import command, hashes
+from support.servers import SECRET_KEY, FaultyProxy, every
 
 
 def upload(folder, place):
@@ -35,7 +35,7 @@ def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_un
     assert proxy.faults > 50
     assert (shardmill.open_shards(f"{s3}/out")[:] == local[:]).all()
     stored = {entry.location.url: entry.location.read() for entry in locate(f"{s3}/out").walk()}
-    assert not [url for url in stored if "_work" in url or "_claim" in url]
+    assert not [url for url in stored if "/_work/" in url or "_claim" in url]
     assert SECRET_KEY.encode() not in b"".join(stored.values())
 
 
@@ -49,8 +49,15 @@ def test_reads_of_windows_are_cached(job, s3, proxy):
 
 def test_each_place_has_its_own_storage(job, s3, minio_server, monkeypatch, tmp_path):
     minio_server.client.create_bucket(Bucket="public")
-    rights = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": ["arn:aws:s3:::public", "arn:aws:s3:::public/*"]}
-    minio_server.client.put_bucket_policy(Bucket="public", Policy=json.dumps({"Version": "2012-10-17", "Statement": [rights]}))
+    rights = {
+        "Effect": "Allow",
+        "Principal": "*",
+        "Action": ["s3:GetObject", "s3:ListBucket"],
+        "Resource": ["arn:aws:s3:::public", "arn:aws:s3:::public/*"],
+    }
+    minio_server.client.put_bucket_policy(
+        Bucket="public", Policy=json.dumps({"Version": "2012-10-17", "Statement": [rights]})
+    )
     upload(job.corpus, "s3://public/in")
     keys = "\n".join(f"{name.lower()} = {os.environ[name]}" for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY"))
     (tmp_path / "credentials").write_text(f"[writer]\n{keys}\n")

@@ -61,7 +61,9 @@ class Cluster:
         """`ip netns exec` gives each command its own mounts too."""
         line = f"mount --bind {shlex.quote(str(self.folder / host))} /mnt && exec {shlex.join(map(str, command))}"
         environment = self.environment | options.pop("env", {})
-        return subprocess.Popen(["ip", "netns", "exec", self.names[host], "sh", "-c", line], env=environment, text=True, **options)
+        return subprocess.Popen(
+            ["ip", "netns", "exec", self.names[host], "sh", "-c", line], env=environment, text=True, **options
+        )
 
     def run(self, host, *command, **options):
         log = self.folder / "command.log"  # not a pipe, which a daemon would hold open
@@ -71,7 +73,9 @@ class Cluster:
 
     def start(self, host):
         joining = ["--head", "--num-cpus=0"] if host == "head" else [f"--address={HOSTS['head']}:6379", "--num-cpus=1"]
-        status, log = self.run(host, self.ray, "start", *joining, f"--node-ip-address={HOSTS[host]}", "--object-store-memory=200000000")
+        status, log = self.run(
+            host, self.ray, "start", *joining, f"--node-ip-address={HOSTS[host]}", "--object-store-memory=200000000"
+        )
         assert status == 0, log
 
     def kill(self, host):

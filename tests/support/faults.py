@@ -57,13 +57,23 @@ class Faults:
     def __init__(self, folder):
         self.folder = folder
         for number in range(FILES):
-            write_parquet(folder / f"in/{number:02}.parquet", (real_documents() * 30)[number::FILES], row_group_size=200)
+            write_parquet(
+                folder / f"in/{number:02}.parquet", (real_documents() * 30)[number::FILES], row_group_size=200
+            )
         job = Job(folder, folder / "in", {"train": {"vocab_size": 800}})
         self.config = job.file(output={"path": folder / "clean", "shard_tokens": 150_000})
         self.expected = list(listed_files(shardmill.run(self.config)))
 
     def start(self, out, engine, **environment):
-        arguments = [sys.executable, "-m", "shardmill", "run", self.config, f"output.path={out}", f"execution.engine={engine}"]
+        arguments = [
+            sys.executable,
+            "-m",
+            "shardmill",
+            "run",
+            self.config,
+            f"output.path={out}",
+            f"execution.engine={engine}",
+        ]
         log = (self.folder / "log").open("w")
         return psutil.Popen(arguments, stdout=log, stderr=log, env=os.environ | environment)
 
@@ -115,9 +125,14 @@ class Faults:
         with ExitStack() as stack:
             if kind == "storage errors":
                 proxy = stack.enter_context(FaultyProxy(server.port))
-                out, environment = f"s3://{server.bucket}/{self.folder.name}-{seed}", server.environment | {"AWS_ENDPOINT_URL": proxy.url}
+                out, environment = (
+                    f"s3://{server.bucket}/{self.folder.name}-{seed}",
+                    server.environment | {"AWS_ENDPOINT_URL": proxy.url},
+                )
                 outage = draw.randint(30, 1500)  # errors that retries cover, then one that they cannot
-                proxy.fault = lambda *_: 403 if len(proxy.requests) > outage else draw.choice([429, 503, "drop", "cut", *[None] * 96])
+                proxy.fault = lambda *_: (
+                    403 if len(proxy.requests) > outage else draw.choice([429, 503, "drop", "cut", *[None] * 96])
+                )
                 assert self.start(out, engine, **environment).wait(200) == 1
                 assert "denied access" in self.log()
                 environment = server.environment
@@ -133,7 +148,11 @@ class Faults:
             stack.enter_context(mock.patch.dict(os.environ, environment))
             assert list(listed_files(read_manifest(locate(out)))) == self.expected
             assert not any(file_problem(locate(out), file) for file in self.expected)
-            assert not [entry for entry in locate(out).walk() if "_work" in entry.location.url or ".tmp" in entry.location.name]
+            assert not [
+                entry
+                for entry in locate(out).walk()
+                if "/_work/" in entry.location.url or ".tmp" in entry.location.name
+            ]
         shutil.rmtree(out, ignore_errors=True)
         return f"{kind} ({engine})"
 

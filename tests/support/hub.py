@@ -40,7 +40,9 @@ class Hub(Server):
             name = "{organization}/{name}".format(**json.loads(body))
             self.commits.setdefault(name, {"0" * 40: {}})
             return _json({"url": f"{self.url}/{name}"}) if allowed else _error(401, "Unauthorized")
-        found = re.fullmatch(r"(?:/api/(?:datasets|models)|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path)
+        found = re.fullmatch(
+            r"(?:/api/(?:datasets|models)|/datasets)?/([^/]+/[^/]+)(?:/([\w-]+)(?:/([^/]+)(?:/(.*))?)?)?", path
+        )
         if not found or found[1] not in self.commits:
             return _error(404, "RepoNotFound")
         repository, verb, revision, inner = found.groups()
@@ -53,14 +55,23 @@ class Hub(Server):
         files = commits[sha]
         if verb in (None, "revision", "auth-check"):
             siblings = [{"rfilename": name} for name in files]
-            return _json({"id": repository, "sha": sha, "gated": repository in self.gated and "auto", "siblings": siblings})
+            return _json(
+                {"id": repository, "sha": sha, "gated": repository in self.gated and "auto", "siblings": siblings}
+            )
         if verb == "tree":
             return self._tree(files, inner, query, address)
         if verb == "paths-info":
             asked = parse_qs(body.decode()).get("paths", [])
             return _json([entry for entry in self._entries(files) if entry["path"] in asked])
         if verb == "preupload":
-            return _json({"files": [{"path": one["path"], "uploadMode": "regular", "shouldIgnore": False} for one in json.loads(body)["files"]]})
+            return _json(
+                {
+                    "files": [
+                        {"path": one["path"], "uploadMode": "regular", "shouldIgnore": False}
+                        for one in json.loads(body)["files"]
+                    ]
+                }
+            )
         if verb == "commit":
             lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             sha = self.commit(repository, files | {line["path"]: base64.b64decode(line["content"]) for line in lines})
@@ -70,11 +81,17 @@ class Hub(Server):
     def _entries(self, files):
         folders = {name[:at] for name in files for at, character in enumerate(name) if character == "/"}
         listed = [{"type": "directory", "path": name, "oid": "0" * 40, "size": 0} for name in sorted(folders)]
-        return listed + [{"type": "file", "path": name, "oid": "1" * 40, "size": len(data)} for name, data in sorted(files.items())]
+        return listed + [
+            {"type": "file", "path": name, "oid": "1" * 40, "size": len(data)} for name, data in sorted(files.items())
+        ]
 
     def _tree(self, files, folder, query, address):
         prefix, deep = f"{folder}/" if folder else "", query.get("recursive", [""])[0].lower() in ("true", "1")
-        entries = [one for one in self._entries(files) if one["path"].startswith(prefix) and (deep or "/" not in one["path"][len(prefix) :])]
+        entries = [
+            one
+            for one in self._entries(files)
+            if one["path"].startswith(prefix) and (deep or "/" not in one["path"][len(prefix) :])
+        ]
         if folder and not entries:
             return _error(404, "EntryNotFound")
         start = int(query.get("cursor", [0])[0])

@@ -70,7 +70,9 @@ def hashes(manifest):
 
 
 def snapshot(folder):
-    return {str(path.relative_to(folder)): path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()}
+    return {
+        str(path.relative_to(folder)): path.read_bytes() for path in sorted(Path(folder).rglob("*")) if path.is_file()
+    }
 
 
 def index_of(out):
@@ -114,7 +116,9 @@ class Job:
         return config | settings
 
     def file(self, *arguments, **settings):
-        (path := self.folder / "config.yaml").write_text(yaml.safe_dump(json.loads(json.dumps(self.config(*arguments, **settings), default=str))))
+        (path := self.folder / "config.yaml").write_text(
+            yaml.safe_dump(json.loads(json.dumps(self.config(*arguments, **settings), default=str)))
+        )
         return path
 
     def run(self, *overrides, sources=None, out=None, overwrite=False, **settings):

@@ -2,10 +2,38 @@
 
 from hypothesis import strategies as st
 
-ATOMS = [*"abc1 'é", ".", r"\n", r"\s", r"\S", r"\d", r"\w", r"\p{L}", r"\p{Lu}", r"\p{N}", "[a-c]", "[^a ]", r"[^\s\p{L}]", r"[\r\n]", "(?i:a)"]
+ATOMS = [
+    *"abc1 'é",
+    ".",
+    r"\n",
+    r"\s",
+    r"\S",
+    r"\d",
+    r"\w",
+    r"\p{L}",
+    r"\p{Lu}",
+    r"\p{N}",
+    "[a-c]",
+    "[^a ]",
+    r"[^\s\p{L}]",
+    r"[\r\n]",
+    "(?i:a)",
+]
 QUANTIFIERS = ["", "", "?", "*", "+", "{2}", "{1,3}", "{2,}", "+?", "*?", "??", "{1,2}?"]
 POSSESSIVE = ["++", "*+", "?+", "{1,3}+"]
-FRAGMENTS = [*"aabbcAZ12 '\n\r\t.é٣日_ſ\x00\u00a0\u0301🌾", "  ", "'s", "'LL", "\r\n", "the", " def", "<|endoftext|>", "e\u0301", "한", "\u1112\u1161"]
+FRAGMENTS = [
+    *"aabbcAZ12 '\n\r\t.é٣日_ſ\x00\x04\u00a0\u0301🌾",
+    "  ",
+    "'s",
+    "'LL",
+    "\r\n",
+    "the",
+    " def",
+    "<|endoftext|>",
+    "e\u0301",
+    "한",
+    "\u1112\u1161",
+]
 
 _simple = st.tuples(st.sampled_from(ATOMS), st.sampled_from(QUANTIFIERS + POSSESSIVE)).map("".join)
 
@@ -13,15 +41,25 @@ _simple = st.tuples(st.sampled_from(ATOMS), st.sampled_from(QUANTIFIERS + POSSES
 def _compound(inner):
     return st.one_of(
         st.lists(inner, min_size=2, max_size=3).map("".join),
-        st.tuples(st.lists(inner, min_size=1, max_size=3).map("|".join), st.sampled_from(QUANTIFIERS)).map(lambda pair: "(?:{}){}".format(*pair)),
+        st.tuples(st.lists(inner, min_size=1, max_size=3).map("|".join), st.sampled_from(QUANTIFIERS)).map(
+            lambda pair: "(?:{}){}".format(*pair)
+        ),
         st.tuples(inner, st.sampled_from("!="), inner).map(lambda parts: "{}(?{}{})".format(*parts)),
         inner.map(lambda item: item + "$"),
     )
 
 
-_branch = st.tuples(st.sampled_from(ATOMS), st.sampled_from(["", "+", "++", "{1,3}"]), st.just("") | st.recursive(_simple, _compound, max_leaves=5))
-patterns = st.lists(_branch.map("".join) | st.recursive(_simple, _compound, max_leaves=4), min_size=1, max_size=4).map("|".join)
+_branch = st.tuples(
+    st.sampled_from(ATOMS),
+    st.sampled_from(["", "+", "++", "{1,3}"]),
+    st.just("") | st.recursive(_simple, _compound, max_leaves=5),
+)
+patterns = st.lists(_branch.map("".join) | st.recursive(_simple, _compound, max_leaves=4), min_size=1, max_size=4).map(
+    "|".join
+)
 
-_run = st.tuples(st.sampled_from(FRAGMENTS), st.sampled_from([2, 7, 16, 31, 33, 70, 260, 600])).map(lambda pair: pair[0] * pair[1])
+_run = st.tuples(st.sampled_from(FRAGMENTS), st.sampled_from([2, 7, 16, 31, 33, 70, 260, 600])).map(
+    lambda pair: pair[0] * pair[1]
+)
 short_texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
 texts = st.lists(short_texts | _run | st.text(max_size=8), max_size=8).map("".join)

@@ -14,8 +14,6 @@ import pytest
 import tiktoken
 from hypothesis import given
 from hypothesis import strategies as st
-from support.jobs import ODD_TEXTS, ROOT, as_lists, library, library_ids
-from support.strategies import texts
 from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalizers, pre_tokenizers, trainers
 
 import shardmill
@@ -25,6 +23,8 @@ from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.pattern.syntax import PATTERNS
 from shardmill.tokenizer.ranks import rank_files, spec_from_ranks
 from shardmill.tokenizer.tables import lexicon, merge_tables
+from support.jobs import ODD_TEXTS, ROOT, as_lists, library, library_ids
+from support.strategies import texts
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 DIGIT_SPLITTING = shardmill.load_config(ROOT / "configs/mixture-8k.yaml").tokenizer.train.pattern
@@ -48,7 +48,9 @@ def test_any_merge_list_gives_the_oracles_tokens_with_any_cache(data, slots, dty
         tokens += [b"".join(pairs[-1])] if len(b"".join(pairs[-1])) < 50 else []
     pairs = data.draw(st.permutations(list(dict.fromkeys(pairs))))  # so that a merge may outrank those that feed it
     ids = {token: at for at, token in enumerate(dict.fromkeys([*BYTES, *map(b"".join, pairs)]))}
-    merges = merge_tables(ids, {(ids[a], ids[b]): rank for rank, (a, b) in enumerate(pairs)}, [ids[a + b] for a, b in pairs])
+    merges = merge_tables(
+        ids, {(ids[a], ids[b]): rank for rank, (a, b) in enumerate(pairs)}, [ids[a + b] for a, b in pairs]
+    )
     piece = st.tuples(st.lists(st.sampled_from(tokens), max_size=12).map(b"".join), st.sampled_from([1, 1, 3, 40]))
     pieces = [(text * times)[:700] for text, times in data.draw(st.lists(piece, max_size=6))] * 2
     found = Bpe([], merges, lexicon({}), dtype, slots).encode(from_bytes(pieces))
@@ -68,7 +70,9 @@ CL100K = [_split(PATTERNS["cl100k"]), _bytes()]
 DEEPSEEK = [
     _split(r"\p{N}{1,3}"),
     _split("[一-龥\u3040-ゟ゠-ヿ]+"),
-    _split(r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"),
+    _split(
+        r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+    ),
     _bytes(),
 ]
 SHAPES = {
@@ -79,9 +83,16 @@ SHAPES = {
     "neox": {
         "splits": [_bytes(True)],
         "normalizer": normalizers.NFC(),
-        "added": [*(AddedToken(" " * size, normalized=True) for size in range(2, 25)), AddedToken("endof", normalized=False), "é"],
+        "added": [
+            *(AddedToken(" " * size, normalized=True) for size in range(2, 25)),
+            AddedToken("endof", normalized=False),
+            "é",
+        ],
     },
-    "digits": {"splits": [pre_tokenizers.Digits(), _bytes()], "normalizer": normalizers.Sequence([normalizers.Lowercase(), normalizers.Strip()])},
+    "digits": {
+        "splits": [pre_tokenizers.Digits(), _bytes()],
+        "normalizer": normalizers.Sequence([normalizers.Lowercase(), normalizers.Strip()]),
+    },
 }
 HUB = ["openai-community/gpt2", "HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/roberta-base"]
 
@@ -97,7 +108,9 @@ def pair(request, tmp_path_factory, documents):
     shape, built = SHAPES[request.param], Tokenizer(models.BPE())
     built.pre_tokenizer, built.decoder = pre_tokenizers.Sequence(shape["splits"]), decoders.ByteLevel()
     built.normalizer = shape.get("normalizer")
-    trainer = trainers.BpeTrainer(vocab_size=900, initial_alphabet=_bytes().alphabet(), special_tokens=["<|endoftext|>"], show_progress=False)
+    trainer = trainers.BpeTrainer(
+        vocab_size=900, initial_alphabet=_bytes().alphabet(), special_tokens=["<|endoftext|>"], show_progress=False
+    )
     built.train_from_iterator(documents[::3] + ODD_TEXTS * 30, trainer)
     built.add_tokens(shape.get("added", []))
     document = json.loads(built.to_str())
@@ -124,7 +137,9 @@ def test_real_text_gets_the_librarys_ids(pair, documents):
 
 
 def _every_scalar(context):
-    return ["".join(context.format(one) for one in SCALARS[start : start + 4096]) for start in range(0, len(SCALARS), 4096)]
+    return [
+        "".join(context.format(one) for one in SCALARS[start : start + 4096]) for start in range(0, len(SCALARS), 4096)
+    ]
 
 
 @pytest.fixture(scope="module")
@@ -134,7 +149,9 @@ def revealing_ranks():
     return {token: rank for rank, token in enumerate(dict.fromkeys([*BYTES, *joined]))}
 
 
-@pytest.mark.parametrize("pattern", [PATTERNS["gpt2"], DIGIT_SPLITTING, TIKTOKEN_CL100K], ids=["gpt2", "digits", "cl100k"])
+@pytest.mark.parametrize(
+    "pattern", [PATTERNS["gpt2"], DIGIT_SPLITTING, TIKTOKEN_CL100K], ids=["gpt2", "digits", "cl100k"]
+)
 def test_every_scalar_value_gets_tiktokens_ids(pattern, revealing_ranks):
     spec = spec_from_ranks(revealing_ranks, pattern, {}, "test")
     batch = _every_scalar("a{0}A 1{0}")
@@ -151,10 +168,15 @@ def test_every_scalar_value_gets_tokenizers_ids(pair):
     assert np.array_equal(ours.encode_batch(batch)[0], expected)
 
 
-@given(st.lists(st.text("abc ", min_size=2, max_size=6).map(str.encode), max_size=30, unique=True), st.lists(st.text("abc ", max_size=40)))
+@given(
+    st.lists(st.text("abc ", min_size=2, max_size=6).map(str.encode), max_size=30, unique=True),
+    st.lists(st.text("abc ", max_size=40)),
+)
 def test_any_ranks_get_tiktokens_ids(tokens, documents_drawn):
     """Such ranks hold tokens that merging never reaches, and tokens that several pairs make."""
-    spec = spec_from_ranks({token: rank for rank, token in enumerate([*BYTES, *tokens])}, "gpt2", {"<|end|>": 400}, "test")
+    spec = spec_from_ranks(
+        {token: rank for rank, token in enumerate([*BYTES, *tokens])}, "gpt2", {"<|end|>": 400}, "test"
+    )
     expected = [spec.tiktoken.encode_ordinary(text) for text in documents_drawn]
     assert as_lists(*shardmill.Tokenizer(spec).encode_batch(documents_drawn)) == expected
 
@@ -170,7 +192,9 @@ def test_a_text_larger_than_the_kernels_buffers(tokenizer, documents):
     assert as_lists(*shardmill.Tokenizer.load(tokenizer).encode_batch(batch)) == library_ids(library(tokenizer), batch)
 
 
-@pytest.mark.parametrize(("name", "reason"), [("google-t5/t5-small", "Unigram"), ("google-bert/bert-base-uncased", "WordPiece")])
+@pytest.mark.parametrize(
+    ("name", "reason"), [("google-t5/t5-small", "Unigram"), ("google-bert/bert-base-uncased", "WordPiece")]
+)
 def test_other_models_run_on_their_library(name, reason, job, documents, capsys):
     manifest = job.run("output.shuffle=false", sources={"path": job.corpus, "max_documents": 30}, tokenizer=name)
     assert not manifest["tokenizer"]["fast_path"]
@@ -232,6 +256,11 @@ def test_a_copy_elsewhere_loads_the_cached_kernels_and_writes_nothing_beside_its
 import shardmill
 from shardmill.tokenizer.kernels.encode import encode_pieces
 print(shardmill.__file__, shardmill.Tokenizer.load({str(tokenizer)!r}).encode("cached").tolist(), len(encode_pieces.stats.cache_misses))"""
-    done = subprocess.run([sys.executable, "-B", "-c", program], env=os.environ | {"PYTHONPATH": str(copy)}, capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-B", "-c", program],
+        env=os.environ | {"PYTHONPATH": str(copy)},
+        capture_output=True,
+        text=True,
+    )
     assert done.stdout.strip() == f"{copy}/shardmill/__init__.py {expected} 0"
     assert set(copy.rglob("*")) == before

@@ -6,7 +6,6 @@ import pytest
 import tiktoken
 from hypothesis import assume, example, given
 from hypothesis import strategies as st
-from support.strategies import patterns, short_texts, texts
 from tokenizers import Regex, pre_tokenizers
 
 from shardmill.errors import ShardmillError
@@ -16,6 +15,7 @@ from shardmill.tokenizer.pattern.portable import translate
 from shardmill.tokenizer.pattern.syntax import PATTERNS, Unsupported, parse
 from shardmill.tokenizer.splitter import Splitter
 from shardmill.tokenizer.training.patterns import training_pattern
+from support.strategies import patterns, short_texts, texts
 
 BYTES = [bytes([byte]) for byte in range(256)]
 

@@ -11,8 +11,6 @@ import rustbpe
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support.jobs import library, snapshot, write_parquet
-from support.strategies import texts
 
 import shardmill
 from shardmill.storage import locate
@@ -21,6 +19,8 @@ from shardmill.tokenizer.pattern.syntax import PATTERNS
 from shardmill.tokenizer.ranks import rank_files
 from shardmill.tokenizer.training.counts import Counts, PieceCounter
 from shardmill.tokenizer.training.merges import learn_merges
+from support.jobs import library, snapshot, write_parquet
+from support.strategies import texts
 
 
 def slow_merges(counts, wanted, least):
@@ -41,12 +41,16 @@ def slow_merges(counts, wanted, least):
     return merges
 
 
-piece_counts = st.dictionaries(st.text("abc", min_size=1, max_size=20).map(str.encode), st.integers(1, 4) | st.integers(2**32, 2**40), min_size=1)
+piece_counts = st.dictionaries(
+    st.text("abc", min_size=1, max_size=20).map(str.encode), st.integers(1, 4) | st.integers(2**32, 2**40), min_size=1
+)
 
 
 @given(piece_counts, st.integers(0, 60), st.integers(1, 3))
 def test_merges_equal_the_oracles_even_for_counts_past_32_bits(counts, wanted, least):
-    assert learn_merges(Counts.from_counter(Counter(counts)), wanted, min_frequency=least)[1] == slow_merges(counts, wanted, least)
+    assert learn_merges(Counts.from_counter(Counter(counts)), wanted, min_frequency=least)[1] == slow_merges(
+        counts, wanted, least
+    )
 
 
 @given(st.lists(st.dictionaries(texts.filter(bool).map(str.encode), st.integers(1, 2**40), min_size=1), max_size=4))
@@ -73,12 +77,16 @@ def train(job, *overrides, sources=None, out=None, **settings):
     return shardmill.train(job.config(sources, out, tokenizer={"train": {"vocab_size": 600, **settings}}), *overrides)
 
 
-@pytest.mark.parametrize("pattern", [*PATTERNS.values(), r"\p{N}{1,2}+|\w+|\s+$|[\s\S]", r"(?<=\p{L})\p{N}+|\p{L}+|[\s\S]"])
+@pytest.mark.parametrize(
+    "pattern", [*PATTERNS.values(), r"\p{N}{1,2}+|\w+|\s+$|[\s\S]", r"(?<=\p{L})\p{N}+|\p{L}+|[\s\S]"]
+)
 def test_ranks_equal_rustbpes(job, documents, pattern, small_units):
     train(job, vocab_size=3001, pattern=pattern)
     theirs = rustbpe.Tokenizer()
     theirs.train_from_iterator(iter(documents), 3000, pattern=pattern)
-    assert shardmill.Tokenizer.load(job.out)._spec.ranks == {bytes(token): rank for token, rank in theirs.get_mergeable_ranks()}
+    assert shardmill.Tokenizer.load(job.out)._spec.ranks == {
+        bytes(token): rank for token, rank in theirs.get_mergeable_ranks()
+    }
 
 
 def test_no_merge_spells_a_special_token(job, tmp_path):
@@ -94,12 +102,14 @@ def test_samples_meet_their_quotas_from_every_file(job, tmp_path, monkeypatch, c
         monkeypatch.setattr("shardmill.stages.sample.SAMPLE_UNIT_BYTES", 200)
         monkeypatch.setattr("shardmill.stages.sample.USUAL_DOCUMENT_BYTES", 5)
     for file in range(8):
-        write_parquet(tmp_path / f"in/{file}.parquet", [f"file{file} row{file}x{row:03}" for row in range(400)], row_group_size=20)
-    quotas = [{"documents": 300}, {"bytes": 3000}, {"documents": 5000}]
+        write_parquet(
+            tmp_path / f"in/{file}.parquet", [f"file{file} row{file}x{row:03}" for row in range(400)], row_group_size=20
+        )
+    quotas = [{"documents": 300}, {"bytes": 2800}, {"documents": 5000}]
     sources = [{"name": f"s{at}", "path": tmp_path / "in", "sample": quota} for at, quota in enumerate(quotas)]
     words = {"model": "words", "special_tokens": ["<unk>"], "vocab_size": 9999}
     report = train(job, sources=sources, **words)["sources"]
-    assert [report["s0"]["documents"], report["s1"]["bytes"], report["s2"]["documents"]] == [300, 3000, 3200]
+    assert [report["s0"]["documents"], report["s1"]["bytes"], report["s2"]["documents"]] == [300, 2800, 3200]
     assert "s2 falls short: it gives the sample 3,200 of 5,000 documents" in capsys.readouterr().err
 
     def sampled(*overrides):
@@ -113,7 +123,10 @@ def test_samples_meet_their_quotas_from_every_file(job, tmp_path, monkeypatch, c
 
 
 def test_sample_bytes_is_shared_by_weight_or_else_by_size(job, tmp_path):
-    sources = [{"name": name, "path": write_parquet(tmp_path / f"{name}.parquet", [f"{at:010}" for at in range(rows)])} for name, rows in (("a", 3000), ("b", 1000))]
+    sources = [
+        {"name": name, "path": write_parquet(tmp_path / f"{name}.parquet", [f"{at:010}" for at in range(rows)])}
+        for name, rows in (("a", 3000), ("b", 1000))
+    ]
     by_size = train(job, sources=sources, sample_bytes=8000)["sources"]
     assert by_size["a"]["bytes"] == pytest.approx(6000, abs=100)
     by_weight = train(job, "sources.a.weight=1", "sources.b.weight=3", sources=sources, sample_bytes=8000)["sources"]
@@ -162,7 +175,10 @@ def test_nanochats_files(job, tmp_path, documents):
 
 
 def test_an_export_that_gives_other_ids_is_not_saved(job, monkeypatch):
-    monkeypatch.setattr("shardmill.tokenizer.training.models.rank_files", lambda ranks, _, specials: rank_files(ranks, r"[\s\S]", specials))
+    monkeypatch.setattr(
+        "shardmill.tokenizer.training.models.rank_files",
+        lambda ranks, _, specials: rank_files(ranks, r"[\s\S]", specials),
+    )
     with pytest.raises(shardmill.ShardmillError, match="different ids"):
         train(job)
     assert not (job.out / "tokenizer").exists()

@@ -54,7 +54,7 @@ class CheckedWriter:
         self._sink.write(b"".join(chunks))
 
     def finish(self) -> None:
-        footer = json.dumps(self.footer, sort_keys=True).encode()
+        footer = json.dumps(self.footer).encode()
         self.write(footer + len(footer).to_bytes(8, "little"))
         self._emit(memoryview(self._tail))
 

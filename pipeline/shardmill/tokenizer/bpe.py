@@ -44,13 +44,14 @@ def _caches(slots: int, dtype: Any) -> encode.Caches:
     )
 
 
-def _workspace(size: int) -> Workspace:
+def _workspace(size: int, merges: Merges) -> Workspace:
     size += SHORT
     return Workspace(
         np.zeros(size, np.uint32),
         np.empty(size + size // 8, np.uint32),
         np.empty(size, np.int32),
         np.empty(size, np.int32),
+        np.zeros(size * merges.lacks_bytes, np.uint8),
     )
 
 
@@ -64,7 +65,7 @@ class Bpe:
         self._merges = merges
         self._wholes = wholes
         self._caches = _caches(slots, dtype)
-        self._work = _workspace(SPAN_BYTES)
+        self._work = _workspace(SPAN_BYTES, merges)
 
     def encode(self, texts: Texts, begin: int = -1, end: int = -1) -> tuple[NDArray[Any], NDArray[np.int64]]:
         """All ids, and where each text's ids end. `begin` and `end`, unless negative, stand around each text."""
@@ -73,7 +74,7 @@ class Bpe:
         ends = np.empty(len(texts), np.int64)
         count = 0
         for first, text, bounds, cuts in self._splitter.split(texts, encode.AHEAD):
-            work = self._work if bounds[-1] <= SPAN_BYTES else _workspace(int(bounds[-1]))
+            work = self._work if bounds[-1] <= SPAN_BYTES else _workspace(int(bounds[-1]), self._merges)
             last_pieces = np.searchsorted(cuts, bounds[1:])
             count = encode.encode_pieces(
                 text,

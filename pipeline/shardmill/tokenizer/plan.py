@@ -1,6 +1,7 @@
 """Decides whether the kernels can serve a tokenizer exactly, and builds what they need."""
 
 import json
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from shardmill.tokenizer.pattern.syntax import PATTERNS, Dialect, Repeat, Unsupp
 from shardmill.tokenizer.spec import Document, Spec, flatten
 from shardmill.tokenizer.tables import Lexicon, Merges, lexicon, merge_tables
 
+NEVER_IN_UTF8 = re.compile(b"[\xc0\xc1\xf5-\xff]")
 SPECIAL = 0xFFFFFFFF  # in place of an added token's id: the library finds it, and then leaves it as text
 
 
@@ -100,19 +102,15 @@ def splits_of(ranks: Mapping[bytes, int]) -> Iterator[tuple[bytes, bytes, int]]:
 
 def unreachable(identity: str, ids: Mapping[bytes, int], merges: Merges) -> dict[bytes, int]:
     """The tokens whose own bytes do not merge into them."""
-    tokens = [token for token in ids if b"\xff" not in token]  # no text holds that byte
+    tokens = [token for token in ids if not NEVER_IN_UTF8.search(token)]
 
     def find() -> NDArray[np.int64]:
         from shardmill.tokenizer.bpe import Bpe
 
-        found, ends = Bpe([], merges, lexicon({}), merges_dtype(merges), slots=1).encode(from_bytes(tokens))
-        return np.flatnonzero((np.diff(ends, prepend=0) > 1) | (found[ends - 1] != [ids[token] for token in tokens]))
+        found, ends = Bpe([], merges, lexicon({}), narrowest(max(ids.values()) + 1), slots=1).encode(from_bytes(tokens))
+        return np.flatnonzero((np.diff(ends, prepend=0) != 1) | (found[ends - 1] != [ids[token] for token in tokens]))
 
     return {tokens[at]: ids[tokens[at]] for at in cached_array(f"unreachable/{identity}", find)}
-
-
-def merges_dtype(merges: Merges) -> Any:
-    return narrowest(int(max(merges.byte_ids.max(), merges.merged_ids.max(initial=0))) + 1)
 
 
 def narrowest(size: int) -> Any:
@@ -145,4 +143,6 @@ def make_plan(spec: Spec) -> Plan:
         raise Unsupported("two of its tokens share an id")
     ranks = {(vocabulary[left], vocabulary[right]): rank for rank, (left, right) in enumerate(pairs)}
     merges = merge_tables(ids, ranks, [vocabulary[left + right] for left, right in pairs])
+    if merges.lacks_bytes and (model.get("unk_token") or model.get("byte_fallback")):
+        raise Unsupported("it writes other tokens for the bytes that its vocabulary lacks")
     return Plan(cutting, merges, lexicon(unreachable(spec.identity, ids, merges) if model.get("ignore_merges") else {}))

@@ -12,6 +12,7 @@ ID_BITS = 21
 RANK_BITS = 22
 NO_RANK = (1 << RANK_BITS) - 1
 UNBRIDGED = NO_RANK + 1  # two bytes that stand side by side in no token, so that no merge can join them
+ABSENT = 0xFFFFFFFF  # in place of the id of a byte that the vocabulary lacks
 PAIR_HASH = 0x9E3779B97F4A7C15
 MAX_PAIR_SLOT_BITS = 24
 MAX_EVICTIONS = 500
@@ -23,6 +24,11 @@ class Merges(NamedTuple):
     # A cuckoo table of (left id << ID_BITS | right id) << RANK_BITS | rank. A look-up reads two slots and never loops.
     pairs: NDArray[np.uint64]
     merged_ids: NDArray[np.uint32]  # rank -> id
+
+    @property
+    def lacks_bytes(self) -> bool:
+        """Of those that UTF-8 can hold."""
+        return bool(np.any(np.delete(self.byte_ids[:0xF5], [0xC0, 0xC1]) == ABSENT))
 
 
 class Lexicon(NamedTuple):
@@ -65,11 +71,7 @@ def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[tuple[int, int], int],
     """`ranks` orders the pairs of ids that merge, and `merged_ids` gives what each rank makes."""
     if max(ids.values(), default=0) >> ID_BITS or len(merged_ids) >= NO_RANK:
         raise Unsupported(f"it has more than {1 << ID_BITS:,} ids")
-    # Some vocabularies leave out bytes that UTF-8 never holds.
-    absent = [byte for byte in range(0xF5) if bytes([byte]) not in ids and byte not in (0xC0, 0xC1)]
-    if absent:
-        raise Unsupported(f"its vocabulary lacks the byte {absent[0]:#04x}")
-    byte_ids = [ids.get(bytes([byte]), 0) for byte in range(256)]
+    byte_ids = [ids.get(bytes([byte]), ABSENT) for byte in range(256)]
 
     spelt = np.frombuffer(b"\xff".join(ids), np.uint8).astype(np.int64)
     byte_ranks = np.full(1 << 16, UNBRIDGED, np.uint32)

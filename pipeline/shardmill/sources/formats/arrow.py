@@ -13,7 +13,7 @@ from shardmill.sources.formats.columns import find_columns, group_into_units, ro
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
 
 FILE_MAGIC = b"ARROW1"
-END_OF_STREAM = bytes(4)
+END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
 @contextmanager
@@ -22,7 +22,7 @@ def _opened(unit: Unit) -> Iterator[tuple[list[tuple[str, ...]], Iterator[Any]]]
     location, size, version = unit.file
     is_file = location.read(0, len(FILE_MAGIC), version) == FILE_MAGIC
     try:
-        if not is_file and location.read(max(0, size - 4), size, version) != END_OF_STREAM:
+        if not is_file and location.read(max(0, size - len(END_OF_STREAM)), size, version) != END_OF_STREAM:
             raise OSError("it has no end mark")  # Arrow reads a stream that was cut between batches as whole
         raw: Any = location.open(unit.file)
         with raw, io.BufferedReader(raw, BATCH_BYTES) if location.remote else pa.memory_map(location.url) as source:

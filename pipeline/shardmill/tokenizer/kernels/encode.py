@@ -13,7 +13,7 @@ from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, lanes, p
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace, byte_rank, merge_long, merge_short
 from shardmill.tokenizer.kernels.strings import hash_bytes, longest_word, same_bytes
-from shardmill.tokenizer.tables import UNBRIDGED, Lexicon, Merges
+from shardmill.tokenizer.tables import ABSENT, UNBRIDGED, Lexicon, Merges
 
 AHEAD = 32  # how many pieces early a slot is asked of memory
 RING = 64
@@ -155,6 +155,12 @@ def _encode_piece(
         if word >= 0 and wholes.bounds[word + 1] - wholes.bounds[word] == stop - start:
             out[count] = wholes.ids[word]
             return count + 1
+    if len(work.known):  # tokenizers leaves out a byte that has no id, and lets its neighbours merge
+        size = 0
+        for at in range(start, stop):
+            work.known[size] = text[at]
+            size += merges.byte_ids[text[at]] != ABSENT
+        text, start, stop = work.known, 0, size
     # No merge crosses an unbridged pair of bytes, so the runs between them are independent. Without `wholes`, a run
     # has the same tokens as a piece of the same bytes, and can share its cache: a new clause is made of old characters.
     shared = 0 if len(wholes.ids) else min(stop - start - 1, VECTOR)

@@ -25,6 +25,7 @@ class Workspace(NamedTuple):
     ranks: NDArray[np.uint32]  # of the pair that starts at a place
     after: NDArray[np.int32]
     before: NDArray[np.int32]
+    known: NDArray[np.uint8]  # a piece without the bytes that the vocabulary lacks; empty if it lacks none
 
 
 @inline
