@@ -14,7 +14,7 @@ find_python() {
     return 1
 }
 
-# install [EXTRA]: does nothing if the environment already has it and the dependencies have not changed.
+# install EXTRA: does nothing if the environment already has it and the dependencies have not changed.
 install() {
     local python stamp=$VENV/.installed-${1:-base} wanted
     wanted="$ROOT $(cat "$ROOT/pyproject.toml" "$ROOT/constraints.txt" | cksum)"

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 DOCS = Path(__file__).parents[2] / "docs"
 GPT2 = "openai-community/gpt2"
-ROUNDS = 3
+ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))  # of close contests, whose medians are reported
 
 
 class Timed(NamedTuple):

@@ -1,4 +1,5 @@
-"""Times one encoder over the corpus, in a process of its own: python -m bench.encoders NAME TOKENIZER CORPUS EVERY PASSES
+"""Times one encoder over the corpus, in a process of its own:
+    python -m bench.encoders NAME TOKENIZER CORPUS EVERY PASSES
 
 Each gets its input in the form that it takes fastest, prepared outside the clock, and gives its most compact output.
 """

@@ -43,7 +43,7 @@ def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
     for name, first in rounds[0].items():
         middle = first and median((turn[name] for turn in rounds), Result.speed)
         results[name] = first and Result([middle.passes[0], first.passes[1]], first.peak)
-    return results | {name: _run(bench, name, folder, 2 if name == "tokenizers 1.0" else 1) for name in EVERY}
+    return results | {name: _run(bench, name, folder, 1) for name in EVERY}
 
 
 def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:

@@ -83,6 +83,7 @@ def against_datatrove(bench: Bench) -> str:
         for name, (run, working, _) in runs.items()
     ]
     rows.append(("datatrove", f"{peer.seconds:.0f}", "", "", "", f"{peer.worker_peak:.0f}"))
+    shard = ours.manifest["shard_tokens"] * 4 / 1e6
     shuffling = runs["Ray, shuffled"][0].seconds / runs["Ray"][0].seconds - 1
     return (
         table(
@@ -96,7 +97,7 @@ def against_datatrove(bench: Bench) -> str:
             ],
             rows,
         )
-        + f"\n\nShuffling changes the whole job's time by {shuffling:+.0%}. A shard here is {ours.manifest['shard_tokens'] * 4 / 1e6:.0f} MB."
+        + f"\n\nShuffling changes the whole job's time by {shuffling:+.0%}. A shard is {shard:.0f} MB."
     )
 
 

@@ -2,6 +2,8 @@
 
 import csv
 import gzip
+import io
+import itertools
 import json
 import shutil
 from pathlib import Path
@@ -74,7 +76,7 @@ def test_datatrove(written, job):
     file = job.out / "data_train_000001.ds"
     dataset = DatatroveFileDataset(str(file), seq_len=99, token_size=dtype.itemsize)
     assert np.array_equal(np.concatenate([dataset[at]["input_ids"] for at in range(len(dataset))]), tokens)
-    assert load_doc_ends(Path(f"{file}.index").open("rb")).tolist() == bounds[1:]
+    assert load_doc_ends(io.BytesIO(Path(f"{file}.index").read_bytes())).tolist() == bounds[1:]
     assert Path(f"{file}.metadata").read_text().splitlines()[:2] == [
         f"tokenizer/tokenizer.json|{dtype.itemsize}",
         "30000",
@@ -86,7 +88,7 @@ def test_olmo(written, job):
     assert np.array_equal(np.fromfile(job.out / "data_train_000001.npy", dtype), tokens)
     with gzip.open(job.out / "data_train_000001.csv.gz", "rt") as file:
         rows = list(csv.reader(file))
-    assert [(int(row[0]), int(row[1])) for row in rows] == list(zip(bounds, bounds[1:], strict=False))
+    assert [(int(row[0]), int(row[1])) for row in rows] == list(itertools.pairwise(bounds))
     last = [row for row in index_of(job.out) if row["shard"] == 1][-1]
     assert rows[-1][2:] == [last["id"], last["file"], str(last["row"] + 1)]
 

@@ -98,7 +98,7 @@ def test_wrong_names_list_the_choices(hub, job, change, message):
 
 def test_a_gated_dataset_needs_the_token_and_stores_it_nowhere(hub, job):
     hub.gated.add("team/corpus")
-    with pytest.raises(ShardmillError, match="is gated.*HF_TOKEN"):
+    with pytest.raises(ShardmillError, match=r"is gated.*HF_TOKEN"):
         job.run(sources=SMALL)
     done = command("run", job.file(SMALL), env=hub.environment | {"HF_TOKEN": TOKEN})
     assert done.returncode == 0, done.stderr

@@ -13,6 +13,7 @@ from pathlib import Path
 
 from support.servers import s3_environment, start_minio
 
+RAY = Path(sys.executable).with_name("ray")
 HOSTS = {"head": "10.77.0.1", "one": "10.77.0.2", "two": "10.77.0.3"}
 
 
@@ -21,7 +22,7 @@ def ip(line):
 
 
 class Cluster:
-    def __init__(self, folder, ray=Path(sys.executable).with_name("ray")):
+    def __init__(self, folder, ray=RAY):
         self.folder, self.ray = folder, ray
         self.names = {host: f"shardmill-{os.getpid()}-{host}" for host in HOSTS}
         self.environment = {name: value for name, value in os.environ.items() if name != "PYTHONPATH"} | {

@@ -28,7 +28,10 @@ from support.strategies import texts
 
 BYTES = {bytes([byte]): byte for byte in range(256)}
 DIGIT_SPLITTING = shardmill.load_config(ROOT / "configs/mixture-8k.yaml").tokenizer.train.pattern
-TIKTOKEN_CL100K = r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+TIKTOKEN_CL100K = (
+    r"'(?i:[sdmt]|ll|ve|re)|[^\r\n\p{L}\p{N}]?+\p{L}++|\p{N}{1,3}+"
+    r"| ?[^\s\p{L}\p{N}]++[\r\n]*+|\s++$|\s*[\r\n]|\s+(?!\S)|\s"
+)
 SCALARS = [chr(point) for point in range(0x110000) if not 0xD800 <= point < 0xE000]
 
 
@@ -155,7 +158,8 @@ def revealing_ranks():
 def test_every_scalar_value_gets_tiktokens_ids(pattern, revealing_ranks):
     spec = spec_from_ranks(revealing_ranks, pattern, {}, "test")
     batch = _every_scalar("a{0}A 1{0}")
-    assert (encoder := Encoder(spec)).plan is not None
+    encoder = Encoder(spec)
+    assert encoder.plan is not None
     found = encoder.encode(from_bytes([text.encode() for text in batch])).ids
     assert np.array_equal(found, np.concatenate([spec.tiktoken.encode_to_numpy(text) for text in batch]))
 
@@ -255,7 +259,8 @@ def test_a_copy_elsewhere_loads_the_cached_kernels_and_writes_nothing_beside_its
     program = f"""
 import shardmill
 from shardmill.tokenizer.kernels.encode import encode_pieces
-print(shardmill.__file__, shardmill.Tokenizer.load({str(tokenizer)!r}).encode("cached").tolist(), len(encode_pieces.stats.cache_misses))"""
+ids = shardmill.Tokenizer.load({str(tokenizer)!r}).encode("cached")
+print(shardmill.__file__, ids.tolist(), len(encode_pieces.stats.cache_misses))"""
     done = subprocess.run(
         [sys.executable, "-B", "-c", program],
         env=os.environ | {"PYTHONPATH": str(copy)},

@@ -4,7 +4,7 @@ Its content is the tokens, then a table with a row of zeros and a row for each d
 """
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardmill.sources.units import Tally
 from shardmill.storage import Location
-from shardmill.storage.checked import STEP, CheckedWriter, read_array, read_footer, read_into
+from shardmill.storage.checked import STEP, CheckedWriter, read_footer, read_many
 from shardmill.texts import Texts, buffers, from_buffers, nulls, sizes
 
 FORMAT_VERSION = 1
@@ -37,23 +37,32 @@ class Part:
     whole: bool  # whether that was the whole unit
     reused: bool = False
 
+    def tables(self, stretches: Iterable[Sequence[int]]) -> list[NDArray[np.int64]]:
+        """For each pair of a first document and a count: the row before that document, and the documents' rows."""
+        wanted = [
+            (self.table_at + first * COLUMNS * 8, np.empty((count + 1, COLUMNS), "<i8")) for first, count in stretches
+        ]
+        read_many(self.location, wanted)
+        return [table for _, table in wanted]
+
     def table(self, first: int, count: int) -> NDArray[np.int64]:
-        """The row before document `first`, and those of `count` documents."""
-        start = self.table_at + first * COLUMNS * 8
-        return read_array(self.location, start, (count + 1) * COLUMNS, "<i8").reshape(-1, COLUMNS)
+        return self.tables([(first, count)])[0]
 
     def token_bounds(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
         """In steps: a document's number, and where it and some later ones start and the last of them ends."""
         for first in range(0, self.documents, TABLE_STEP):
             yield first, self.table(first, min(TABLE_STEP, self.documents - first))[:, TOKEN_END]
 
-    def read_tokens(self, start: int, target: NDArray[Any]) -> None:
-        read_into(self.location, start * target.itemsize, target)
+    def read_tokens(self, wanted: Iterable[tuple[int, NDArray[Any]]]) -> None:
+        read_many(self.location, [(start * target.itemsize, target) for start, target in wanted])
 
-    def ids(self, table: NDArray[np.int64]) -> Texts:
-        ends = table[:, ID_END]
-        data = read_array(self.location, self.ids_at + int(ends[0]), int(ends[-1] - ends[0]), np.uint8)
-        return from_buffers(data, ends - ends[0], pa.large_binary())
+    def ids(self, tables: Sequence[NDArray[np.int64]]) -> list[Texts]:
+        ends = [table[:, ID_END] for table in tables]
+        wanted = [(self.ids_at + int(one[0]), np.empty(one[-1] - one[0], np.uint8)) for one in ends]
+        read_many(self.location, wanted)
+        return [
+            from_buffers(data, one - one[0], pa.large_binary()) for one, (_, data) in zip(ends, wanted, strict=True)
+        ]
 
     def first_tokens(self, tokens: int | None) -> "Part":
         """The fewest first documents that hold this many tokens."""

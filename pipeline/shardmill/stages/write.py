@@ -54,23 +54,13 @@ def write_file(folder: Location, name: str, chunks: Iterable[Any]) -> dict[str, 
     return {"path": name, "size": size, "sha256": digest.hexdigest()}
 
 
-def _each(action: Callable[[int], Any], count: int, remote: bool) -> list[Any]:
-    if not remote:
-        return list(map(action, range(count)))
-    with ThreadPoolExecutor(FETCHES) as pool:
-        return list(pool.map(action, range(count)))
-
-
 class _Assembly:
     """Arrays have an entry for each document of the fragments. `order` lists those in the shard, as they stand."""
 
     def __init__(self, task: ShardTask, settings: "Write") -> None:
         self.task, self.settings = task, settings
         self.origins = [task.origins[key] for key in task.fragments[:, 0].tolist()]
-        self.remote = self.origins[0].part.location.remote
-        self.tables = _each(
-            lambda at: self.origins[at].part.table(*task.fragments[at, 1:].tolist()), len(self.origins), self.remote
-        )
+        self.tables = self._by_part(lambda part, places: part.tables(task.fragments[places, 1:].tolist()))
         self.fragment = np.repeat(np.arange(len(self.origins)), task.fragments[:, 2])
         self.starts = starts_of(self._steps(TOKEN_END)) - task.skip
         self.bounds = np.clip(self.starts, 0, task.tokens)
@@ -84,6 +74,18 @@ class _Assembly:
         self.carried = int(self.starts[self.order[0]] < 0)  # whether the first began in an earlier shard
         self.sources = np.array([origin.source for origin in self.origins])[self.fragment]
 
+    def _by_part(self, read: Callable[[Part, list[int]], Any]) -> list[Any]:
+        """Calls `read` with each part and the places of its fragments. Puts any results in the fragments' order."""
+        groups: dict[int, list[int]] = {}
+        for place, key in enumerate(self.task.fragments[:, 0].tolist()):
+            groups.setdefault(key, []).append(place)
+        parts, found = [self.task.origins[key].part for key in groups], dict[int, Any]()
+        with ThreadPoolExecutor(FETCHES) as pool:
+            results = (pool.map if parts[0].location.remote else map)(read, parts, groups.values())
+            for places, result in zip(groups.values(), results, strict=True):
+                found.update(zip(places, result or (), strict=False))
+        return [found[place] for place in sorted(found)]
+
     def _steps(self, column: int) -> NDArray[np.int64]:
         return np.concatenate([np.diff(table[:, column]) for table in self.tables])
 
@@ -91,14 +93,11 @@ class _Assembly:
         tokens = pooled(self.task.tokens, self.origins[0].part.dtype)
         edges = self.starts[starts_of(self.task.fragments[:, 2])].tolist()
 
-        def fetch(at: int) -> None:
-            low, high = max(0, edges[at]), min(len(tokens), edges[at + 1])
-            if low < high:
-                self.origins[at].part.read_tokens(
-                    int(self.tables[at][0, TOKEN_END]) + low - edges[at], tokens[low:high]
-                )
+        def stretch(at: int) -> tuple[int, NDArray[Any]]:
+            low, high = max(0, edges[at]), max(0, edges[at + 1])
+            return int(self.tables[at][0, TOKEN_END]) + low - edges[at], tokens[low:high]
 
-        _each(fetch, len(self.origins), self.remote)
+        self._by_part(lambda part, places: part.read_tokens(map(stretch, places)))
         return tokens
 
     def chunks(self, dtype: Any) -> Iterator[NDArray[Any]]:
@@ -115,9 +114,7 @@ class _Assembly:
 
     @cached_property
     def _ids(self) -> Any:
-        ids = pa.concat_arrays(
-            _each(lambda at: self.origins[at].part.ids(self.tables[at]), len(self.origins), self.remote)
-        )
+        ids = pa.concat_arrays(self._by_part(lambda part, places: part.ids([self.tables[at] for at in places])))
         if not ids.total_values_length:
             return pa.nulls(len(ids), pa.string())
         return from_bytes([name.decode(errors="replace").encode() or None for name in ids.to_pylist()])

@@ -5,7 +5,7 @@ place fails too. The content ends with a JSON footer and that footer's length as
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
@@ -19,6 +19,7 @@ from shardmill.storage.base import Location, MissingFile, Sink
 BLOCK = 1 << 15
 HASH = 8
 STORED_BLOCK = BLOCK + HASH
+REMOTE_GAP = 1 << 19  # fetching this much that is not needed costs less than another request
 STEP = 256 * BLOCK  # the most that one request reads or one write buffers
 
 
@@ -91,6 +92,26 @@ def read_into(location: Location, start: int, target: NDArray[Any]) -> None:
     for block in _blocks(location, start, start + len(room)):
         room[: len(block)] = block
         room = room[len(block) :]
+
+
+def read_many(location: Location, wanted: Sequence[tuple[int, NDArray[Any]]]) -> None:
+    """`read_into` for several pairs of start and target. Those that lie close together share a request."""
+    gap = REMOTE_GAP if location.remote else 0
+    groups: list[list[tuple[int, NDArray[Any]]]] = []
+    stop = 0
+    for start, target in sorted((pair for pair in wanted if pair[1].size), key=lambda pair: pair[0]):
+        if not groups or start - stop > gap or start + target.nbytes - groups[-1][0][0] > STEP:
+            groups.append([])
+        groups[-1].append((start, target))
+        stop = start + target.nbytes
+    for group in groups:
+        if len(group) == 1:
+            read_into(location, *group[0])
+            continue
+        first = group[0][0]
+        data = read_array(location, first, max(start + target.nbytes for start, target in group) - first, np.uint8)
+        for start, target in group:
+            target.reshape(-1).view(np.uint8)[:] = data[start - first : start - first + target.nbytes]
 
 
 def read_array(location: Location, start: int, count: int, dtype: Any) -> NDArray[Any]:

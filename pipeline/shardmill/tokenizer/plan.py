@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.cache import cached_array
+from shardmill.hashing import fingerprint
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.bytelevel import unspell
 from shardmill.tokenizer.pattern.classes import DIGITS
@@ -110,7 +111,9 @@ def unreachable(identity: str, ids: Mapping[bytes, int], merges: Merges) -> dict
         found, ends = Bpe([], merges, lexicon({}), narrowest(max(ids.values()) + 1), slots=1).encode(from_bytes(tokens))
         return np.flatnonzero((np.diff(ends, prepend=0) != 1) | (found[ends - 1] != [ids[token] for token in tokens]))
 
-    return {tokens[at]: ids[tokens[at]] for at in cached_array(f"unreachable/{identity}", find)}
+    return {
+        tokens[at]: ids[tokens[at]] for at in cached_array(f"unreachable/{fingerprint(identity, len(tokens))}", find)
+    }
 
 
 def narrowest(size: int) -> Any:
