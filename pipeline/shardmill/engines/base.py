@@ -15,6 +15,7 @@ Outcomes = Generator[tuple[int, Any], None, None]  # a task's number, and its re
 
 OVERLAP = 3  # tasks in progress for each core when they wait on a network, so that transfers hide behind computing
 LIGHT_THREADS = 16
+ATTEMPTS = 3  # at a task that raises something unforeseen
 
 
 class Load(NamedTuple):
@@ -32,19 +33,21 @@ def cores() -> int:
 
 def attempt(work: Work, task: Any) -> Any:
     """The task's result, or an error that can be pickled and that names the task."""
-    try:
-        return work(task)
-    except ShardmillError as error:
-        return error
-    except (KeyboardInterrupt, SystemExit):
-        raise
-    except BaseException as error:  # a panic in a Rust library is no Exception
-        if os.environ.get(DEBUG):
+    for _ in range(ATTEMPTS):
+        try:
+            return work(task)
+        except ShardmillError as error:
+            return error
+        except (KeyboardInterrupt, SystemExit):
             raise
-        return ShardmillError(
-            f"Work on {task} failed: {type(error).__name__}: {first_line(error)}. Run again to resume; "
-            f"with {DEBUG}=1 and execution.engine=inline you get the traceback."
-        )
+        except BaseException as error:  # a panic in a Rust library is no Exception
+            if os.environ.get(DEBUG):
+                raise
+            cause = f"{type(error).__name__}: {first_line(error)}"
+    return ShardmillError(
+        f"Work on {task} failed: {cause}. Run again to resume; "
+        f"with {DEBUG}=1 and execution.engine=inline you get the traceback."
+    )
 
 
 def in_threads(work: Work, tasks: Iterable[Any], threads: int) -> Outcomes:

@@ -9,6 +9,7 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import caching
+from numba.core.compiler_lock import global_compiler_lock
 
 from shardmill.cache import cache_folder
 
@@ -67,6 +68,8 @@ class _Cache(caching.FunctionCache):
 def kernel(function: F) -> F:
     """A compiled function that Python calls."""
     compiled = numba.njit(**OPTIONS)(function)
+    # Numba holds its lock while it compiles, but not while it looks over the arguments and what it has compiled.
+    compiled._compile_for_args = global_compiler_lock(compiled._compile_for_args)
     if cache_folder() is not None:
         with suppress(RuntimeError):  # raised when the folder cannot be written after all
             compiled._cache = _Cache(function)
