@@ -1,3 +1,4 @@
+import json
 import re
 import subprocess
 import sys
@@ -58,6 +59,11 @@ def test_a_config_as_windows_saves_it(load, encoding):
 )
 def test_sizes(text, size):
     assert parse_size(text) == size
+
+
+def test_a_config_as_json(load):
+    settings = {"name": "Größe 🌾", "sources": [{"path": "a"}], "output": {"path": "out"}}
+    assert load(json.dumps(settings, indent="\t")).name == "Größe 🌾"
 
 
 def test_overrides(load):

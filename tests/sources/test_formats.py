@@ -70,6 +70,10 @@ FILES = {
         "utf-8-sig"
     ),
     "array.json.gz": lambda texts: gzip.compress(json.dumps([{"text": text} for text in texts]).encode()),
+    "array.jsonl": lambda texts: json.dumps([{"text": text} for text in texts], indent=1).encode(),
+    "spaced.csv": lambda texts: "".join(
+        ["id, text\n", *('1, "{}"\n'.format(text.replace('"', '""')) for text in texts)]
+    ).encode(),
     "a.csv": lambda texts: table_text(texts).encode(),
     "semicolons.CSV": lambda texts: ("sep=;\r\n" + table_text(texts, delimiter=";") + "\r\n").encode("utf-8-sig"),
     "a.tsv.gz": lambda texts: gzip.compress(table_text(texts, delimiter="\t").encode("utf-16")),

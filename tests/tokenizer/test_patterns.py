@@ -10,9 +10,10 @@ from tokenizers import Regex, pre_tokenizers
 
 from shardmill.errors import ShardmillError
 from shardmill.texts import from_bytes
+from shardmill.tokenizer.pattern.classes import members
 from shardmill.tokenizer.pattern.machine import compile_pattern
 from shardmill.tokenizer.pattern.portable import translate
-from shardmill.tokenizer.pattern.syntax import PATTERNS, Unsupported, parse
+from shardmill.tokenizer.pattern.syntax import PATTERNS, Atom, Unsupported, parse
 from shardmill.tokenizer.splitter import Splitter
 from shardmill.tokenizer.training.patterns import training_pattern
 from support.strategies import patterns, short_texts, texts
@@ -84,6 +85,12 @@ def test_long_texts_cross_lanes_and_blocks(pattern, documents):
 def test_unsound_patterns_are_refused_for_training(pattern, message):
     with pytest.raises(ShardmillError, match=message):
         training_pattern(pattern)
+
+
+@pytest.mark.parametrize("name", ["L", "Lu", "Lt", "Lm", "Lo", "Ll", "M", "N", "White_Space"])
+def test_the_libraries_agree_on_unicode_as_the_manual_says(name):
+    atom = Atom(r"\s" if name == "White_Space" else rf"\p{{{name}}}")
+    assert (members(atom, "tiktoken") == members(atom, "tokenizers")).all()
 
 
 @pytest.mark.parametrize("pattern", ["(" * 60 + "a" + ")" * 60, "a{5000}", r"(?i:ss)|.", r"\bx", ".{12}a|."])

@@ -58,7 +58,8 @@ class _Tree:
             raise self._fail(node, f"a config holds at most {MAX_VALUES:,} values, {MAX_DEPTH} deep. Simplify it.")
         self.lines.setdefault(place, node.start_mark.line + 1)
         if isinstance(node, yaml.ScalarNode):
-            return None if node.value in NULLS and not node.style else node.value
+            text = node.value.encode("utf-16", "surrogatepass").decode("utf-16", "replace")  # JSON escapes 🌾 as two
+            return None if text in NULLS and not node.style else text
         if isinstance(node, yaml.SequenceNode):
             return [self._build(item, (*place, at), depth + 1) for at, item in enumerate(node.value)]
         inherited: dict[str, Any] = {}

@@ -250,8 +250,8 @@ class Config(Section):
     @field_validator("name")
     @classmethod
     def _file_name(cls, name: str) -> str:
-        if not re.fullmatch(r"\w[\w.-]{0,99}", name):
-            raise ValueError("it starts the shards' file names, so use up to 100 letters, digits, _, - and .")
+        if not (name.isprintable() and re.fullmatch(r"[^./\\][^/\\]*", name) and len(name.encode()) <= 200):
+            raise ValueError("it starts the shards' file names, so give up to 200 bytes with no slash or leading dot")
         return name
 
     @field_validator("execution", mode="before")

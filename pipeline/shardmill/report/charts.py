@@ -10,7 +10,7 @@ from typing import Any
 import matplotlib
 import numpy as np
 from matplotlib.figure import Figure
-from matplotlib.ticker import FuncFormatter, MaxNLocator, NullFormatter, PercentFormatter
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter, PercentFormatter
 
 from shardmill.progress import brief
 
@@ -72,6 +72,7 @@ def draw_charts(figures: dict[str, Any]) -> dict[str, str]:
     if curve := figures["compression"]:
         with charts.draw("compression", "vocabulary size", "bytes per token", x_log=True) as axes:
             axes.plot(curve["sizes"], curve["bytes_per_token"], color="#33404d")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
             axes.grid(alpha=0.3)
     with charts.draw("time", "seconds", "") as axes:
         bars = axes.barh(list(figures["seconds"])[::-1], list(figures["seconds"].values())[::-1], color="#7c8794")

@@ -26,6 +26,7 @@ class _Header(NamedTuple):
     records: int  # up to and including the header
     width: int
     columns: list[int]  # text, and perhaps id
+    spaced: bool  # a space follows each delimiter, and is no part of the cell
 
 
 def _lines(blocks: Iterable[bytes]) -> Iterator[str]:
@@ -33,10 +34,10 @@ def _lines(blocks: Iterable[bytes]) -> Iterator[str]:
         yield from io.StringIO(block.decode(errors="surrogateescape"), newline="")
 
 
-def _reader(lines: Iterable[str], delimiter: str, unit: Unit, strict: bool = True) -> Any:
+def _reader(lines: Iterable[str], delimiter: str, unit: Unit, **dialect: bool) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
     return csv.reader(
-        lines, delimiter=delimiter, strict=strict, quoting=csv.QUOTE_MINIMAL if unit.reading.quoted else csv.QUOTE_NONE
+        lines, delimiter=delimiter, **dialect, quoting=csv.QUOTE_MINIMAL if unit.reading.quoted else csv.QUOTE_NONE
     )
 
 
@@ -57,7 +58,7 @@ def _header(unit: Unit) -> _Header | None:
     for delimiter in reading.delimiter or dict.fromkeys(usual + DELIMITERS):
         rows: list[list[str]] = []
         with suppress(csv.Error):
-            rows += itertools.islice(_reader(_lines([head]), delimiter, unit, strict=False), MAX_TITLE_ROWS)
+            rows += itertools.islice(_reader(_lines([head]), delimiter, unit), MAX_TITLE_ROWS)
         first_rows.append(next(filter(any, rows), []))
         found += [(at, delimiter, row) for at, row in enumerate(rows) if _column(row, reading.column) is not None]
     if not any(first_rows):
@@ -74,7 +75,8 @@ def _header(unit: Unit) -> _Header | None:
                     f"{unit.file.location} has no column {name!r} in its header. Set `{key}`. {choices(name, names)}"
                 )
             columns.append(column)
-    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns)
+    spaced = len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
+    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, spaced)
 
 
 def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[int, int]]:
@@ -108,7 +110,12 @@ def cut(whole: Unit, target: int) -> list[Unit]:
     if header is None:
         return []
     whole, divisible = sized(whole, target)
-    if not divisible or whole.reading.encoding != "utf-8" or not (header.delimiter.isascii() or header.width == 1):
+    if (
+        not divisible
+        or header.spaced
+        or whole.reading.encoding != "utf-8"
+        or not (header.delimiter.isascii() or header.width == 1)
+    ):
         return [whole]
     starts = [(0, header.records), *_record_starts(whole, header, target), (whole.file.size, 0)]
     return [
@@ -120,7 +127,10 @@ def cut(whole: Unit, target: int) -> list[Unit]:
 def read(unit: Unit) -> Iterator[Rows]:
     header = _header(unit)
     assert header is not None
-    reader, gatherer = _reader(_lines(line_blocks(unit)), header.delimiter, unit), Gatherer(unit)
+    reader, gatherer = (
+        _reader(_lines(line_blocks(unit)), header.delimiter, unit, strict=True, skipinitialspace=header.spaced),
+        Gatherer(unit),
+    )
     for number in itertools.count(0 if unit.start else -header.records):
         line = reader.line_num
         try:

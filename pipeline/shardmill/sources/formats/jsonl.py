@@ -1,5 +1,6 @@
 """JSON Lines. Arrow parses a block; if anything in it is unusual, Python parses that block again line by line."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
@@ -7,11 +8,14 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.json
 
+from shardmill.sources.formats import reader
 from shardmill.sources.formats.columns import column_of
 from shardmill.sources.formats.records import JsonGatherer
 from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds
 from shardmill.sources.units import Rows, Unit
 from shardmill.texts import from_bytes, is_utf8
+
+ARRAY_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
 
 cut = cut_at_lines
 
@@ -48,6 +52,9 @@ def read(unit: Unit) -> Iterator[Rows]:
     id_types = [pa.large_string(), pa.int64()][: len(names)]
     gatherer, line = JsonGatherer(unit), 0
     for block in line_blocks(unit):
+        if line == 0 and unit.stop is None and ARRAY_OF_OBJECTS.match(block):
+            yield from reader("json").read(unit)  # under the wrong name
+            return
         starts, ends = line_bounds(block)
         filled = np.flatnonzero(ends > starts)
         numbers, line = line + filled, line + len(starts)
