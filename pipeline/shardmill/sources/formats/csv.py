@@ -34,7 +34,7 @@ def _lines(blocks: Iterable[bytes]) -> Iterator[str]:
         yield from io.StringIO(block.decode(errors="surrogateescape"), newline="")
 
 
-def _reader(lines: Iterable[str], delimiter: str, unit: Unit, **dialect: bool) -> Any:
+def _reader(lines: Iterable[str], delimiter: str, unit: Unit, **dialect: Any) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
     return csv.reader(
         lines, delimiter=delimiter, **dialect, quoting=csv.QUOTE_MINIMAL if unit.reading.quoted else csv.QUOTE_NONE

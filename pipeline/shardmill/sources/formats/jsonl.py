@@ -17,7 +17,11 @@ from shardmill.texts import from_bytes, is_utf8
 
 ARRAY_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
 
-cut = cut_at_lines
+
+def cut(whole: Unit, target: int) -> list[Unit]:
+    units = cut_at_lines(whole, target)
+    is_array = len(units) > 1 and ARRAY_OF_OBJECTS.match(next(line_blocks(units[0]), b""))
+    return [whole] if is_array else units
 
 
 def _fields(leaves: list[tuple[list[str], Any]]) -> list[Any]:
