@@ -105,6 +105,7 @@ class Faults:
         stage = kind.split()[-1] if kind.startswith("kill") else "encode"
         process = self.start(out, engine)
         family = self.reach(process, out, stage, draw.randint(1, 12))
+        agents = [one for one in family if one.name().startswith(("ray::Dashboard", "ray::RuntimeEnv"))]
         if "damaged" in kind:
             _flip(draw.choice(sorted(out.glob(STAGES[stage]))), draw)
         if "worker" in kind:
@@ -115,6 +116,8 @@ class Faults:
         self.signal(victims, signal.SIGKILL)
         self.signal(family, signal.SIGCONT)
         assert process.wait(200) == (-signal.SIGKILL if process in victims else 0), self.log()
+        if process in victims:  # Ray's two agents outlive a killed driver by a minute, looking for their cluster
+            self.signal(agents, signal.SIGKILL)
         self.gone(family)
 
     def strike(self, seed, server):
@@ -157,10 +160,10 @@ class Faults:
         return f"{kind} ({engine})"
 
 
-def main(count):
+def main(count=50, first=0):
     with tempfile.TemporaryDirectory(prefix="shardmill-faults-") as folder, minio(Path(folder, "minio")) as server:
         faults = Faults(Path(folder))
-        for seed in range(count):
+        for seed in range(first, first + count):
             print(f"{seed:3} identical after: {faults.strike(seed, server)}", flush=True)
     print(f"{count} of {count} faults ended in identical bytes.")
 
@@ -168,4 +171,4 @@ def main(count):
 if __name__ == "__main__":
     if not (shutil.which("minio") and can_mount()):
         sys.exit("This needs the program minio, and root to mount a small disk.")
-    main(int(sys.argv[1]) if len(sys.argv) > 1 else 50)
+    main(*map(int, sys.argv[1:]))
