@@ -3,6 +3,7 @@
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tomllib
@@ -29,7 +30,7 @@ FETCH = "import shardmill, json; print(json.dumps(shardmill.open_shards('s3://bu
 
 
 @pytest.mark.cluster
-def test_a_job_survives_the_loss_of_a_node(job, tmp_path, documents):
+def test_a_job_takes_on_a_new_node_and_survives_the_loss_of_another(job, tmp_path, documents):
     need(os.geteuid() == 0 and shutil.which("ip") and shutil.which("minio"), "root, and the programs ip and minio")
     for number in range(150):
         write_parquet(tmp_path / f"in/{number:03}.parquet", (documents * 40)[number::150], row_group_size=500)
@@ -39,7 +40,7 @@ def test_a_job_survives_the_loss_of_a_node(job, tmp_path, documents):
     del runtime["pip"]
 
     with Cluster(tmp_path) as cluster:
-        for host in ("head", "one"):
+        for host in ("head", "two"):
             cluster.start(host)
         assert cluster.run("head", sys.executable, "-c", PREPARE, tmp_path / "in", env=cluster.s3)[0] == 0
         runtime["env_vars"] |= cluster.s3
@@ -69,18 +70,28 @@ def test_a_job_survives_the_loss_of_a_node(job, tmp_path, documents):
         assert status != 0
         assert "does not see the same /mnt/out" in log
 
-        cluster.start("two")
         with (tmp_path / "job.log").open("w") as file:
             submitted = cluster.popen("head", *run, "--output", "s3://bucket/out", cwd=ROOT, stdout=file, stderr=file)
-        parts = tmp_path / "minio/bucket/out/_work/parts"
-        busy = tmp_path / "two"
+
+        def wait_for_work(host):
+            """A worker keeps a mark in its node's temporary folder while it is on a task."""
+            wait_until(
+                lambda: any((tmp_path / host).glob("shardmill-*-*-*")) or submitted.poll() is not None,
+                200,
+                f"work on {host}",
+            )
+
         wait_until(
-            lambda: (parts.exists() and any(busy.glob("shardmill-*-*-*"))) or submitted.poll() is not None,
-            200,
-            "work on a node",
+            lambda: (tmp_path / "minio/bucket/out/_work/parts").exists() or submitted.poll() is not None, 200, "a part"
         )
+        wait_for_work("two")
+        cluster.signal(
+            "two", signal.SIGSTOP, "ray::MapWorker"
+        )  # it keeps its tasks, so the job cannot end without them
+        cluster.start("one")
+        wait_for_work("one")  # the pool has grown onto a node that came late
+        assert submitted.poll() is None, (tmp_path / "job.log").read_text()
         cluster.kill("two")
-        assert len(os.listdir(parts)) < 150, (tmp_path / "job.log").read_text()
         assert submitted.wait(300) == 0, (tmp_path / "job.log").read_text()
         assert hashes(json.loads(cluster.run("head", sys.executable, "-c", FETCH, env=cluster.s3)[1])) == expected
         assert (

@@ -11,6 +11,8 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+import psutil
+
 from support.servers import s3_environment, start_minio
 
 RAY = Path(sys.executable).with_name("ray")
@@ -79,9 +81,13 @@ class Cluster:
         )
         assert status == 0, log
 
-    def kill(self, host):
+    def signal(self, host, number, name=""):
         """Every process in the namespace is one that this cluster started."""
-        for _ in range(2):
-            for pid in subprocess.run(["ip", "netns", "pids", self.names[host]], capture_output=True).stdout.split():
-                with suppress(ProcessLookupError):
-                    os.kill(int(pid), signal.SIGKILL)
+        for pid in subprocess.run(["ip", "netns", "pids", self.names[host]], capture_output=True).stdout.split():
+            with suppress(psutil.Error):
+                if (process := psutil.Process(int(pid))).name().startswith(name):
+                    process.send_signal(number)
+
+    def kill(self, host):
+        for _ in range(2):  # the second time for any that were being started
+            self.signal(host, signal.SIGKILL)
