@@ -66,11 +66,8 @@ def against_datatrove(bench: Bench) -> str:
     )
     theirs = [np.memmap(file, np.uint16, "r") for file in (bench.scratch / "peer/tokens").glob("*.ds")]
     ours = shardmill.open_shards(out, "all")
-    if (sum(map(len, theirs)), _sum_of_ids(theirs)) != (
-        len(ours),
-        _sum_of_ids([ours[at : at + 2**24] for at in range(0, len(ours), 2**24)]),
-    ):
-        raise SystemExit("datatrove wrote other tokens.")
+    stretches = [ours[at : at + 2**24] for at in range(0, len(ours), 2**24)]
+    same = (sum(map(len, theirs)), _sum_of_ids(theirs)) == (len(ours), _sum_of_ids(stretches))
     rows = [
         (
             f"shardmill, {name}",
@@ -82,7 +79,16 @@ def against_datatrove(bench: Bench) -> str:
         )
         for name, (run, working, _) in runs.items()
     ]
-    rows.append(("datatrove", f"{peer.seconds:.0f}", "", "", "", f"{peer.worker_peak:.0f}"))
+    rows.append(
+        (
+            "datatrove" if same else "datatrove (**ids differ**)",
+            f"{peer.seconds:.0f}",
+            "",
+            "",
+            "",
+            f"{peer.worker_peak:.0f}",
+        )
+    )
     shard = ours.manifest["shard_tokens"] * 4 / 1e6
     shuffling = runs["Ray, shuffled"][0].seconds / runs["Ray"][0].seconds - 1
     return (
