@@ -1,7 +1,6 @@
 """Runs the chosen sections, and puts each one's table between its marks in docs/performance.md."""
 
 import argparse
-import re
 import tempfile
 from pathlib import Path
 
@@ -35,8 +34,8 @@ def main() -> None:
             figures = SECTIONS[name](Bench(arguments.corpus.resolve(), Path(scratch)))
         print(f"\n## {name}\n\n{figures}", flush=True)
         page = DOCS / "performance.md"
-        before, _, after = re.split(rf"(?s)(?<=<!-- {name} -->\n)(.*?)(?=<!-- end -->)", page.read_text())
-        page.write_text(f"{before}{figures}\n{after}")
+        before, mark, rest = page.read_text().partition(f"<!-- {name} -->\n")
+        page.write_text(f"{before}{mark}{figures}\n{rest[rest.index('<!-- end -->') :]}")
 
 
 main()

@@ -60,7 +60,7 @@ def contender(name: str, folder: Path) -> Steps:
     import tokenizers
 
     library = tokenizers.Tokenizer.from_file(file)
-    encode = getattr(library, "encode_batch_fast", library.encode_batch)
+    encode = library.compile().encode_batch if name == "tokenizers 1.0" else library.encode_batch_fast
     return (
         _strings,
         lambda texts: encode(texts, add_special_tokens=False),
@@ -87,7 +87,7 @@ def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
                 began = time.perf_counter()
                 out = encode(given)
                 seconds[file.parent.name] += time.perf_counter() - began
-                sizes[file.parent.name] += batch["text"].total_values_length
+                sizes[file.parent.name] += batch["text"].cast("binary").total_values_length
                 digests[number] = hashlib.sha256(np.ascontiguousarray(flatten(out), np.uint32)).hexdigest()[:16]
         results.append({"seconds": seconds, "sizes": sizes, "digests": digests})
     print(json.dumps({"passes": results}))
