@@ -20,6 +20,7 @@ from shardmill.tokenizer.encoder import Encoder
 
 WINDOW = 4096
 SMALL_UNIT = 4 << 20
+WHOLE_UNIT = 128 << 20
 MOST_UNITS = 256
 LEAST_UNITS = 8
 
@@ -69,6 +70,8 @@ class _Glimpser:
 
 def glimpse(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[Glimpse]:
     cap, most = catalog.source.max_documents, read_bytes // LEAST_UNITS
+    # Documents' sizes are so uneven that a unit's first rows say little of the rest. Local units are cheap to finish.
+    most = most if catalog.remote else max(most, WHOLE_UNIT)
     order = catalog.in_order() if cap else catalog.spread(read_bytes, "plan", target=SMALL_UNIT)
     if cap:  # so that no file past the cap is opened, where files say how many rows they have
         order = iter(take_until(itertools.islice(order, MOST_UNITS), lambda unit: unit.rows or 0, cap))
