@@ -73,6 +73,13 @@ def is_utf8(texts: Texts) -> bool:
     return True
 
 
+def character_starts(data: NDArray[np.uint8], places: NDArray[np.int64], stop: int) -> NDArray[np.int64]:
+    """Moves places in UTF-8 that ends at `stop` back to where their characters start."""
+    for _ in range(3):
+        places = places - ((places < stop) & (data[np.minimum(places, stop - 1)] & 0xC0 == 0x80))
+    return places
+
+
 def spans(offsets: NDArray[np.int64], most: int) -> Iterator[tuple[int, int]]:
     """Ranges of adjoining texts that hold at most `most` bytes, or else a single text."""
     first = 0

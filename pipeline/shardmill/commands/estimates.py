@@ -15,7 +15,7 @@ from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.context import take_until
-from shardmill.texts import Texts, buffers, from_buffers, sizes, take
+from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
 from shardmill.tokenizer.encoder import Encoder
 
 WINDOW = 4096
@@ -42,8 +42,7 @@ def _windows(texts: Texts, first: int, stride: int) -> Texts:
     data, offsets = buffers(texts)
     starts = np.arange(offsets[0] + first, offsets[-1], stride)
     edges = np.minimum(np.stack([starts, starts + WINDOW], axis=1).reshape(-1), offsets[-1])
-    for _ in range(3):
-        edges -= (edges < offsets[-1]) & (data[np.minimum(edges, offsets[-1] - 1)] & 0xC0 == 0x80)
+    edges = character_starts(data, edges, offsets[-1])
     bounds = np.union1d(edges, offsets)
     return take(from_buffers(data, bounds), np.flatnonzero(np.searchsorted(edges, bounds[:-1], "right") % 2))
 

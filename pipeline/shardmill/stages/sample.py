@@ -22,7 +22,7 @@ from shardmill.stages.context import Waves, in_step, take_until
 from shardmill.stages.select import shares
 from shardmill.storage import Location
 from shardmill.storage.checked import read_arrays, write_arrays
-from shardmill.texts import Texts, buffers, from_buffers, sizes, take
+from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
 
 BINS = 256
 BIN_SHIFT = np.uint64(56)
@@ -97,9 +97,7 @@ def _clipped(texts: Texts, most: int | None) -> Texts:
     if most is None or sizes(texts).max() <= most:
         return texts
     data, offsets = buffers(texts)
-    stops = np.minimum(offsets[1:], offsets[:-1] + most)
-    for _ in range(3):
-        stops -= (stops < offsets[1:]) & (data[np.minimum(stops, len(data) - 1)] & 0xC0 == 0x80)
+    stops = character_starts(data, np.minimum(offsets[1:], offsets[:-1] + most), offsets[-1])
     kept_and_rest = from_buffers(data, np.stack([offsets[:-1], stops], axis=1).reshape(-1))
     return take(kept_and_rest, np.arange(0, 2 * len(texts), 2))
 

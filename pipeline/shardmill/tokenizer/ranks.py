@@ -74,9 +74,10 @@ def as_rank_files(spec: Spec, plan: Plan | None) -> dict[str, bytes]:
     if any(later < earlier for earlier, later in itertools.pairwise(made)):
         return {}
     reserved = spec.special_ids - set(made)
-    ranks = {token: rank for token, rank in byte_vocabulary(model).items() if rank not in reserved}
+    vocabulary = byte_vocabulary(model)
+    ranks = {token: rank for token, rank in vocabulary.items() if rank not in reserved}
     if sum(len(token) == 1 for token in ranks) < 256 or reserved != spec.special_ids:
         return {}
-    if set(unreachable(spec.identity, byte_vocabulary(model), plan.merges)) & set(ranks):
+    if set(unreachable(spec.identity, vocabulary, plan.merges)) & set(ranks):
         return {}
     return rank_files(ranks, pattern, {spec.tokenizers.id_to_token(number): number for number in sorted(reserved)})
