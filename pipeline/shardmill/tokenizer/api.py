@@ -11,10 +11,12 @@ from numpy.typing import ArrayLike, NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.storage import Access
-from shardmill.texts import MAX_DOCUMENT_BYTES, Texts, from_bytes, is_utf8, pooled, sizes
+from shardmill.texts import MAX_DOCUMENT_BYTES, Texts, from_bytes, is_utf8, sizes
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.loading import load_spec
 from shardmill.tokenizer.spec import Spec
+
+LARGE_BATCH = 1 << 18  # tokens
 
 
 def _utf8(text: str) -> bytes:
@@ -52,7 +54,7 @@ class Tokenizer:
 
     @cached_property
     def _encoder(self) -> Encoder:
-        return Encoder(self._spec)
+        return Encoder(self._spec, dtype=np.uint32)
 
     @property
     def vocab_size(self) -> int:
@@ -77,9 +79,8 @@ class Tokenizer:
         if sizes(array).max(initial=0) > MAX_DOCUMENT_BYTES:
             raise ShardmillError(f"A text is over the limit of {MAX_DOCUMENT_BYTES >> 20} MiB. Cut it into several.")
         ids, ends = self._encoder.encode(array)
-        wide = pooled(len(ids), np.uint32)
-        wide[:] = ids
-        return wide, ends
+        # The ids lie in room for a token a byte. In a large batch, the spare pages have not been touched.
+        return ids.copy() if len(ids) < LARGE_BATCH else ids, ends
 
     def decode(self, ids: ArrayLike) -> str:
         numbers = np.asarray(ids, np.int64).reshape(-1)

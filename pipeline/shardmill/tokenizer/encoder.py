@@ -39,19 +39,20 @@ def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end
 class _Kernels:
     """The state that one thread encodes with."""
 
-    def __init__(self, plan: Plan, dtype: Any) -> None:
+    def __init__(self, plan: Plan, narrow: Any, dtype: Any) -> None:
         from shardmill.tokenizer.bpe import Bpe
         from shardmill.tokenizer.segments import Segmenter
 
         self.segmenter = Segmenter(plan.cutting)
-        self.bpe = Bpe(plan.cutting.machines, plan.merges, plan.wholes, dtype)
+        self.bpe = Bpe(plan.cutting.machines, plan.merges, plan.wholes, narrow)
+        self.dtype = dtype
 
     def encode(self, texts: Texts, begin: int, end: int) -> Encoded:
         segments = self.segmenter.apply(texts)
         added = segments.tokens >= 0
         if not added.any():
-            return Encoded(*self.bpe.encode(segments.texts, begin, end))
-        ids, ends = self.bpe.encode(take(segments.texts, np.flatnonzero(~added)))
+            return Encoded(*self.bpe.encode(segments.texts, begin, end, self.dtype))
+        ids, ends = self.bpe.encode(take(segments.texts, np.flatnonzero(~added)), dtype=self.dtype)
         lengths = np.ones(len(added), np.int64)
         lengths[~added] = np.diff(ends, prepend=0)
         bounds = starts_of(lengths)
@@ -64,10 +65,10 @@ class _Kernels:
 class Encoder:
     """Built once on the driver and pickled to workers. Threads may share it; `threads` of them encode at a time."""
 
-    def __init__(self, spec: Spec, threads: int = 64) -> None:
+    def __init__(self, spec: Spec, threads: int = 64, dtype: Any = None) -> None:
         self.spec = spec
         self.threads = threads
-        self.dtype = narrowest(spec.size)
+        self.dtype = np.dtype(dtype or narrowest(spec.size))
         self.plan: Plan | None = None
         self.slow_reason: str | None = None
         try:
@@ -90,7 +91,7 @@ class Encoder:
             try:
                 kernels = self._idle.pop()
             except IndexError:
-                kernels = _Kernels(plan, self.dtype)
+                kernels = _Kernels(plan, narrowest(self.spec.size), self.dtype)
             yield kernels
             self._idle.append(kernels)
 

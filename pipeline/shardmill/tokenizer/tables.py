@@ -14,21 +14,18 @@ NO_RANK = (1 << RANK_BITS) - 1
 UNBRIDGED = NO_RANK + 1  # two bytes that stand side by side in no token, so that no merge can join them
 ABSENT = 0xFFFFFFFF  # in place of the id of a byte that the vocabulary lacks
 PAIR_HASH = 0x9E3779B97F4A7C15
-MAX_PAIR_SLOT_BITS = 24
-MAX_EVICTIONS = 500
+PAIRS_PER_PILOT = 3
 
 
 class Merges(NamedTuple):
     byte_ids: NDArray[np.uint32]
     byte_ranks: NDArray[np.uint32]  # first byte << 8 | second byte -> rank, NO_RANK or UNBRIDGED
-    # A cuckoo table of (left id << ID_BITS | right id) << RANK_BITS | rank. A look-up reads two slots and never loops.
+    # A perfect hash table of (left id << ID_BITS | right id) << RANK_BITS | rank, small enough for the L2 cache. A
+    # pair's hash picks a pilot, and the two together pick the only slot that can hold it.
+    pilots: NDArray[np.uint16]
     pairs: NDArray[np.uint64]
     merged_ids: NDArray[np.uint32]  # rank -> id
-
-    @property
-    def lacks_bytes(self) -> bool:
-        """Of those that UTF-8 can hold."""
-        return bool(np.any(np.delete(self.byte_ids[:0xF5], [0xC0, 0xC1]) == ABSENT))
+    lacks_bytes: bool  # of those that UTF-8 can hold
 
 
 class Lexicon(NamedTuple):
@@ -48,29 +45,41 @@ def lexicon(ids: Mapping[bytes, int]) -> Lexicon:
     )
 
 
-def _cuckoo(entries: NDArray[np.uint64]) -> NDArray[np.uint64]:
+def _pick(hashes: NDArray[np.uint64], choices: int) -> NDArray[np.int64]:
+    return ((hashes >> 32) * np.uint64(choices) >> 32).astype(np.int64)
+
+
+def _perfect(entries: NDArray[np.uint64]) -> tuple[NDArray[np.uint16], NDArray[np.uint64]]:
+    """Tries pilots in turn for the pairs that share one, the largest groups first, until all their slots are free."""
     vacant = np.uint64(2**64 - 1)  # reads as a pair with NO_RANK
-    for bits in range(int(len(entries) * 2.2 + 2).bit_length(), MAX_PAIR_SLOT_BITS + 1):
-        table = np.full(1 << bits, vacant)
-        waiting, left = entries, np.full(len(entries), -1)
-        for _ in range(MAX_EVICTIONS):
-            hashes = (waiting >> np.uint64(RANK_BITS)) * np.uint64(PAIR_HASH)
-            hashes = (hashes ^ hashes >> np.uint64(32)) * np.uint64(PAIR_HASH)
-            first, second = ((hashes >> np.uint64(shift)).astype(np.int64) & len(table) - 1 for shift in (40, 16))
-            slots = np.where(first == left, second, first)
-            before = table[slots]
-            table[slots] = waiting
-            homeless = np.where(table[slots] == waiting, before, waiting)
-            waiting, left = homeless[homeless != vacant], slots[homeless != vacant]
-            if not len(waiting):
-                return table
-    raise Unsupported("it has too many merges")
+    pilots = np.zeros(len(entries) // PAIRS_PER_PILOT + 1, np.uint16)
+    table = np.full(len(entries) * 4 // 3 + 64, vacant)
+    hashes = (entries >> RANK_BITS) * np.uint64(PAIR_HASH)
+    hashes = (hashes ^ hashes >> 32) * np.uint64(PAIR_HASH)
+    groups = _pick(hashes, len(pilots))
+    order = np.argsort(groups)
+    sizes = np.bincount(groups)[groups[order]]
+    for size in np.unique(sizes)[::-1]:
+        waiting = order[sizes == size].reshape(-1, size)
+        for pilot in range(1 << 16):
+            slots = _pick((hashes[waiting] ^ np.uint64(pilot << 16)) * np.uint64(PAIR_HASH), len(table))
+            free = (table[slots] == vacant).all(axis=1)
+            table[slots[free]] = entries[waiting[free]]
+            placed = (table[slots] == entries[waiting]).all(axis=1)  # the others lost a slot to a rival just now
+            table[slots[free]] = vacant
+            table[slots[placed]] = entries[waiting[placed]]
+            pilots[groups[waiting[placed, 0]]] = pilot
+            if not len(waiting := waiting[~placed]):
+                break
+        else:
+            raise Unsupported("its merges fit no hash table")
+    return pilots, table
 
 
 def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[tuple[int, int], int], merged_ids: Sequence[int]) -> Merges:
     """`ranks` orders the pairs of ids that merge, and `merged_ids` gives what each rank makes."""
-    if max(ids.values(), default=0) >> ID_BITS or len(merged_ids) >= NO_RANK:
-        raise Unsupported(f"it has more than {1 << ID_BITS:,} ids")
+    if max(ids.values(), default=0) + 1 >> ID_BITS or len(merged_ids) >= NO_RANK:
+        raise Unsupported(f"it has more than {(1 << ID_BITS) - 1:,} ids")
     byte_ids = [ids.get(bytes([byte]), ABSENT) for byte in range(256)]
 
     spelt = np.frombuffer(b"\xff".join(ids), np.uint8).astype(np.int64)
@@ -79,5 +88,8 @@ def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[tuple[int, int], int],
         byte_ranks[both] = ranks.get((byte_ids[both >> 8], byte_ids[both & 0xFF]), NO_RANK)
 
     entries = [(left << ID_BITS | right) << RANK_BITS | rank for (left, right), rank in ranks.items()]
-    pairs = _cuckoo(np.array(entries, np.uint64))
-    return Merges(np.array(byte_ids, np.uint32), byte_ranks, pairs, np.array(merged_ids, np.uint32))
+    pilots, pairs = _perfect(np.array(entries, np.uint64))
+    lacks_bytes = ABSENT in byte_ids[:0xC0] + byte_ids[0xC2:0xF5]
+    return Merges(
+        np.array(byte_ids, np.uint32), byte_ranks, pilots, pairs, np.array(merged_ids, np.uint32), lacks_bytes
+    )

@@ -11,6 +11,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 VECTOR = 32  # bytes
+PLACE_BITS = 8
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 WORDS = ir.VectorType(I64, VECTOR // 8)
 
@@ -57,14 +58,40 @@ def lanes(_: Any, array: Any) -> Any:
 
 
 @intrinsic
+def either(_: Any, condition: Any, yes: Any, no: Any) -> Any:
+    """`yes if condition else no`, marked so that LLVM does not make it a branch, which would be foreseen badly."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        chosen = builder.select(*call.arguments)
+        chosen.set_metadata("unpredictable", builder.module.add_metadata([]))
+        return chosen
+
+    return _emits(types.int64(types.boolean, types.int64, types.int64), body)
+
+
+@intrinsic
 def load_word(_: Any, array: Any, at: Any) -> Any:
     """Eight bytes, little-endian."""
     return _emits(types.uint64(array, at), lambda call, _: call.load(0, I64))
 
 
 @intrinsic
-def copy_vector(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+def copy_bits(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """Copies a vector as it is, whatever the two types."""
     return _emits(types.none(target, to, source, at), lambda call, _: call.store(0, call.load(2, WORDS)))
+
+
+@intrinsic
+def copy_vector(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
+    """Copies a vector of the narrower of two unsigned types."""
+
+    def body(call: _Call, builder: Any) -> None:
+        bits, wanted = source.dtype.bitwidth, target.dtype.bitwidth
+        count = VECTOR * 8 // min(bits, wanted)
+        value, kind = call.load(2, ir.VectorType(ir.IntType(bits), count)), ir.VectorType(ir.IntType(wanted), count)
+        call.store(0, (builder.zext if wanted > bits else builder.trunc)(value, kind))
+
+    return _emits(types.none(target, to, source, at), body)
 
 
 @intrinsic
@@ -111,6 +138,22 @@ def least_of_16(_: Any, array: Any, at: Any) -> Any:
         return builder.zext(call.llvm("llvm.vector.reduce.umin.v16i32", I32, call.load(0, ir.VectorType(I32, 16))), I64)
 
     return _emits(types.int64(array, at), body)
+
+
+@intrinsic
+def least_with_place(_: Any, array: Any, at: Any, count: Any) -> Any:
+    """The least `value << PLACE_BITS | place` of the first `count` of 32 uint32 values, which are all read."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        kind = ir.VectorType(I32, 32)
+        places = kind(list(range(32)))
+        counts = builder.insert_element(kind(None), builder.trunc(call.arguments[2], I32), I32(0))
+        wanted = builder.icmp_signed("<", places, builder.shuffle_vector(counts, counts, kind(None)))
+        keys = builder.or_(builder.shl(call.load(0, kind), kind([PLACE_BITS] * 32)), places)
+        keys = builder.select(wanted, keys, kind([2**31 - 1] * 32))
+        return builder.zext(call.llvm("llvm.vector.reduce.umin.v32i32", I32, keys), I64)
+
+    return _emits(types.int64(array, at, types.int64), body)
 
 
 @intrinsic

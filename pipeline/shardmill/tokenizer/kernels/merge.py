@@ -1,107 +1,120 @@
-"""Byte pair encoding of one stretch of text: always merge the pair of lowest rank, the leftmost of equals."""
+"""Byte pair encoding of runs of text: always merge the pair of lowest rank, the leftmost of equals."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.intrinsics import least_of_16
+from shardmill.tokenizer.kernels.intrinsics import PLACE_BITS, either, least_of_16, least_with_place
 from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
 from shardmill.tokenizer.tables import ID_BITS, NO_RANK, PAIR_HASH, RANK_BITS, Merges
 
-PLACE_BITS = 8
 SHORT = 1 << PLACE_BITS  # fewer bytes than this find the lowest rank by scanning, and more by a tree
 FAN = 16
-NO_MERGE = NO_RANK << PLACE_BITS
 
 
 class Workspace(NamedTuple):
-    """A linked list of tokens, each at the place of its first byte.
+    """Some text, and a linked list of its tokens, each at the place of its first byte.
 
-    Each array holds the longest piece and SHORT entries more; `ranks` holds an eighth more again, for the tree.
+    Each array covers the text and SHORT entries more; `ranks` holds an eighth more again, for the tree.
     """
 
+    text: NDArray[np.uint8]
     ids: NDArray[np.uint32]
     ranks: NDArray[np.uint32]  # of the pair that starts at a place
     after: NDArray[np.int32]
     before: NDArray[np.int32]
-    known: NDArray[np.uint8]  # a piece without the bytes that the vocabulary lacks; empty if it lacks none
+    runs: NDArray[np.int32]  # where each run starts, the first at zero, and where the last one ends
+    waiting: NDArray[np.int32]  # the numbers of the runs to be merged
+    turns: NDArray[np.int32]  # rows of (start, stop, least rank with its place) for those that are not done
 
 
 @inline
-def _rank(pairs: NDArray[np.uint64], left: Any, right: Any) -> Any:
-    key = u(left) << u(ID_BITS) | u(right)
-    mixed = key * u(PAIR_HASH)
-    mixed = (mixed ^ mixed >> u(32)) * u(PAIR_HASH)
-    last = u(len(pairs) - 1)
-    # A slot that holds this pair leaves just its rank; any other leaves something greater than every rank.
-    first = pairs[mixed >> u(40) & last] ^ key << u(RANK_BITS)
-    second = pairs[mixed >> u(16) & last] ^ key << u(RANK_BITS)
-    return signed(min(first, second, u(NO_RANK)))
+def _pick(digest: Any, choices: int) -> Any:
+    return (digest >> u(32)) * u(choices) >> u(32)
 
 
 @inline
-def _link(text: NDArray[np.uint8], start: int, size: int, merges: Merges, work: Workspace) -> None:
+def _rank(merges: Merges, left: Any, right: Any, real: bool) -> int:
+    """NO_RANK unless the pair is `real`. Then one fixed slot is read, which is cheaper than a branch."""
+    key = u(either(real, signed(left) << ID_BITS | right, -1))
+    digest = key * u(PAIR_HASH)
+    digest = (digest ^ digest >> u(32)) * u(PAIR_HASH)
+    pilot = u(merges.pilots[_pick(digest, len(merges.pilots))])
+    entry = merges.pairs[_pick((digest ^ pilot << u(16)) * u(PAIR_HASH), len(merges.pairs))]
+    # The top bits of a small negative number are ones. `min` would do, but becomes a branch that waits for the slot.
+    difference = (entry ^ key << u(RANK_BITS)) >> u(RANK_BITS)
+    return signed(entry | (u(0) - difference) >> u(2 * ID_BITS)) & NO_RANK
+
+
+@inline
+def _byte_rank(work: Workspace, merges: Merges, at: int) -> Any:
+    return merges.byte_ranks[u(work.text[u(at)]) << u(8) | u(work.text[u(at + 1)])]
+
+
+@inline
+def link(work: Workspace, merges: Merges, start: int, size: int) -> None:
+    """Makes a token of each of `size` bytes from `start`, at the places from zero. The last rank means nothing."""
     for place in range(size):
-        work.ids[u(place)] = merges.byte_ids[text[u(start + place)]]
+        work.ids[u(place)] = merges.byte_ids[work.text[u(start + place)]]
+        work.ranks[u(place)] = _byte_rank(work, merges, start + place)
+    for place in range(size):
         work.after[u(place)] = place + 1
         work.before[u(place)] = place - 1
 
 
 @inline
-def _join(merges: Merges, work: Workspace, size: int, place: int, rank: int) -> tuple[int, int, int, int]:
-    """Merges the pair at `place`. Returns the place that it empties, its own new rank, and the place and new rank
-    of the pair before it, or -1."""
+def _join(work: Workspace, merges: Merges, start: int, stop: int, place: int, rank: int) -> tuple[int, int, int, int]:
+    """Merges the pair at `place`, in a run from `start` to `stop`. Returns the place that it empties, its own new rank,
+    and the place and new rank of the pair before it. If there is none, that place is its own."""
     token = merges.merged_ids[u(rank)]
     emptied = signed(work.after[u(place)])
     following = signed(work.after[u(emptied)])
-    previous = signed(work.before[u(place)])
+    previous = either(place > start, work.before[u(place)], place)
     work.ids[u(place)] = token
     work.after[u(place)] = following
     work.before[u(following)] = place
-    # Both look-ups are made even at an end of the list: that is cheaper than a branch that cannot be foreseen.
-    own = _rank(merges.pairs, token, work.ids[u(following)])
-    earlier = _rank(merges.pairs, work.ids[u(max(previous, 0))], token)
-    return emptied, own if following < size else NO_RANK, previous, earlier
+    own = _rank(merges, token, work.ids[u(following)], following < stop)
+    return emptied, own, previous, _rank(merges, work.ids[u(previous)], token, place > start)
 
 
 @inline
-def _unlink(work: Workspace, size: int, out: NDArray[Any], count: int) -> int:
-    place = 0
-    while place < size:
-        out[u(count)] = work.ids[u(place)]
+def unlink(work: Workspace, start: int, stop: int, out: NDArray[Any], count: int) -> int:
+    """Appends a run's tokens to `out[:count]`."""
+    while start < stop:
+        out[u(count)] = work.ids[u(start)]
         count += 1
-        place = work.after[u(place)]
+        start = work.after[u(start)]
     return count
 
 
-@inline
-def byte_rank(text: NDArray[np.uint8], at: int, merges: Merges) -> Any:
-    return merges.byte_ranks[u(text[u(at)]) << u(8) | u(text[u(at + 1)])]
-
-
 @helper
-def merge_short(
-    text: NDArray[np.uint8], start: int, size: int, merges: Merges, work: Workspace, out: NDArray[Any], count: int
-) -> int:
-    """Appends the tokens of 1 <= size < SHORT bytes, no two of them UNBRIDGED, to `out[:count]`."""
-    ranks = work.ranks  # here rank << PLACE_BITS | place, so that the least one tells where it is
-    _link(text, start, size, merges, work)
-    for place in range(FAN):
-        ranks[u(size - 1 + place)] = NO_MERGE
-    for place in range(size - 1):
-        ranks[u(place)] = byte_rank(text, start + place, merges) << PLACE_BITS | place
-    while True:
-        best = least_of_16(ranks, 0)
-        for first in range(FAN, size - 1, FAN):
-            best = min(best, least_of_16(ranks, first))
-        if best >= NO_MERGE:
-            return _unlink(work, size, out, count)
-        place = best & SHORT - 1
-        emptied, own, previous, earlier = _join(merges, work, size, place, best >> PLACE_BITS)
-        ranks[u(emptied)] = NO_MERGE
-        ranks[u(max(previous, 0))] = earlier << PLACE_BITS | previous  # with no previous pair, the next line undoes it
-        ranks[u(place)] = own << PLACE_BITS | place
+def merge_short(work: Workspace, merges: Merges, waiting: int) -> None:
+    """Merges the first `waiting` runs of that list, which are linked and below SHORT bytes.
+
+    Each merge waits on memory for the one before it in its run. So the runs take turns, and their waits overlap.
+    """
+    turns = work.turns
+    for at in range(waiting):
+        turns[u(3 * at)], turns[u(3 * at + 1)] = work.runs[u(work.waiting[at])], work.runs[u(work.waiting[at] + 1)]
+    rows = 3 * waiting
+    while rows:
+        kept = 0
+        for row in range(0, rows, 3):
+            start, stop = signed(turns[u(row)]), signed(turns[u(row + 1)])
+            best = least_with_place(work.ranks, start, stop - start - 1)
+            for offset in range(32, stop - start - 1, 32):
+                best = min(best, least_with_place(work.ranks, start + offset, stop - start - 1 - offset) + offset)
+            turns[u(kept)], turns[u(kept + 1)], turns[u(kept + 2)] = start, stop, best
+            kept += 3 * (best >> PLACE_BITS < NO_RANK)
+        rows = kept
+        for row in range(0, rows, 3):
+            start, stop, best = signed(turns[u(row)]), signed(turns[u(row + 1)]), signed(turns[u(row + 2)])
+            place = start + (best & SHORT - 1)
+            emptied, own, previous, earlier = _join(work, merges, start, stop, place, best >> PLACE_BITS)
+            work.ranks[u(emptied)] = NO_RANK
+            work.ranks[u(previous)] = earlier
+            work.ranks[u(place)] = own
 
 
 @inline
@@ -117,10 +130,8 @@ def _set_rank(tree: NDArray[np.uint32], leaves: int, place: int, rank: int) -> N
 
 
 @helper
-def merge_long(
-    text: NDArray[np.uint8], start: int, size: int, merges: Merges, work: Workspace, out: NDArray[Any], count: int
-) -> int:
-    """As `merge_short`, in O(n log n) for any size.
+def merge_long(work: Workspace, merges: Merges, start: int, size: int, out: NDArray[Any], count: int) -> int:
+    """Appends the tokens of a run of any size to `out[:count]`, in O(n log n). It overwrites the linked list.
 
     The ranks are the leaves of a tree in which a node holds the least of its FAN children, `node * FAN + 1` and on.
     """
@@ -132,11 +143,11 @@ def merge_long(
         deep = deep * FAN + 1
     room = leaves * FAN + 1 - leaves
     turn = (deep - leaves) % room
-    _link(text, start, size, merges, work)
+    link(work, merges, start, size)
     for node in range(leaves, leaves + room):
         tree[u(node)] = NO_RANK
     for place in range(size - 1):
-        tree[u(leaves + (place + turn) % room)] = byte_rank(text, start + place, merges)
+        tree[u(leaves + (place + turn) % room)] = _byte_rank(work, merges, start + place)
     for node in range(leaves - 1, -1, -1):
         tree[u(node)] = least_of_16(tree, node * FAN + 1)
     while tree[0] < NO_RANK:
@@ -146,9 +157,9 @@ def merge_long(
             while tree[u(node)] != tree[0]:
                 node += 1
         place = (node - leaves - turn) % room
-        emptied, own, previous, earlier = _join(merges, work, size, place, signed(tree[0]))
+        emptied, own, previous, earlier = _join(work, merges, 0, size, place, signed(tree[0]))
         _set_rank(tree, leaves, (emptied + turn) % room, NO_RANK)
         _set_rank(tree, leaves, node - leaves, own)
-        if previous >= 0:
+        if previous < place:
             _set_rank(tree, leaves, (previous + turn) % room, earlier)
-    return _unlink(work, size, out, count)
+    return unlink(work, 0, size, out, count)
