@@ -1,5 +1,7 @@
 """The command line. Each command imports what it needs when it runs, so that --help answers at once."""
 
+import atexit
+import gc
 import json
 import os
 import signal
@@ -325,6 +327,8 @@ def main() -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _stop)
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and nothing here needs them
+    gc.set_threshold(100_000)  # spares a quarter of the time that imports take
+    atexit.register(gc.freeze)  # and a last search of all that they made
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="shardmill")

@@ -18,8 +18,8 @@ from support.servers import FaultyProxy, minio
 LATENCY, BANDWIDTH = 0.02, 100e6  # of the simulated link to S3: seconds a request, and bytes a second a connection
 
 
-def _watched(bench: Bench, config: Path, *overrides: str) -> tuple[Timed, float, dict]:
-    """Also gives the seconds from a worker opening the first part until the manifest is written."""
+def _watched(bench: Bench, config: Path, *overrides: str) -> tuple[Timed, list[float], dict]:
+    """Also gives the seconds from a worker opening the first part until the layout, and the manifest, are written."""
     began: list[float] = []
 
     def watch() -> None:
@@ -30,7 +30,8 @@ def _watched(bench: Bench, config: Path, *overrides: str) -> tuple[Timed, float,
     shutil.rmtree(bench.scratch / "out", ignore_errors=True)
     threading.Thread(target=watch, daemon=True).start()
     run, manifest = bench.shardmill("run", config, *overrides)
-    return run, (bench.scratch / "out/manifest.json").stat().st_mtime - began[0], manifest
+    ends = [(bench.scratch / "out" / name).stat().st_mtime for name in ("_layout", "manifest.json")]
+    return run, [end - began[0] for end in ends], manifest
 
 
 def _sum_of_ids(arrays: list) -> int:
@@ -71,39 +72,19 @@ def against_datatrove(bench: Bench) -> str:
     rows = [
         (
             f"shardmill, {name}",
-            f"{run.seconds:.1f}",
-            f"{peer.seconds / run.seconds:.1f}×",
-            f"{working:.1f}",
-            f"{peer.seconds / working:.0f}×",
+            *(f"{seconds:.1f} s, {peer.seconds / seconds:.1f}×" for seconds in (run.seconds, to_manifest, to_parts)),
             f"{max(run.peak if name == 'inline' else 0, run.worker_peak):.0f}",
         )
-        for name, (run, working, _) in runs.items()
+        for name, (run, (to_parts, to_manifest), _) in runs.items()
     ]
-    rows.append(
-        (
-            "datatrove" if same else "datatrove (**ids differ**)",
-            f"{peer.seconds:.0f}",
-            "",
-            "",
-            "",
-            f"{peer.worker_peak:.0f}",
-        )
-    )
+    label = "datatrove" if same else "datatrove (**ids differ**)"
+    rows.append((label, f"{peer.seconds:.0f} s", "", "", f"{peer.worker_peak:.0f}"))
     shard = ours.manifest["shard_tokens"] * 4 / 1e6
     shuffling = runs["Ray, shuffled"][0].seconds / runs["Ray"][0].seconds - 1
+    header = ["Time, and our lead", "whole process", "once workers run", "the same, parts only", "worker's peak MB"]
     return (
-        table(
-            [
-                "Parquet to shards",
-                "whole process, s",
-                "our lead",
-                "once workers run, s",
-                "our lead",
-                "worker's peak MB",
-            ],
-            rows,
-        )
-        + f"\n\nShuffling changes the whole job's time by {shuffling:+.0%}. A shard is {shard:.0f} MB."
+        f"{table(header, rows)}\n\nShuffling changes the whole job's time by {shuffling:+.0%}. "
+        f"A shard is {shard:.0f} MB."
     )
 
 

@@ -6,19 +6,22 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
+from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench.common import Bench, table, timed
-from shardmill.engines import Load, make_engine
+from shardmill.engines import Load, make_engine, ray_engine
 from shardmill.sources.units import UNIT_BYTES, Reading, Tally, Unit
 from shardmill.stages.encode import EncodeTask
 from shardmill.stages.parts import Part
 from shardmill.storage import Entry, locate
 
 SMALL_FILES = 20_000
-EMPTY_UNITS = 200_000
+EMPTY_UNITS = 500_000
+CLUSTER_CORES = 2000
+BUNDLE = ray_engine.bundle_size(EMPTY_UNITS, CLUSTER_CORES)
 
 
 def _copies(bench: Bench, folder: Path, times: int) -> None:
@@ -75,7 +78,7 @@ def _schedule() -> None:
         for at in range(EMPTY_UNITS)
     ]
     part = Part(file, "<u2", 1, 1, 1, 1, Tally(), True)
-    with make_engine("ray") as engine:
+    with make_engine("ray") as engine, mock.patch.object(ray_engine, "bundle_size", return_value=BUNDLE):
         engine.start()
         began, busy = time.monotonic(), time.process_time()
         count = sum(1 for _ in engine.map(functools.partial(_empty_part, part), tasks, len(tasks), Load(pooled=True)))
@@ -98,6 +101,5 @@ def scheduling(bench: Bench) -> str:
             ("by the driver's own CPU time", "driver"),
         )
     ]
-    return table(
-        [f"{EMPTY_UNITS:,} empty units", "units a second", f"cores fed, at {unit_seconds:.2f} s a real unit"], rows
-    )
+    title = f"{EMPTY_UNITS:,} empty units, {BUNDLE} to a bundle"
+    return table([title, "units a second", f"cores fed, at {unit_seconds:.2f} s a real unit"], rows)

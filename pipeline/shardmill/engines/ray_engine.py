@@ -20,7 +20,9 @@ from shardmill.storage import Entry
 
 DRIVER_TASKS = 256  # up to this many light tasks are done before a worker could have started
 BUNDLES_PER_CORE = 16  # enough that cores finish together
-MAX_BUNDLE = 64  # the driver schedules a few hundred bundles a second, whatever their size
+USUAL_BUNDLE = 64  # more would make progress coarse, and a lost worker costly
+# The driver schedules about a hundred bundles a second, whatever their size, and a unit takes a third of a second.
+CORES_PER_UNIT = 16
 SPARE_BUNDLES = 64  # waiting tasks are what makes an autoscaler add nodes
 COLUMN = "bundle"
 
@@ -55,6 +57,13 @@ class PoolWorker:
 
         bundles = batch[COLUMN].to_pylist()
         return pa.table({COLUMN: [pickle.dumps(self.runner.run(pickle.loads(bundle))) for bundle in bundles]})
+
+
+def bundle_size(count: int, slots: int) -> int:
+    """Small enough that cores finish together, yet large enough that the driver keeps them all busy."""
+    fair = min(USUAL_BUNDLE, count // (slots * BUNDLES_PER_CORE))
+    feeding = min(slots // CORES_PER_UNIT, count // (2 * slots))
+    return max(1, fair, feeding)
 
 
 def _bundles(tasks: Iterable[Any], size: int) -> Iterator[bytes]:
@@ -134,7 +143,7 @@ class RayEngine(Engine):
             min(node["Resources"]["CPU"], node["Resources"].get("memory", 0) // max(1, memory)) for node in nodes
         ]
         slots = max(1, min(int(sum(fitting)), self.workers or count, count))
-        size = max(1, min(MAX_BUNDLE, count // (slots * BUNDLES_PER_CORE))) if load.light or load.pooled else 1
+        size = bundle_size(count, slots) if load.light or load.pooled else 1
         try:
             setting = self._setting()
             self._check_nodes(setting, nodes)

@@ -5,14 +5,15 @@ import logging
 import os
 import signal
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 from unittest import mock
 
 from shardmill.errors import DEBUG, ShardmillError, first_line
 
-QUIET = {
+DEFAULTS = {
+    "RAY_preload_python_modules": "shardmill.preload",
     "RAY_BACKEND_LOG_LEVEL": "fatal",
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
@@ -21,6 +22,16 @@ QUIET = {
 # A private cluster has no use for these, and they take as long to start as all the rest. The first is also the one
 # that asks cloud metadata addresses who hosts it. Ray has no switch for them, so they are skipped while it has them.
 UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+
+
+def _then_import_data(start: Callable[..., None]) -> Callable[..., None]:
+    """The driver would sleep while the node comes up, and then spend as long on this import."""
+
+    def both(*arguments: Any, **options: Any) -> None:
+        start(*arguments, **options)
+        importlib.import_module("ray.data")
+
+    return both
 
 
 @contextmanager
@@ -34,6 +45,9 @@ def _lean_start() -> Iterator[None]:
             node = importlib.import_module("ray._private.node").Node
             for service in UNUSED_SERVICES:
                 stack.enter_context(mock.patch.object(node, service))
+            stack.enter_context(mock.patch.object(node, "start_raylet", _then_import_data(node.start_raylet)))
+            # As without `ray[default]`. To find out, Ray would import all that its dashboard needs.
+            stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError))
         yield
 
 
@@ -42,7 +56,7 @@ class RaySession:
         self._ours = False
 
     def open(self) -> None:
-        added = {name: value for name, value in QUIET.items() if name not in os.environ}
+        added = {name: value for name, value in DEFAULTS.items() if name not in os.environ}
         os.environ.update(added)
         try:
             import ray
