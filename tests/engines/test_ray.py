@@ -4,6 +4,7 @@ import pytest
 
 from shardmill import ShardmillError
 from shardmill.engines import Load, make_engine
+from shardmill.engines.ray_engine import bundle_size
 from shardmill.engines.worker import Setting, versions_of
 from shardmill.storage import locate
 from support import tasks
@@ -52,6 +53,13 @@ def test_an_unexpected_error_names_its_task(shared_ray, engine):
     outcomes = dict(make_engine(engine).map(tasks.invert, [2, 0], 2, Load()))
     assert outcomes[0] == 0.5
     assert "Work on 0 failed: ZeroDivisionError" in str(outcomes[1])
+
+
+@pytest.mark.parametrize(
+    ("units", "cores", "size"), [(30, 2, 1), (320, 2, 10), (10**6, 2, 64), (3000, 2000, 1), (10**6, 2000, 125)]
+)
+def test_bundles_leave_no_core_idle(units, cores, size):
+    assert bundle_size(units, cores) == size
 
 
 def test_a_node_that_differs_is_refused(tmp_path, monkeypatch):

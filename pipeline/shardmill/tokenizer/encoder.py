@@ -16,7 +16,8 @@ from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.plan import Plan, make_plan, narrowest
 from shardmill.tokenizer.spec import Spec
 
-CHECKED_BYTES = 8192  # of each batch that is checked: the library is a hundred times slower
+# Of a batch that is checked. The library is a hundred times slower, and would decide the time for small files.
+CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
 CHECKED_DOCUMENTS = 32
 NO_TOKEN = -1
 
@@ -122,13 +123,14 @@ class Encoder:
 
     def _check(self, kernels: _Kernels, texts: Texts, encoded: Encoded, begin: int, end: int) -> None:
         lengths = sizes(texts)
-        small = np.flatnonzero(lengths <= CHECKED_BYTES)
+        most = int(np.clip(lengths.sum() * CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES))
+        small = np.flatnonzero(lengths <= most)
         chosen = small[:: max(1, len(small) // CHECKED_DOCUMENTS)]
-        chosen = chosen[np.cumsum(lengths[chosen]) <= CHECKED_BYTES]
+        chosen = chosen[np.cumsum(lengths[chosen]) <= most]
         if len(chosen):
             samples = take(texts, chosen).to_pylist()
         else:  # only long documents: check the opening of one
-            samples = [texts[0].as_buffer()[:CHECKED_BYTES].to_pybytes().decode(errors="ignore")]
+            samples = [texts[0].as_buffer()[:most].to_pybytes().decode(errors="ignore")]
             encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), begin, end), np.zeros(1, np.int64)
         starts = np.append(0, encoded.ends)
         for at, text, expected in zip(chosen, samples, self.spec.library_ids(samples), strict=True):
