@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -20,7 +21,8 @@ import shardmill
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.bpe import Bpe
 from shardmill.tokenizer.encoder import Encoder
-from shardmill.tokenizer.pattern.syntax import PATTERNS
+from shardmill.tokenizer.pattern.machine import compile_pattern
+from shardmill.tokenizer.pattern.syntax import PATTERNS, parse
 from shardmill.tokenizer.ranks import rank_files, spec_from_ranks
 from shardmill.tokenizer.tables import lexicon, merge_tables
 from support.jobs import ODD_TEXTS, ROOT, as_lists, library, library_ids
@@ -43,22 +45,40 @@ def slow_bpe(text, ranks):
     return tokens
 
 
-@given(st.data(), st.sampled_from([1, 4, 1024]), st.sampled_from([np.uint16, np.uint32]))
-def test_any_merge_list_gives_the_oracles_tokens_with_any_cache(data, slots, dtype):
+WIDTHS = [(np.uint16, np.uint16), (np.uint16, np.uint32), (np.uint32, np.uint32)]
+
+
+@given(st.data(), st.sampled_from([1, 4, 1024]), st.sampled_from(WIDTHS), st.sampled_from([b"", b"x", b"x|"]))
+def test_any_merge_list_gives_the_oracles_tokens_with_any_cache(data, slots, widths, absent):
+    """A bar is a piece by itself. The vocabulary lacks the `absent` bytes."""
     tokens, pairs = [b"a", b"b", b"c", b"\x00"], []
     for left, right in data.draw(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), max_size=30)):
         pairs.append((tokens[left % len(tokens)], tokens[right % len(tokens)]))
         tokens += [b"".join(pairs[-1])] if len(b"".join(pairs[-1])) < 50 else []
     pairs = data.draw(st.permutations(list(dict.fromkeys(pairs))))  # so that a merge may outrank those that feed it
-    ids = {token: at for at, token in enumerate(dict.fromkeys([*BYTES, *map(b"".join, pairs)]))}
+    ids = {token: at for at, token in enumerate(dict.fromkeys([*BYTES, *map(b"".join, pairs)])) if token not in absent}
     merges = merge_tables(
         ids, {(ids[a], ids[b]): rank for rank, (a, b) in enumerate(pairs)}, [ids[a + b] for a, b in pairs]
     )
-    piece = st.tuples(st.lists(st.sampled_from(tokens), max_size=12).map(b"".join), st.sampled_from([1, 1, 3, 40]))
-    pieces = [(text * times)[:700] for text, times in data.draw(st.lists(piece, max_size=6))] * 2
-    found = Bpe([], merges, lexicon({}), dtype, slots).encode(from_bytes(pieces))
+    word = st.lists(st.sampled_from([*tokens, b"x", b"|"]), max_size=12).map(b"".join)
+    drawn = data.draw(st.lists(st.tuples(word, st.sampled_from([1, 1, 3, 40])), max_size=6))
+    batch = [(text * times)[:700] for text, times in drawn] * 2
+    pieces = [re.findall(rb"\||[^|]+", text) for text in batch]
+    wholes = {piece: 999 for some in pieces[: data.draw(st.integers(0, 1))] for piece in some[::2]}
+    bpe = Bpe([compile_pattern(parse(r"\|", "tokenizers"), "tokenizers")], merges, lexicon(wholes), widths[0], slots)
     ranks = {pair: rank for rank, pair in enumerate(pairs)}
-    assert as_lists(*found) == [[ids[token] for token in slow_bpe(piece, ranks)] for piece in pieces]
+
+    def expected(piece):
+        return [999] if piece in wholes else [ids[token] for token in slow_bpe(piece.translate(None, absent), ranks)]
+
+    found = as_lists(*bpe.encode(from_bytes(batch), dtype=widths[1]))
+    assert found == [[token for piece in some for token in expected(piece)] for some in pieces]
+
+
+def test_a_piece_with_no_tokens_leaves_the_next_one_whole():
+    theirs, batch = Tokenizer.from_pretrained(HUB[1]), ["\x04 .", "\x04"]
+    assert theirs.encode("\x04").ids == []
+    assert as_lists(*shardmill.Tokenizer.load(HUB[1]).encode_batch(batch)) == library_ids(theirs, batch)
 
 
 def _split(pattern):

@@ -81,7 +81,8 @@ def _divide(
         window.ends[miss] = size
     link(work, merges, 0, size)
     for miss in range(misses):
-        work.ranks[max(0, window.ends[miss] - 1)] = UNBRIDGED
+        if window.ends[miss]:  # else no piece so far has a byte with an id
+            work.ranks[window.ends[miss] - 1] = UNBRIDGED
     runs = 0
     for place in range(size):
         work.runs[u(runs + 1)] = place + 1
