@@ -71,6 +71,8 @@ FILES = {
     ),
     "array.json.gz": lambda texts: gzip.compress(json.dumps([{"text": text} for text in texts]).encode()),
     "array.jsonl": lambda texts: json.dumps([{"text": text} for text in texts], indent=1).encode(),
+    "indented.jsonl": lambda texts: "\n".join(json.dumps({"text": text}, indent=1) for text in texts).encode(),
+    "titled.csv": lambda texts: ("An export,\r\n\r\n" + table_text(texts)).encode(),
     "spaced.csv": lambda texts: "".join(
         ["id, text\n", *('1, "{}"\n'.format(text.replace('"', '""')) for text in texts)]
     ).encode(),
@@ -162,6 +164,14 @@ def test_globs(job, tmp_path):
         job.read(tmp_path / "*/*.parquet")
 
 
+def test_outputs_inside_the_input_folder_are_not_read(job, tmp_path):
+    write_parquet(tmp_path / "in/first/own.parquet", ["a", "b"])
+    for name in ("first/out", "second"):
+        assert job.run(sources={"path": tmp_path / "in"}, out=tmp_path / "in" / name)["documents"] == 2
+    write_parquet(tmp_path / "in/second/own.parquet", ["c"])
+    assert job.read(tmp_path / "in") == job.read(tmp_path / "in/**/*.parquet") == ["a", "b", "c"]
+
+
 def test_a_line_of_many_megabytes(job, tmp_path):
     texts = ["a", "long line " * 1_000_000, "b"]
     (tmp_path / "a.jsonl").write_text(jsonl(texts))
@@ -201,6 +211,12 @@ FATAL = {
     "quote.csv": (b'id,text\n1,"a\n2,b\n3,c\n', "line 2: the quotes do not match"),
     "key.jsonl": (b'{"Text": "a"}\n', "has no key 'text'.*Did you mean 'Text'"),
     "header.csv": (b"id,body\n1,a\n", "no column 'text'.*id, body"),
+    "cell.csv": (b"id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "no column 'text'.*id, type, body"),
+    "unnamed.csv": (b",body\n0,Text\n1,a\n", "no column 'text'"),
+    "single.csv": (b"body\ntext\na\n", "no column 'text'.*body"),
+    "inner.csv": (b"id,body\n1,a;text\n2,b\n", "no column 'text'.*id, body"),
+    "wrapped.json": (b'{"data": [{"text": "a"}]}', "'data' is a list.*a row for each text"),
+    "a.jsonl.tar.gz": (gzip.compress(GOOD), "Unpack it"),
     "numbers.parquet": (parquet([1, 2]), "holds int64, not text"),
     "what.dat": (b"a", "does not tell its format"),
 }

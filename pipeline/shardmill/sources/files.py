@@ -34,6 +34,12 @@ CLUTTER = re.compile(
     re.IGNORECASE,
 )
 CLUTTER_FOLDERS = re.compile(r"\..*|__(macosx|pycache)__|_temporary|_delta_log|_spark_metadata", re.IGNORECASE)
+ARCHIVE = re.compile(r".*\.(zip|7z|rar|tgz|tar(\.\w+)?)", re.IGNORECASE)
+# What any job leaves in its output folder, which has one of the marks.
+OUTPUT_MARKS = ("_job.json", "_tokenizer.json")
+OUTPUT_FILE = re.compile(
+    r"_\w+\.json|report\.html|index/\d{6}\.parquet|(_work|tokenizer(\.backup-\d+)?)/.*|[^/]*_(train|val)_\d{6}\.[^/]*"
+)
 
 
 def format_by_name(name: str) -> str | None:
@@ -70,8 +76,12 @@ def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
 
 
 def _below(folder: Location, patterns: Sequence[str], depth: int | None) -> list[Entry]:
-    found = []
-    for entry in folder.walk(depth):
+    found, entries = [], list(folder.walk(depth))
+    outputs = {f"{entry.location.parent.url}/" for entry in entries if entry.location.name in OUTPUT_MARKS}
+    for entry in entries:
+        url = entry.location.url
+        if any(url.startswith(output) and OUTPUT_FILE.fullmatch(url, len(output)) for output in outputs):
+            continue
         names = _composed(folder.relative(entry.location)).split("/")
         clutter = [name for name in names[:-1] if CLUTTER_FOLDERS.fullmatch(name)]
         clutter += names[-1:] if CLUTTER.fullmatch(names[-1]) else []
@@ -113,6 +123,8 @@ def _data_among(entries: Iterable[Entry], source: "Source", path: str, output: L
 
 
 def _unknown_format(entry: Entry) -> ShardmillError:
+    if ARCHIVE.fullmatch(entry.location.name):
+        return ShardmillError(f"{entry.location} is an archive of files. Unpack it, and give those as `path`.")
     return ShardmillError(
         f"The name of {entry.location} does not tell its format. Set `format` ({', '.join(SUFFIXES)}), "
         "or `document_per: file` to read each file as one document."
@@ -150,6 +162,8 @@ def find_files(source: "Source", output: Location) -> list[Entry]:
             )
         files |= {entry.location.url: entry for entry in found}
     for entry in files.values():
+        if source.document_per != "file" and ARCHIVE.fullmatch(entry.location.name):
+            raise _unknown_format(entry)
         if entry.size < 0:
             raise ShardmillError(
                 f"{entry.location} is missing, or is a link to nothing. Restore it or remove the link."

@@ -49,6 +49,17 @@ def _column(cells: list[str], name: str) -> int | None:
     return None
 
 
+def _can_be_header(rows: list[list[str]], at: int) -> bool:
+    """Whether the rows above are titles, and not a table in which some cell happens to hold the column's name."""
+    titles, width = list(filter(any, rows[:at])), len(rows[at])
+    if not titles:
+        return True
+    if width == 1:
+        return not any(rows[at - 1]) or titles[-1][0].startswith("sep=")
+    following = next(filter(any, rows[at + 1 :]), rows[at])
+    return len(following) >= width and all(len(title) < width or not any(title[1:]) for title in titles)
+
+
 def _header(unit: Unit) -> _Header | None:
     """The first row that names the text column, split into most cells. None if the file is blank."""
     reading = unit.reading
@@ -60,7 +71,8 @@ def _header(unit: Unit) -> _Header | None:
         with suppress(csv.Error):
             rows += itertools.islice(_reader(_lines([head]), delimiter, unit), MAX_TITLE_ROWS)
         first_rows.append(next(filter(any, rows), []))
-        found += [(at, delimiter, row) for at, row in enumerate(rows) if _column(row, reading.column) is not None]
+        naming = [at for at, row in enumerate(rows) if _column(row, reading.column) is not None]
+        found += [(at, delimiter, rows[at]) for at in naming if _can_be_header(rows, at)]
     if not any(first_rows):
         return None
     at, delimiter, cells = min(

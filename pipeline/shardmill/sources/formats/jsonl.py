@@ -15,13 +15,13 @@ from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds
 from shardmill.sources.units import Rows, Unit
 from shardmill.texts import from_bytes, is_utf8
 
-ARRAY_OF_OBJECTS = re.compile(rb"\s*\[\s*\{")
+PLAIN_JSON = re.compile(rb"\s*(\[\s*\{|\{[ \t\r]*\n\s+\")")  # an array, or indented objects, under the wrong name
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:
     units = cut_at_lines(whole, target)
-    is_array = len(units) > 1 and ARRAY_OF_OBJECTS.match(next(line_blocks(units[0]), b""))
-    return [whole] if is_array else units
+    is_plain = len(units) > 1 and PLAIN_JSON.match(next(line_blocks(units[0]), b""))
+    return [whole] if is_plain else units
 
 
 def _fields(leaves: list[tuple[list[str], Any]]) -> list[Any]:
@@ -56,8 +56,8 @@ def read(unit: Unit) -> Iterator[Rows]:
     id_types = [pa.large_string(), pa.int64()][: len(names)]
     gatherer, line = JsonGatherer(unit), 0
     for block in line_blocks(unit):
-        if line == 0 and unit.stop is None and ARRAY_OF_OBJECTS.match(block):
-            yield from reader("json").read(unit)  # under the wrong name
+        if line == 0 and unit.stop is None and PLAIN_JSON.match(block):
+            yield from reader("json").read(unit)
             return
         starts, ends = line_bounds(block)
         filled = np.flatnonzero(ends > starts)

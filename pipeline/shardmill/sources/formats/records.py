@@ -81,7 +81,7 @@ class JsonGatherer(Gatherer):
         # Only a file's first unit can tell a wrong name from a key that some rows lack.
         self.unseen = {} if unit.start else {reading.column: "column", reading.id_column: "id_column"}
         self.unseen.pop(None, None)
-        self.keys: dict[str, None] = {}
+        self.keys: dict[str, bool] = {}  # and whether each holds a list
         self.searched = 0
 
     def add_json(self, number: int, line: int, raw: bytes) -> None:
@@ -129,7 +129,8 @@ class JsonGatherer(Gatherer):
         self.unseen = {name: key for name, key in self.unseen.items() if name and _field(record, name) is ABSENT}
         if len(self.keys) < MAX_KEYS_REMEMBERED:
             for key, value in record.items():
-                self.keys |= dict.fromkeys([f"{key}.{inner}" for inner in value] if isinstance(value, dict) else [key])
+                leaves = {f"{key}.{at}": one for at, one in value.items()} if isinstance(value, dict) else {key: value}
+                self.keys |= {name: isinstance(leaf, list) for name, leaf in leaves.items()}
 
     def take(self, next_number: int) -> Rows:
         self.searched += self.size
@@ -139,6 +140,9 @@ class JsonGatherer(Gatherer):
 
     def finish(self) -> None:
         for name, key in self.unseen.items() if self.keys else ():
-            raise ShardmillError(
-                f"{self.unit.file.location} has no key {name!r}. Set `{key}`. {choices(str(name), self.keys)}"
-            )
+            lists = [one for one, is_list in self.keys.items() if is_list]
+            others = [one for one, is_list in self.keys.items() if not is_list]
+            fix = f"Set `{key}`. {choices(str(name), others)}"
+            if inside := next((one for one in lists if not others or str(name).startswith(f"{one}.")), None):
+                fix = f"{inside!r} is a list, which no column can reach into. Write the file with a row for each text."
+            raise ShardmillError(f"{self.unit.file.location} has no key {name!r}. {fix}")
