@@ -6,6 +6,7 @@ import pytest
 
 from support.faults import KINDS, Faults, can_mount
 from support.jobs import need
+from support.servers import wait_until
 
 
 @pytest.fixture(scope="module")
@@ -30,3 +31,12 @@ def test_a_signal_stops_the_job_and_all_its_processes(faults, tmp_path, number, 
     faults.gone(family)
     assert faults.log().endswith("run the same command to resume.\n")
     assert "Traceback" not in faults.log()
+
+
+def test_a_signal_while_ray_starts_leaves_no_process(faults, tmp_path):
+    process = faults.start(tmp_path, "ray")
+    wait_until(lambda: len(process.children(recursive=True)) >= 4, 100, "Ray's agents")
+    family = process.children(recursive=True)
+    process.send_signal(signal.SIGINT)
+    assert process.wait(60) == 128 + signal.SIGINT
+    faults.gone(family)

@@ -51,6 +51,35 @@ def _lean_start() -> Iterator[None]:
         yield
 
 
+@contextmanager
+def _signals_held() -> Iterator[None]:
+    """A half-started Ray cannot be shut down, so a first request to stop waits. A second does not."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    handlers = {
+        number: one for number in (signal.SIGINT, signal.SIGTERM) if (one := signal.getsignal(number)) is not None
+    }
+    held: list[int] = []
+
+    def restore() -> None:
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+    def hold(number: int, _: object) -> None:
+        held.append(number)
+        restore()
+
+    for number in handlers if not os.environ.get("RAY_ADDRESS") else ():  # attaching starts nothing, and may hang
+        signal.signal(number, hold)
+    try:
+        yield
+    finally:
+        restore()  # also over Ray's own handler of SIGTERM
+        for request in held:
+            signal.raise_signal(request)
+
+
 class RaySession:
     def __init__(self) -> None:
         self._ours = False
@@ -69,19 +98,14 @@ class RaySession:
                 del os.environ[name]
 
     def _initialize(self, ray: Any) -> None:
-        on_main_thread = threading.current_thread() is threading.main_thread()
-        handler = signal.getsignal(signal.SIGTERM)
         try:
-            with _lean_start():
+            with _signals_held(), _lean_start():
                 ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         except (ConnectionError, RuntimeError, ValueError, OSError, ray.exceptions.RayError) as error:
             raise ShardmillError(
                 f"Ray did not start: {first_line(error)}. Check RAY_ADDRESS, run `ray stop` if a cluster was left "
                 "behind, or set execution.engine=inline."
             ) from error
-        finally:
-            if on_main_thread and handler is not None:
-                signal.signal(signal.SIGTERM, handler)  # Ray has put its own there
 
     def close(self) -> None:
         if self._ours:
