@@ -73,7 +73,9 @@ def test_overrides(load):
         "sources.no.path=[a, b]",
         "tokenizer.train.pattern=[a-z]+|.",
         "output.begin_token=null",
+        r"sources.no.delimiter=\t",
     )
+    assert config.sources[1].delimiter == "\t"
     assert (config.sources[0].weight, config.sources[1].path, config.sources[1].hub) == (0.5, ["a", "b"], None)
     assert (config.tokenizer.load, config.tokenizer.train.pattern, config.output.begin_token) == (
         None,
@@ -93,6 +95,11 @@ def test_overrides(load):
         ("  shard_tokens: 1e8", "shard_tokens: 1e8", r"Did you mean output.shard_tokens\?"),
         ("weight: 0.7", "wieght: 0.7", r"line 4: sources.web.en.wieght: .*'weight'"),
         ("1e8", "lots", "line 10: output.shard_tokens: 'lots' is not a whole number"),
+        ("1e8", "none", "For no value, write null"),
+        ("shard_tokens: 1e8", "begin_token: false", "Write null for no token"),
+        ("load: gpt2", "train: {special_tokens: '<s>,</s>'}", "several tokens as a list"),
+        ("load: gpt2", "train: {special_tokens: [[PAD]]}", "in quotes"),
+        ("  path: out\n  shard_tokens: 1e8", "path: out", r"sources.path or output.path\?"),
         ("1e8", "3B", "less than or equal to 2147483647"),
         ("shard_tokens: 1e8", "format: lmc", "Did you mean 'llmc'"),
         ("shard_tokens: 1e8", "path: again", "line 10: this key is given twice"),

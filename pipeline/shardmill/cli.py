@@ -61,6 +61,7 @@ def _config(
     settings: list[str] | None, inputs: list[str] | None = None, tokenizer: str | None = None, output: str | None = None
 ) -> "Config":
     from shardmill.config.loading import load_config
+    from shardmill.sources.files import format_by_name
 
     overrides = list(settings or [])
     file = overrides.pop(0) if overrides and ("=" not in overrides[0] or os.path.isfile(overrides[0])) else None
@@ -75,6 +76,8 @@ def _config(
             f"{strays[0]} follows --input as a file of its own. Put the glob in quotes, so that the shell leaves it "
             "alone."
         )
+    if file and format_by_name(file) not in (None, "json", "text"):
+        raise ShardmillError(f"{file} holds data, not a config. Give it after --input, with an --output.")
     sources = inputs and json.dumps([{"name": "input", "path": inputs}], ensure_ascii=False)
     flags = {"sources": sources, "tokenizer.load": tokenizer, "output.path": output}
     quoted = [
@@ -199,9 +202,8 @@ def verify(
         result = verify(_folder(out, endpoint_url, profile, anonymous), engine, against_source)
     _show(result, as_json, display.verdict)
     if not result["ok"]:
-        raise ShardmillError(
-            f"{len(result['problems']):,} file(s) failed. Run the job again, and it mends its damaged files."
-        )
+        advice = " Run the job again, and it mends its damaged files." if result["mendable"] else ""
+        raise ShardmillError(f"{len(result['problems']):,} file(s) failed.{advice}")
 
 
 @app.command(

@@ -11,6 +11,7 @@ from shardmill.storage import Entry, Location
 NAME = "manifest.json"
 FORMAT_VERSION = 1
 TOKENIZER = "tokenizer"
+REPORT = "report.html"
 DAMAGED = "_damaged.json"  # left by a failed `verify` for the next run: the files to make again
 HASHED_BYTES = 8 << 20
 

@@ -109,3 +109,4 @@ def test_the_command_fails_on_a_changed_source(job, tmp_path):
     write_parquet(tmp_path / "in/part-0.parquet", ["changed"])
     done = command("verify", job.out, "--against-source", 200)
     assert (done.returncode, "part-0.parquet: this input is gone or has changed" in done.stdout) == (1, True)
+    assert done.stderr.endswith("1 file(s) failed.\n")  # and no promise that running again mends it

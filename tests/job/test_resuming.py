@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from shardmill import ShardmillError
+from shardmill.report.page import write_report
 from shardmill.stages.count import Count
 from shardmill.stages.encode import Encode
 from shardmill.stages.write import Write
@@ -117,6 +118,7 @@ def test_overwrite_deletes_only_what_shardmill_wrote(job, tmp_path):
     for name, data in own.items():
         (job.out / name).write_bytes(data)
     parts, out = snapshot(tmp_path / "work"), job.out
+    write_report(locate(out))
     job.run("name=new", "output.shard_tokens=100k", out=out, overwrite=True)
     job.run("name=new", "output.shard_tokens=100k")
     assert lasting(out) == lasting(job.out) | own

@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import shardmill
-from shardmill import Windows, WindowSampler, synthetic_stream
+from shardmill import ShardmillError, Windows, WindowSampler, synthetic_stream
 from shardmill.shards import scores
 from shardmill.shards.stream import TokenStream
 from support.jobs import ROOT, documents_of
@@ -62,6 +62,10 @@ def test_windows():
         {"input_ids": [0, 1, 2], "labels": [1, 2, 3], "attention_mask": [1, 0, 1]},
         {"input_ids": [3, 0, 0], "labels": [0, -100, -100], "attention_mask": [1, 1, 0]},  # a real 0, then padding
     ]
+    with pytest.raises(ShardmillError, match="token_to_id"):
+        Windows(synthetic_stream(5), 3, masked_ids=["<|pad|>"])
+    with pytest.raises(ShardmillError, match="open_shards"):
+        Windows("out", 2)
 
 
 @pytest.mark.parametrize(

@@ -161,4 +161,5 @@ def verify(folder: Location, engine: Engine, against_source: int = 0) -> dict[st
         "documents": stored["documents"],
         "compared_with_source": compared,
         "problems": [{"file": path, "problem": problems[path]} for path in sorted(problems)],
+        "mendable": len(mendable),
     }

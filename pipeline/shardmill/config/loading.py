@@ -143,6 +143,8 @@ def load_config(config: "str | os.PathLike[str] | Mapping[str, Any] | Config", *
     settings = tree.value if tree else _plain(config)
     if not isinstance(settings, dict):
         raise TypeError(f"A config is a path, a dict or a Config, not {type(config).__name__}.")
+    if not all(isinstance(override, str) for override in overrides):
+        raise TypeError('Each override is an argument of its own, like "seed=1".')
     overridden = [_override(settings, override) for override in overrides]
 
     def locate_key(place: Place) -> str:

@@ -32,8 +32,8 @@ def _unknown_key(place: Place) -> str:
     for key in place[:-1]:
         if isinstance(key, str):
             model = _model_in(model.model_fields[key].annotation) or model
-    if home := next(_homes(str(place[-1])), None):
-        return f"no such key here. Did you mean {home}?"
+    if homes := list(_homes(str(place[-1]))):
+        return f"no such key here. Did you mean {' or '.join(homes)}?"
     return f"no such key. {choices(str(place[-1]), model.model_fields)}"
 
 
@@ -43,6 +43,12 @@ def _problem(finding: Any) -> str:
         return _unknown_key(finding["loc"])
     if kind == "missing":
         return "this key is required. Add it."
+    if kind == "too_short":
+        return "this list is empty. Give it at least one item."
+    if isinstance(given, str) and given.lower() == "none":
+        return f"{given!r} is read as text. For no value, write null."
+    if kind == "string_type" and isinstance(given, list):
+        return f"it should be text, not the list {repr(given)[:60]}. Put text that starts with a bracket in quotes."
     if kind == "literal_error":
         options = [option.strip("'") for option in finding["ctx"]["expected"].replace(" or ", ", ").split(", ")]
         return f"{given!r} is not allowed. {choices(str(given), options)}"

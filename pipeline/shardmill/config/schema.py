@@ -24,6 +24,16 @@ def _listed(value: Any) -> Any:
     return [value] if isinstance(value, str | os.PathLike) else value
 
 
+def _tokens(value: Any) -> Any:
+    if isinstance(value, str) and re.search(r"[>\]][, ]+[<\[]", value):
+        raise ValueError("give several tokens as a list, like ['<|bos|>', '<|eos|>']")
+    return _listed(value)
+
+
+def _tab(value: Any) -> Any:
+    return "\t" if value in ("\\t", "tab") else value
+
+
 def _share(value: Any) -> Any:
     return float(value[:-1]) / 100 if isinstance(value, str) and re.fullmatch(r"\d*\.?\d+ ?%", value) else value
 
@@ -88,7 +98,7 @@ class Source(Stored):
     id_column: Text | None = None
     format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "arrow", "text"] = "auto"
     document_per: Literal["line", "file"] = "line"
-    delimiter: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    delimiter: Annotated[str, Field(min_length=1, max_length=1), BeforeValidator(_tab)] | None = None
     quoted: bool = True
     encoding: Text = "utf-8"
     on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
@@ -135,7 +145,7 @@ class Train(Section):
     model: Literal["bytes", "characters", "words"] = "bytes"
     like: Path | None = None
     pattern: Annotated[str, Field(min_length=1, max_length=100_000)] = "cl100k"
-    special_tokens: Annotated[list[Text], BeforeValidator(_listed)] = ["<|endoftext|>"]
+    special_tokens: Annotated[list[Text], BeforeValidator(_tokens)] = ["<|endoftext|>"]
     roles: Roles | None = None
     id_order: Literal["tiktoken", "huggingface"] = "tiktoken"
     min_frequency: Size = 1
@@ -219,6 +229,13 @@ class Output(Stored):
     @classmethod
     def _auto(cls, value: Any) -> Any:
         return None if value == "auto" else value
+
+    @field_validator("begin_token", "end_token")
+    @classmethod
+    def _no_switch(cls, token: str | None) -> str | None:
+        if token and token.lower() in ("none", "no", "off", "false", "yes", "on", "true"):  # each is a token somewhere
+            raise ValueError(f"{token!r} would be taken for a token's text. Write null for no token, or auto")
+        return token
 
     @field_serializer("shard_tokens")
     def _as_written(self, value: int | None) -> int | str:

@@ -129,7 +129,7 @@ def delete_all(files: Iterable[Location]) -> None:
 
 
 def take_over(out: Location, old: Record | None, new: Record) -> None:
-    """Clears the old job's shards, and only those, and records the new job."""
+    """Clears what describes or holds the old job's shards, and only that, and records the new job."""
     strangers = [file for file in new.files(out) if old is None or not old.owns(out.relative(file))]
     if old is None and (out / manifest.NAME).stat():
         strangers.append(out / manifest.NAME)
@@ -143,4 +143,6 @@ def take_over(out: Location, old: Record | None, new: Record) -> None:
         for name in (manifest.NAME, manifest.DAMAGED, LAYOUT):
             (out / name).delete()
         delete_all(old.files(out))
+        if (report := out / manifest.REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
+            report.delete()
     new.write(out)

@@ -4,18 +4,16 @@ from typing import Any
 
 import jinja2
 
-from shardmill.manifest import read_manifest
+from shardmill.manifest import REPORT, read_manifest
 from shardmill.progress import brief, brief_bytes, printable
 from shardmill.report.charts import colours, draw_charts
 from shardmill.report.figures import gather
 from shardmill.storage import Location
 
-NAME = "report.html"
-
 
 def write_report(folder: Location, page: Location | None = None) -> dict[str, Any]:
     """Returns the page's path and its figures."""
-    figures, page = gather(folder, read_manifest(folder)), page or folder / NAME
+    figures, page = gather(folder, read_manifest(folder)), page or folder / REPORT
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("shardmill.report", ""),
         autoescape=True,

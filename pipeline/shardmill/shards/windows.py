@@ -56,6 +56,13 @@ class Windows:
         scores: str | Sequence[str] = (),
     ) -> None:
         stride = length if stride is None else stride
+        if not isinstance(stream, TokenStream):
+            raise ShardmillError(f"Windows take a stream, not {type(stream).__name__}. Get one from open_shards.")
+        if strays := [one for one in (length, stride, *masked_ids) if not hasattr(one, "__index__")]:
+            raise ShardmillError(
+                f"The length, the stride and the masked ids are whole numbers, and {strays[0]!r} is none. "
+                "For a token's id, use stream.tokenizer.token_to_id."
+            )
         if length < 1 or stride < 1 or last not in ("drop", "pad"):
             raise ShardmillError("Windows need a length and a stride of at least 1, and `last` is 'drop' or 'pad'.")
         self.stream, self.length, self.stride = stream, operator.index(length), operator.index(stride)
@@ -77,7 +84,7 @@ class Windows:
 
     def start(self, at: int) -> int:
         """Where a window starts in the stream."""
-        at = range(self._count)[at]
+        at = range(self._count)[operator.index(at)]
         return (int(self._numbers(at)) if self._numbers else at) * self.stride
 
     def __getitem__(self, at: int) -> dict[str, Any]:
@@ -115,7 +122,7 @@ class Windows:
         """
         shares = list(fractions) if isinstance(fractions, Sequence) else [fractions, 1 - fractions]
         if min(shares) < 0 or abs(sum(shares) - 1) > 1e-6:
-            raise ShardmillError(f"The fractions {shares} must be positive and add up to 1.")
+            raise ShardmillError(f"Give a fraction from 0 to 1, or several that add up to 1, not {fractions}.")
         if self._numbers:
             raise ShardmillError(
                 "These windows are already split or sorted. Split first, giving every fraction at once."

@@ -8,7 +8,7 @@ from typing import Any
 from shardmill.engines import Load
 from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint
-from shardmill.progress import brief_bytes, say, warn
+from shardmill.progress import brief_bytes, printable, say, warn
 from shardmill.sources.documents import check_bad_share
 from shardmill.sources.units import Tally
 from shardmill.stages import count
@@ -114,7 +114,10 @@ class Training:
             texts = (batch for file in files for batch in file.texts())
             spec, learnt, words = fit(self.blueprint, self.train, counts, texts, meter.advance)
             prove(spec, counts)
+            reserved = self.blueprint.reserved
             meter.note = f"{spec.size:,} ids"
+            if reserved:
+                meter.note += f", with {printable(' '.join(reserved[:4]))}{' …' * (len(reserved) > 4)}"
         if learnt < self.train.vocab_size and not words:
             warn(
                 f"The sample fills only {learnt:,} of the {self.train.vocab_size:,} ids asked for. "
@@ -144,7 +147,10 @@ def _describe(report: dict[str, Any]) -> None:
     for name, source in report["sources"].items():
         say(f"sample  {name}: {source['documents']:,} documents, {brief_bytes(source['bytes'])}")
         for measure, asked in (source["short_of"] or {}).items():
-            warn(f"Source {name} falls short: it gives the sample {source[measure]:,} of {asked:,} {measure}.")
+            warn(
+                f"Source {name} falls short: it gives the sample {source[measure]:,} of {asked:,} {measure}. Training "
+                "goes on with that. To keep the sources' proportions, lower sample_bytes or their quotas."
+            )
     if report["dropped_pieces"]:
         warn(
             f"To stay within max_piece_bytes, the {report['dropped_pieces']:,} pieces seen fewer than "
