@@ -55,7 +55,7 @@ def _can_be_header(rows: list[list[str]], at: int) -> bool:
     if not titles:
         return True
     if width == 1:
-        return not any(rows[at - 1]) or titles[-1][0].startswith("sep=")
+        return not any(rows[at - 1]) or titles[-1][0].startswith(("sep=", "#"))
     following = next(filter(any, rows[at + 1 :]), rows[at])
     return len(following) >= width and all(len(title) < width or not any(title[1:]) for title in titles)
 
