@@ -28,7 +28,7 @@ class Timed(NamedTuple):
     worker_peak: float  # and in the largest of its children
 
 
-def _peak(pid: int) -> float:
+def peak_of(pid: int) -> float:
     with suppress(OSError, IndexError):
         return int(Path(f"/proc/{pid}/status").read_text().split("VmHWM:")[1].split()[0]) * 1024 / 1e6
     return 0
@@ -53,11 +53,11 @@ def timed(*command: Any, cores: int = 2, **environment: str) -> Timed:
         for tick in range(sys.maxsize):
             if process.poll() is not None:
                 break
-            own = max(own, _peak(process.pid)) if tick % 5 == 0 else own
+            own = max(own, peak_of(process.pid)) if tick % 5 == 0 else own
             if tick % 50 == 0:
                 with suppress(psutil.Error):
                     workers = max(
-                        [workers, *(_peak(child.pid) for child in psutil.Process(process.pid).children(True))]
+                        [workers, *(peak_of(child.pid) for child in psutil.Process(process.pid).children(True))]
                     )
             time.sleep(0.01)
         seconds = time.monotonic() - began

@@ -2,11 +2,13 @@
     python -m bench.encoders NAME TOKENIZER CORPUS EVERY PASSES
 
 Each gets its input in the form that it takes fastest, prepared outside the clock, and gives its most compact output.
+Before each file it prints an empty line, and waits for one.
 """
 
 import base64
 import hashlib
 import json
+import os
 import sys
 import time
 from collections import Counter
@@ -16,6 +18,8 @@ from typing import Any
 
 import numpy as np
 import pyarrow.parquet as pq
+
+from bench.common import peak_of
 
 BATCH_ROWS = 500
 Steps = tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Any], Any]]  # prepare, encode, flatten
@@ -72,7 +76,8 @@ def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
     try:
         prepare, encode, flatten = contender(name, Path(folder))
     except Exception as error:
-        print(json.dumps({"refused": str(error)[:200]}))
+        print(f"{name} refuses this tokenizer: {str(error)[:200]}", file=sys.stderr)
+        print("null")
         return
     files = sorted(Path(corpus).glob("*/*.parquet"))
     encode(prepare(next(pq.ParquetFile(files[0]).iter_batches(1, columns=["text"]))["text"]))  # builds its tables
@@ -80,6 +85,8 @@ def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
     for _ in range(int(passes)):
         seconds, sizes, digests, number = Counter[str](), Counter[str](), {}, 0
         for file in files:
+            print(flush=True)
+            input()
             for batch in pq.ParquetFile(file).iter_batches(BATCH_ROWS, columns=["text"]):
                 if (number := number + 1) % int(every):
                     continue
@@ -90,7 +97,7 @@ def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
                 sizes[file.parent.name] += batch["text"].cast("binary").total_values_length
                 digests[number] = hashlib.sha256(np.ascontiguousarray(flatten(out), np.uint32)).hexdigest()[:16]
         results.append({"seconds": seconds, "sizes": sizes, "digests": digests})
-    print(json.dumps({"passes": results}))
+    print(json.dumps({"passes": results, "peak": peak_of(os.getpid())}), flush=True)
 
 
 if __name__ == "__main__":

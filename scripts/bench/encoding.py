@@ -3,16 +3,18 @@
 import json
 import os
 import shutil
-from collections.abc import Iterator
+import subprocess
+import sys
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import yaml
 from matplotlib.figure import Figure
 
-from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table, timed
+from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table
 
-CLOSE = ("shardmill", "gigatoken", "fastokens")  # these run several times, in turns
+CLOSE = ("shardmill", "gigatoken", "fastokens")  # these run several times
 EVERY = {"tokenizers 1.0": 1, "tiktoken": 1, "tokenizers 0.23": 29}  # which batches the others get
 
 
@@ -26,24 +28,41 @@ class Result(NamedTuple):
         return sum(one["sizes"][kind] for kind in kinds) / sum(one["seconds"][kind] for kind in kinds) / 1e6
 
 
-def _run(bench: Bench, name: str, folder: Path, passes: int) -> Result | None:
-    path = os.pathsep.join(
-        [*([os.environ["TOKENIZERS_1"]] if name == "tokenizers 1.0" else []), os.environ["PYTHONPATH"]]
+def _start(bench: Bench, name: str, folder: Path, passes: int) -> subprocess.Popen[str]:
+    path = [*([os.environ["TOKENIZERS_1"]] if name == "tokenizers 1.0" else []), os.environ["PYTHONPATH"]]
+    arguments = ("-m", "bench.encoders", name, folder, bench.corpus, EVERY.get(name, 1), passes)
+    return subprocess.Popen(
+        [sys.executable, *map(str, arguments)],
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        env=os.environ | {"RAYON_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(path)},
+        preexec_fn=lambda: os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]),
     )
-    run = timed(
-        "-m", "bench.encoders", name, folder, bench.corpus, EVERY.get(name, 1), passes, cores=1, PYTHONPATH=path
-    )
-    answer = json.loads(run.output)
-    return None if "refused" in answer else Result(answer["passes"], run.peak)
+
+
+def _in_turns(bench: Bench, names: Iterable[str], folder: Path, passes: int) -> dict[str, Result | None]:
+    """One at a time, a file each, so that a machine whose speed drifts is as kind to one as to another."""
+    processes: dict[str, Any] = {name: _start(bench, name, folder, passes) for name in names}
+    lines = {name: process.stdout.readline() for name, process in processes.items()}
+    while waiting := [name for name, line in lines.items() if line == "\n"]:
+        for name in waiting:
+            print(file=processes[name].stdin, flush=True)
+            lines[name] = processes[name].stdout.readline()
+    for name, process in processes.items():
+        if process.wait():
+            raise SystemExit(f"{name} failed.")
+    return {name: (answer := json.loads(line)) and Result(**answer) for name, line in lines.items()}
 
 
 def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
-    rounds = [{name: _run(bench, name, folder, 1 if turn else 2) for name in CLOSE} for turn in range(ROUNDS)]
-    results: dict[str, Result | None] = {}
-    for name, first in rounds[0].items():
-        middle = first and median((turn[name] for turn in rounds), Result.speed)
-        results[name] = first and Result([middle.passes[0], first.passes[1]], first.peak)
-    return results | {name: _run(bench, name, folder, 1) for name in EVERY}
+    rounds = [_in_turns(bench, CLOSE, folder, 1 if number else 2) for number in range(ROUNDS)]
+    middle = median(rounds, lambda results: results["shardmill"].speed() / results["fastokens"].speed())
+    results = {
+        name: first and Result([middle[name].passes[0], first.passes[1]], first.peak)
+        for name, first in rounds[0].items()
+    }
+    return results | _in_turns(bench, EVERY, folder, 1)
 
 
 def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
