@@ -14,11 +14,10 @@ def faults(tmp_path_factory):
     return Faults(tmp_path_factory.mktemp("faults"))
 
 
-@pytest.mark.parametrize("kind", ["kill the driver in write", "kill the worker in encode", *KINDS[6:8], KINDS[9]])
-def test_a_fault_ends_in_the_same_bytes(faults, kind, request):
+@pytest.mark.parametrize("kind", ["kill the driver in write", "kill the worker in encode", "full disk", KINDS[-1]])
+def test_a_fault_ends_in_the_same_bytes(faults, kind):
     need(kind != "full disk" or can_mount(), "root, to mount a small disk")
-    server = request.getfixturevalue("minio_server") if kind == "storage errors" else None
-    assert faults.strike(KINDS.index(kind), server).startswith(kind)
+    assert faults.strike(KINDS.index(kind), server=None).startswith(kind)
 
 
 @pytest.mark.parametrize(("number", "engine"), [(signal.SIGINT, "inline"), (signal.SIGTERM, "ray")])

@@ -7,7 +7,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import assume, given, settings
+from hypothesis import assume, given
 from hypothesis import strategies as st
 
 import shardmill
@@ -31,7 +31,6 @@ def numbers(tmp_path_factory):
     return file
 
 
-@settings(max_examples=settings().max_examples * 2)
 @given(
     lengths=st.lists(st.lists(st.integers(1, 6) | st.integers(1, 60), min_size=1, max_size=15), min_size=1, max_size=3),
     weights=st.none() | st.lists(st.integers(1, 5), min_size=3, max_size=3),

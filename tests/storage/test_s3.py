@@ -39,6 +39,25 @@ def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_un
     assert SECRET_KEY.encode() not in b"".join(stored.values())
 
 
+def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, small_units, capfd, monkeypatch):
+    monkeypatch.setattr(claims, "PATIENCE", 0.1)  # the denied run cannot remove its claim
+    expected = hashes(job.run())
+    parts = []
+
+    def deny_after_five_parts(method, path):
+        if method == "PUT" and path.endswith(".part"):
+            parts.append(path)
+        return 403 if len(parts) > 5 and path not in parts[:5] else None
+
+    proxy.fault = deny_after_five_parts
+    with pytest.raises(ShardmillError, match="denied access"):
+        job.run(out=f"{s3}/out")
+    proxy.fault = lambda *_: None
+    assert hashes(job.run(out=f"{s3}/out")) == expected
+    assert ", 5 reused" in capfd.readouterr().err
+    assert not [entry for entry in locate(f"{s3}/out").walk() if "/_work/" in entry.location.url]
+
+
 def test_reads_of_windows_are_cached(job, s3, proxy):
     job.run(out=f"{s3}/out")
     stream = shardmill.open_shards(f"{s3}/out")
