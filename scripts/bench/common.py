@@ -19,6 +19,7 @@ import pyarrow.parquet as pq
 DOCS = Path(__file__).parents[2] / "docs"
 GPT2 = "openai-community/gpt2"
 ROUNDS = int(os.environ.get("BENCH_ROUNDS", 3))  # of close contests, whose medians are reported
+CORES = 2
 
 
 class Timed(NamedTuple):
@@ -34,9 +35,9 @@ def peak_of(pid: int) -> float:
     return 0
 
 
-def timed(*command: Any, cores: int = 2, **environment: str) -> Timed:
-    """Runs Python on the first `cores` cores, from its start to its exit."""
-    chosen = sorted(os.sched_getaffinity(0))[:cores]
+def timed(*command: Any, **environment: str) -> Timed:
+    """Runs Python on the first CORES cores, from its start to its exit."""
+    chosen = sorted(os.sched_getaffinity(0))[:CORES]
     os.sync()  # so that no earlier run's writes are paid for by this one
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began = time.monotonic()
@@ -45,7 +46,7 @@ def timed(*command: Any, cores: int = 2, **environment: str) -> Timed:
             stdout=output,
             stderr=errors,
             env=os.environ
-            | {"RAYON_NUM_THREADS": str(cores), "RAY_OVERRIDE_RESOURCES": f'{{"CPU": {cores}}}'}
+            | {"RAYON_NUM_THREADS": str(CORES), "RAY_OVERRIDE_RESOURCES": f'{{"CPU": {CORES}}}'}
             | environment,
             preexec_fn=lambda: os.sched_setaffinity(0, chosen),
         )
