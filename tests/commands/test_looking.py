@@ -1,7 +1,6 @@
 """plan, inspect, compare, report and demo."""
 
 import html
-import json
 import os
 import re
 import shutil
@@ -9,23 +8,14 @@ import subprocess
 
 import numpy as np
 import pytest
-from typer.testing import CliRunner
 
 import shardmill
 from shardmill.cli import app
 from shardmill.commands import compare
 from shardmill.report.figures import compression
-from support.jobs import command, index_of, library, library_ids, need, snapshot, write_parquet
+from support.jobs import cli, command, index_of, library, library_ids, need, result, snapshot, write_parquet
 
 HOSTILE = "</script></pre><img src=x onerror=alert(1)> \x1b[2J\x9b\x07\r\u202e {{ 7*7 }} [bold]"
-
-
-def cli(*arguments, **options):
-    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options).stdout
-
-
-def result(*arguments):
-    return json.loads(cli(*arguments, "--json"))
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,10 @@ import pyarrow.parquet as pq
 import pytest
 import tokenizers
 import yaml
+from typer.testing import CliRunner
 
 import shardmill
+from shardmill.cli import app
 from shardmill.commands.demo import standard_library
 
 ROOT = Path(__file__).parents[2]
@@ -95,6 +97,15 @@ def command(*arguments, **options):
     environment = os.environ | options.pop("env", {})
     arguments = [sys.executable, "-m", "shardmill", *map(str, arguments)]
     return subprocess.run(arguments, capture_output=True, text=True, env=environment, timeout=300, **options)
+
+
+def cli(*arguments, **options):
+    """A command's output, from this process."""
+    return CliRunner().invoke(app, list(map(str, arguments)), catch_exceptions=False, **options).stdout
+
+
+def result(*arguments):
+    return json.loads(cli(*arguments, "--json"))
 
 
 class Job:

@@ -1,0 +1,66 @@
+"""The first release's promises hold: the same bytes, the same interface, and its stored jobs go on."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+import shardmill
+from support import released
+from support.jobs import documents_of, need, result
+from support.released import CONFIGS, JOBS, STORED, digests
+
+HASHES = json.loads((STORED / "v1/hashes.json").read_text())
+INTERFACE = json.loads((STORED / "v1/interface.json").read_text())
+CORRECTED = set()  # results that were wrong. A job that the release laid out keeps them
+
+
+@pytest.fixture
+def out(tmp_path, monkeypatch):
+    need(Path(released.HERE).exists(), "Linux's /proc")
+    released.copy_input(tmp_path)
+    monkeypatch.chdir(tmp_path)
+    return tmp_path / "out"
+
+
+@pytest.mark.parametrize("name", HASHES)
+def test_a_config_gives_the_released_bytes(out, name):
+    shardmill.run(CONFIGS[name])
+    assert (digests(out) == HASHES[name]) == (name not in CORRECTED)
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_stored_job_resumes_verifies_and_mends(out, name):
+    shutil.copytree(STORED / "v1/jobs" / name, out)
+    config, expected = CONFIGS[JOBS[name][0]], HASHES[JOBS[name][0]]
+    manifest = shardmill.run(config)
+    assert digests(out) == expected
+    assert result("verify", out, "--against-source", 1000)["compared_with_source"] == len(documents_of(out))
+
+    for file in ("data_train_000001.bin", "index/000002.parquet", "tokenizer/tokenizer.json"):
+        (out / file).unlink()
+    assert shardmill.run(config)["sources"] == manifest["sources"]
+    assert digests(out) == expected
+
+
+@pytest.mark.parametrize("name", JOBS)
+def test_a_stored_job_can_be_overwritten(out, name):
+    shutil.copytree(STORED / "v1/jobs" / name, out)
+    shardmill.run(CONFIGS["npy"], overwrite=True)
+    assert digests(out) == HASHES["npy"]
+    assert not [*out.glob("*.bin"), *out.glob("_work")]
+
+
+def test_the_interface_only_grows():
+    now = released.interface()
+    assert set(INTERFACE["names"]) <= set(now["names"])
+    assert INTERFACE["keys"].items() <= now["keys"].items()
+    for command, flags in INTERFACE["flags"].items():
+        assert set(flags) <= set(now["flags"][command]), command
+    for name, old in INTERFACE["callables"].items():
+        new = now["callables"][name]
+        positional = [one for one in old if one[1] == "POSITIONAL_OR_KEYWORD"]
+        assert new[: len(positional)] == positional, name
+        assert all(one in new for one in old), name
+        assert all(one in old or one[2] != "required" or one[1].startswith("VAR") for one in new), name
