@@ -29,6 +29,7 @@ spec:
       - tiktoken==0.14.0
       - tokenizers==0.23.3
       - typer==0.29.5
+      - wcmatch==13.0.2
       - xxhash==4.1.0
   rayClusterSpec:
     rayVersion: "2.61.0"

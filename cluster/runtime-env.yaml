@@ -20,4 +20,5 @@ pip: # as in constraints.txt; for python-bpe.yaml add black and autopep8
   - tiktoken==0.14.0
   - tokenizers==0.23.3
   - typer==0.29.5
+  - wcmatch==13.0.2
   - xxhash==4.1.0

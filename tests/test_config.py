@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import shardmill
-from shardmill.config.messages import _model_in
+from shardmill.config.schema import section_in
 from shardmill.config.sizes import parse_size
 from support.jobs import ROOT
 
@@ -133,7 +133,7 @@ def test_a_wrong_override(load, override, message):
 def test_the_manual_has_every_key():
     def keys(model):
         fields = model.model_fields if model else {}
-        return set(fields).union(*(keys(_model_in(field.annotation)) for field in fields.values()))
+        return set(fields).union(*(keys(section_in(field.annotation)) for field in fields.values()))
 
     assert keys(shardmill.Config) <= set(
         re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/config.md").read_text())))

@@ -12,13 +12,13 @@ _HOMES = {
     "Config": "config.schema",
     "ShardmillError": "errors",
     "Tokenizer": "tokenizer.api",
-    "WindowSampler": "shards.sampler",
-    "Windows": "shards.windows",
-    "data_loader": "shards.loader",
+    "WindowSampler": "loader.sampler",
+    "Windows": "loader.windows",
+    "data_loader": "loader.batches",
     "load_config": "config.loading",
-    "open_shards": "shards.stream",
+    "open_shards": "loader.shards",
     "run": "job",
-    "synthetic_stream": "shards.stream",
+    "synthetic_stream": "loader.stream",
     "train": "job",
 }
 __all__ = [
@@ -40,10 +40,11 @@ if TYPE_CHECKING:
     from shardmill.config.schema import Config
     from shardmill.errors import ShardmillError
     from shardmill.job import run, train
-    from shardmill.shards.loader import data_loader
-    from shardmill.shards.sampler import WindowSampler
-    from shardmill.shards.stream import open_shards, synthetic_stream
-    from shardmill.shards.windows import Windows
+    from shardmill.loader.batches import data_loader
+    from shardmill.loader.sampler import WindowSampler
+    from shardmill.loader.shards import open_shards
+    from shardmill.loader.stream import synthetic_stream
+    from shardmill.loader.windows import Windows
     from shardmill.tokenizer.api import Tokenizer
 
 

@@ -12,8 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
-from shardmill.storage import locate
+from shardmill.storage import Location, locate
 from shardmill.storage.checked import read_arrays, write_arrays
+from shardmill.storage.store import get_or_make
 
 
 @functools.cache
@@ -36,10 +37,11 @@ def cached_array(name: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]
     folder = cache_folder()
     if folder is None:
         return compute()
-    location = locate(str(folder / name))
-    with suppress(ShardmillError):
-        return read_arrays(location)[1]["value"]
-    value = np.ascontiguousarray(compute())
-    with suppress(ShardmillError):
-        write_arrays(location, {}, {"value": value})
-    return value
+
+    def make(location: Location) -> NDArray[Any]:
+        value = np.ascontiguousarray(compute())
+        with suppress(ShardmillError):  # a full cache costs time, and never the job
+            write_arrays(location, {}, {"value": value})
+        return value
+
+    return get_or_make(locate(folder / name), lambda location: read_arrays(location).arrays["value"], make).value

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from shardmill.errors import DEBUG, ShardmillError, first_line
-from shardmill.progress import say
+from shardmill.log import always_printed, log
 
 if TYPE_CHECKING:
     from shardmill.config.schema import Config
@@ -106,12 +106,17 @@ def _size(text: str, option: str) -> int:
 def _run(config: "Config", overwrite: bool, as_json: bool) -> None:
     from shardmill import job
     from shardmill.commands import display, inspect
+    from shardmill.records import to_json
 
-    _show(job.run(config, overwrite=overwrite), as_json, lambda stored: display.output(inspect.summary(stored)))
+    manifest = job.run_job(config, overwrite)
+    _show(to_json(manifest) if as_json else inspect.summary(manifest), as_json, display.output)
 
 
 @app.callback(invoke_without_command=True)
-def _options(version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False) -> None:
+def _options(
+    context: typer.Context, version: Annotated[bool, typer.Option("--version", help="Print the version.")] = False
+) -> None:
+    context.with_resource(always_printed())
     if version:
         from shardmill import __version__
 
@@ -133,9 +138,9 @@ def demo(
     overrides = [*([out] if "=" in out else []), *(overrides or [])]
     folder = locate("demo-out" if "=" in out else out)
     config = write_demo(folder)
-    say(f"Running {config}")
+    log.info(f"Running {config}")
     _run(_config([config.url, *overrides]), overwrite=False, as_json=as_json)
-    say(f"The report is {write_report(folder)['path']}")
+    log.info(f"The report is {write_report(folder)['path']}")
 
 
 @app.command(
@@ -226,21 +231,22 @@ def inspect(
 ) -> None:
     """Summarise an output, or show the text at a token and where it came from."""
     from shardmill.commands import display, inspect
-    from shardmill.manifest import read_manifest
+    from shardmill.loader.shards import Output
+    from shardmill.output.folder import OutputFolder
 
     if sum(way is not None for way in (position, shard, name)) > 1 or (offset is not None and shard is None):
         raise ShardmillError("Give just one of --position, --shard (with --offset) and --id.")
-    folder = _folder(out, endpoint_url, profile, anonymous)
-    stored = read_manifest(folder)
-    inspector = inspect.Inspector(folder, stored, context)
+    folder = OutputFolder(_folder(out, endpoint_url, profile, anonymous))
+    manifest = folder.read_manifest()
+    inspector = inspect.Inspector(Output(folder, manifest), context)
     if position is not None:
-        places = [inspector.at(inspect.position_in_split(stored, split, _size(position, "--position")))]
+        places = [inspector.at(manifest.locate_in_split(split, _size(position, "--position")))]
     elif shard is not None:
-        places = [inspector.at(inspect.position_in_shard(stored, shard, _size(offset or "0", "--offset")))]
+        places = [inspector.at(inspect.place_in_shard(manifest, shard, _size(offset or "0", "--offset")))]
     elif name is not None:
         places = inspector.named(name)
     else:
-        return _show(inspect.summary(stored), as_json, display.output)
+        return _show(inspect.summary(manifest), as_json, display.output)
     return _show({"places": places}, as_json, display.places)
 
 
@@ -332,14 +338,15 @@ def main() -> None:
     gc.set_threshold(100_000)  # spares a quarter of the time that imports take
     atexit.register(gc.freeze)  # and a last search of all that they made
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    log.propagate = False
     try:
         app(prog_name="shardmill")
     except _Stopped as stopped:
-        say("Stopped. Finished work is kept: run the same command to resume.")
+        log.info("Stopped. Finished work is kept: run the same command to resume.")
         os._exit(128 + stopped.args[0])  # without waiting for threads that are inside a task
     except Exception as error:
         if os.environ.get(DEBUG):
             raise
         unexpected = f"{type(error).__name__}: {first_line(error)}. Set {DEBUG}=1 for the traceback."
-        say(f"Error: {error if isinstance(error, ShardmillError) else unexpected}")
+        log.error(error if isinstance(error, ShardmillError) else unexpected)
         sys.exit(1)

@@ -2,6 +2,9 @@
 
 import difflib
 from collections.abc import Iterable
+from typing import TypeVar
+
+T = TypeVar("T")
 
 DEBUG = "SHARDMILL_DEBUG"  # set it in the environment for tracebacks
 MAX_CHOICES_SHOWN = 30
@@ -20,6 +23,13 @@ class DamagedFile(ShardmillError):
 
     def __str__(self) -> str:
         return f"{self.url} is missing or damaged. Run the job again to make it anew."
+
+
+def raise_if_error(outcome: T | ShardmillError) -> T:
+    """A task's outcome is its result, or the error that it met."""
+    if isinstance(outcome, ShardmillError):
+        raise outcome
+    return outcome
 
 
 def choices(wrong: str, options: Iterable[str]) -> str:

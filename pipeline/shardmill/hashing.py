@@ -2,12 +2,16 @@
 
 import hashlib
 import json
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+T = TypeVar("T")
+
 WORD = 2**64 - 1
+GOLDEN = 0x9E3779B97F4A7C15
 FEISTEL_ROUNDS = 6
 STEP = 1 << 16
 
@@ -23,7 +27,7 @@ def _key(*seed: int | str) -> int:
 
 def _mixed(value: Any, key: int) -> Any:
     """SplitMix64, of a Python integer or an array of uint64."""
-    value = (value * 0x9E3779B97F4A7C15 + key) & WORD
+    value = (value * GOLDEN + key) & WORD
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & WORD
     value = (value ^ value >> 27) * 0x94D049BB133111EB & WORD
     return value ^ value >> 31
@@ -72,3 +76,9 @@ class LazyPermutation:
             values[pending] = self._step(values[pending])
             pending = pending[values[pending] >= self.size]
         return values.astype(np.int64)
+
+
+def evenly(items: Sequence[T]) -> list[T]:
+    """The items in an order whose every beginning is spread evenly over them: by multiples of the golden ratio."""
+    places = np.arange(1, len(items) + 1, dtype=np.uint64) * np.uint64(GOLDEN)
+    return [items[at] for at in np.argsort(places)]

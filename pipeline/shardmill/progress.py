@@ -1,25 +1,13 @@
-"""Messages and progress, on stderr: a live bar on a terminal, and plain lines elsewhere."""
+"""Progress: a live bar on a terminal, and lines in the log elsewhere."""
 
-import re
+import logging
 import sys
 import time
 from typing import Any, Self
 
+from shardmill.log import is_printed, log
+
 PLAIN_INTERVAL = 10.0
-CONTROL = re.compile("[\x00-\x1f\x7f-\x9f\u061c\u200e\u200f\u2028-\u202e\u2066-\u2069\ud800-\udfff]")
-
-
-def printable(text: str, keep: str = "") -> str:
-    """Spells out the characters that could move a terminal's cursor, change its state or reorder its text."""
-    return CONTROL.sub(lambda found: found[0] if found[0] in keep else ascii(found[0])[1:-1], text)
-
-
-def say(message: str) -> None:
-    print(printable(message, keep="\n"), file=sys.stderr, flush=True)
-
-
-def warn(message: str) -> None:
-    say(f"Warning: {message}")
 
 
 def brief(number: float, units: tuple[str, ...] = ("", "k", "M", "B", "T")) -> str:
@@ -52,7 +40,7 @@ class Meter:
 
     def __enter__(self) -> Self:
         self._began = self._shown = time.monotonic()
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and is_printed() and log.isEnabledFor(logging.INFO):
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TextColumn
 
@@ -68,10 +56,8 @@ class Meter:
         elapsed = time.monotonic() - self._began
         self._seconds[self.stage] = round(self._seconds.get(self.stage, 0) + elapsed, 3)
         if kind is None:
-            say(
-                f"{self.stage:<7} "
-                + ", ".join(filter(None, [f"done in {duration(elapsed)}", *self._rates(), self.note]))
-            )
+            details = filter(None, [f"done in {duration(elapsed)}", *self._rates(), self.note])
+            log.info(f"{self.stage:<7} {', '.join(details)}")
 
     def _rates(self) -> list[str]:
         elapsed = max(time.monotonic() - self._began, 1e-6)
@@ -97,4 +83,4 @@ class Meter:
         if self._bar:
             self._bar.update(self._task, description=line, total=1, completed=share)
         else:
-            say(f"{self.stage:<7} {line}")
+            log.info(f"{self.stage:<7} {line}")

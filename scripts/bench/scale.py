@@ -6,16 +6,16 @@ import shutil
 import time
 from dataclasses import replace
 from pathlib import Path
-from unittest import mock
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from bench.common import Bench, table, timed
 from shardmill.engines import Load, make_engine, ray_engine
-from shardmill.sources.units import UNIT_BYTES, Reading, Tally, Unit
-from shardmill.stages.encode import EncodeTask
-from shardmill.stages.parts import Part
+from shardmill.sources.units import UNIT_BYTES, Tally, Unit
+from shardmill.sources.view import View
+from shardmill.stages.part_maker import Done, EncodeTask
+from shardmill.stages.parts import Choice, Part
 from shardmill.storage import Entry, locate
 
 SMALL_FILES = 20_000
@@ -74,19 +74,21 @@ def _schedule() -> None:
     """Tasks and results are as large as real ones, and the work between them is none."""
     file = locate("/data/some-corpus/sample/000_00000.parquet")
     tasks = [
-        EncodeTask(Unit(Reading(), "parquet", (Entry(file / str(at), 1, "1"),), at, 1, at, at + 1))
+        EncodeTask(Unit(View(), "parquet", (Entry(file / str(at), 1, "1"),), at, 1, at, at + 1))
         for at in range(EMPTY_UNITS)
     ]
-    part = Part(file, "<u2", 1, 1, 1, 1, Tally(), True)
-    with make_engine("ray") as engine, mock.patch.object(ray_engine, "bundle_size", return_value=BUNDLE):
+    part = Part(file, "<u2", 1, 1, 1, 1, {}, Tally(), Choice())
+    ray_engine.bundle_size = lambda count, slots: BUNDLE  # this process ends with the measurement
+    with make_engine("ray") as engine:
         engine.start()
         began, busy = time.monotonic(), time.process_time()
         count = sum(1 for _ in engine.map(functools.partial(_empty_part, part), tasks, len(tasks), Load(pooled=True)))
         print(json.dumps({"wall": count / (time.monotonic() - began), "driver": count / (time.process_time() - busy)}))
 
 
-def _empty_part(part: Part, task: EncodeTask) -> Part:
-    return replace(part, location=task.unit.file.location, tally=Tally())
+def _empty_part(part: Part, task: EncodeTask) -> Done:
+    part, key = replace(part, location=task.unit.file.location, tally=Tally()), f"{task.unit.start:032}"
+    return Done(part, (key, key[::-1]), [f"{key}-{key}-0.part"], part)
 
 
 def scheduling(bench: Bench) -> str:

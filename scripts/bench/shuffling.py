@@ -8,8 +8,8 @@ import pyarrow.parquet as pq
 from numpy.typing import NDArray
 
 from bench.common import Bench, table, timed
-from shardmill.stages.layout import Layout
-from shardmill.stages.order import SLICE, SLICES_PER_SHARD, Share, order_slices
+from shardmill.mixture.order import SLICE, SLICES_PER_SHARD, Share, Slices, order_slices
+from shardmill.stages.layout import Layout, Section, ShardPlanner
 
 BATCH = 64  # documents
 NEAR = 8
@@ -39,6 +39,14 @@ def _quality(
     ]
 
 
+def _share(name: str, slices: Slices, target: int) -> Share:
+    """As a draw would give it: what fits and one document more, or else everything, to be repeated."""
+    fitting = int(np.searchsorted(np.cumsum(slices["tokens"], dtype=np.int64), target, "right"))
+    if fitting == len(slices):
+        return Share(name, [slices], target, slices[:0], max_epochs=3)
+    return Share(name, [slices[:fitting]], target, slices[fitting : fitting + 1])
+
+
 def _simulate() -> None:
     """Three sources, of which one is cut short and one repeated. Only the slices' lengths exist."""
     shares, first = [], 0
@@ -48,15 +56,15 @@ def _simulate() -> None:
         slices["tokens"] = slices["documents"] * DOCUMENT_TOKENS
         slices["first"] = first + np.cumsum(slices["documents"], dtype=np.int64) - slices["documents"]
         first += int(slices["documents"].sum(dtype=np.int64))
-        shares.append(Share(name, slices, round(SHARDS * SHARD_TOKENS * weight), 3))
+        shares.append(_share(name, slices, round(SHARDS * SHARD_TOKENS * weight)))
     del slices
     began = time.monotonic()
     stream = order_slices(
-        shares, lambda _, count: np.full(count, DOCUMENT_TOKENS), shuffle=True, seed=0, edge=SHARD_TOKENS, exact=True
+        shares, lambda _, count: np.full(count, DOCUMENT_TOKENS), shuffle=True, seed=(0,), edge=SHARD_TOKENS, exact=True
     )
-    layout = Layout([], stream.slices, {"tokens": stream.tokens, "shard_tokens": SHARD_TOKENS})
-    layout._use_starts = np.linspace(0, first, 2_000_000).astype(np.int64)
-    reads = max(len(layout.shard(number)[0]) for number in range(0, layout.shards, 100))
+    layout = Layout(SHARD_TOKENS, [], [Section(stream.slices, stream.tokens, 0, 1, [])])
+    planner = ShardPlanner(layout, np.linspace(0, first, 2_000_000).astype(np.int64))
+    reads = max(len(planner.plan(number).fragments) for number in range(0, layout.shards, 100))
     print(
         json.dumps(
             {"seconds": time.monotonic() - began, "shards": layout.shards, "slices": len(stream.slices), "reads": reads}

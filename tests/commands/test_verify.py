@@ -2,15 +2,16 @@
 
 import json
 import shutil
+from dataclasses import asdict
 
 import pytest
 
 from shardmill.commands.verify import verify
 from shardmill.engines import make_engine
-from shardmill.manifest import described
-from shardmill.stages.encode import Encode
+from shardmill.output.files import File
+from shardmill.stages.part_maker import PartMaker
 from shardmill.storage import locate
-from support.jobs import command, snapshot, write_parquet
+from support.jobs import command, index_of, snapshot, write_parquet
 
 ONE, TWO = "data_train_000001.bin", "data_train_000002.bin"
 
@@ -57,8 +58,10 @@ def test_damage_is_named_and_only_that_is_mended(job, kind, small_units, monkeyp
     damage(out)
     assert list(problems(out)) == files
 
-    encoded, encode = [], Encode._encode
-    monkeypatch.setattr(Encode, "_encode", lambda self, task: encoded.append(task) or encode(self, task))
+    encoded, encode = [], PartMaker.encode
+    monkeypatch.setattr(
+        PartMaker, "encode", lambda self, task, choice: encoded.append(task) or encode(self, task, choice)
+    )
     job.run("output.shuffle=false", **settings)
     assert snapshot(out) == clean
     assert (out / "data_val_000000.bin").stat().st_ino == untouched
@@ -72,7 +75,8 @@ def forge(out, name, change):
     manifest = json.loads((out / "manifest.json").read_text())
     for shard in manifest["shards"]:
         shard["files"] = [
-            described(name, (out / name).read_bytes()) if file["path"] == name else file for file in shard["files"]
+            asdict(File.holding(name, (out / name).read_bytes())) if file["path"] == name else file
+            for file in shard["files"]
         ]
     (out / "manifest.json").write_text(json.dumps(manifest))
 
@@ -95,6 +99,16 @@ def test_what_a_hash_cannot_show(job, change, problem):
     job.run()
     forge(job.out, "data_val_000000.bin", change)
     assert problem in problems(job.out, against_source=10_000)["data_val_000000.bin"]
+
+
+@pytest.mark.parametrize("separators", [[], ["begin_token=null", "end_token=auto"], ["end_token=auto"]])
+def test_a_stray_separator_off_the_fast_path(job, separators):
+    words = {"train": {"model": "words", "special_tokens": ["<unk>", "<s>"]}}
+    assert not job.run(*(f"output.{one}" for one in separators), tokenizer=words)["tokenizer"]["fast_path"]
+    assert problems(job.out) == {}
+    inside = max(index_of(job.out)[:20], key=lambda row: row["length"])["offset"] + 2
+    forge(job.out, "data_val_000000.bin", put(1, at=1024 + 4 * inside))
+    assert "lies inside a document" in problems(job.out)["data_val_000000.bin"]
 
 
 def test_an_index_from_another_shard(job):

@@ -1,5 +1,8 @@
 """The Ray engine, on one shared Ray."""
 
+import subprocess
+import sys
+
 import pytest
 
 from shardmill import ShardmillError
@@ -22,6 +25,22 @@ def test_ray_gives_the_inline_engines_bytes_and_leaves_its_cluster_running(share
         )
     assert outputs[0] == outputs[1]
     assert ray.is_initialized()
+
+
+LEAN_START = """
+import sys, psutil
+from shardmill.engines.ray_session import RaySession
+(session := RaySession()).open()
+scripts = {word.rpartition("/")[2] for child in psutil.Process().children(True) for word in child.cmdline()}
+print(sorted(scripts & {"dashboard.py", "monitor.py", "raylet"}), "ray.data" in sys.modules)
+print("ray.dashboard.optional_deps" in sys.modules)
+session.close()
+"""
+
+
+def test_the_changes_to_a_private_rays_start_take_hold():
+    done = subprocess.run([sys.executable, "-c", LEAN_START], capture_output=True, text=True)
+    assert done.stdout == "['raylet'] True\nFalse\n", done.stderr
 
 
 def test_a_ray_dataset_as_a_source(shared_ray, job, documents):

@@ -8,15 +8,15 @@ import pytest
 
 from shardmill import ShardmillError
 from shardmill.report.page import write_report
-from shardmill.stages.count import Count
-from shardmill.stages.encode import Encode
-from shardmill.stages.write import Write
+from shardmill.stages.assemble import ShardWriter
+from shardmill.stages.count import SampleCounter
+from shardmill.stages.part_maker import PartMaker
 from shardmill.storage import locate
 from shardmill.storage.claims import claim
 from support.jobs import hashes, snapshot, write_parquet
 
 TRAINED = {"train": {"vocab_size": 500}}
-STEPS = {"count": (Count, "_count"), "encode": (Encode, "_encode"), "write": (Write, "__call__")}
+STEPS = {"count": (SampleCounter, "_count"), "encode": (PartMaker, "encode"), "write": (ShardWriter, "__call__")}
 
 
 class Steps(dict):
@@ -77,11 +77,11 @@ def test_damaged_parts_and_shards_are_not_trusted(job, steps):
     assert lasting(job.out) == lasting(job.folder / "out-0")
 
 
-def test_a_finished_job_is_left_alone(job, steps, capsys):
+def test_a_finished_job_is_left_alone(job, steps, caplog):
     manifest = job.run(tokenizer=TRAINED)
     before, done = {path: path.stat().st_mtime_ns for path in job.out.rglob("*") if path.is_file()}, dict(steps)
     assert job.run("execution.engine=ray", "execution.workers=7", tokenizer=TRAINED, out=job.out) == manifest
-    assert "Nothing to do" in capsys.readouterr().err
+    assert "Nothing to do" in caplog.text
     assert {path: path.stat().st_mtime_ns for path in job.out.rglob("*") if path.is_file()} == before
     assert steps == done
 

@@ -13,7 +13,8 @@ from support.released import CONFIGS, JOBS, STORED, digests
 
 HASHES = json.loads((STORED / "v1/hashes.json").read_text())
 INTERFACE = json.loads((STORED / "v1/interface.json").read_text())
-CORRECTED = set()  # results that were wrong. A job that the release laid out keeps them
+# Results that were wrong: lone separators, and samples from the openings of units. A job that was laid out keeps them.
+CORRECTED = {"characters", "documents without tokens", "part of a source", "weights", "weights and a total"}
 
 
 @pytest.fixture
@@ -27,7 +28,9 @@ def out(tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", HASHES)
 def test_a_config_gives_the_released_bytes(out, name):
     shardmill.run(CONFIGS[name])
-    assert (digests(out) == HASHES[name]) == (name not in CORRECTED)
+    found, released_hashes = digests(out), HASHES[name]
+    assert (found == released_hashes) == (name not in CORRECTED)
+    assert all(found[path] == released_hashes[path] for path in released_hashes if path.startswith("tokenizer/"))
 
 
 @pytest.mark.parametrize("name", JOBS)
@@ -50,6 +53,22 @@ def test_a_stored_job_can_be_overwritten(out, name):
     shardmill.run(CONFIGS["npy"], overwrite=True)
     assert digests(out) == HASHES["npy"]
     assert not [*out.glob("*.bin"), *out.glob("_work")]
+
+
+def test_a_stored_job_with_a_lost_layout_is_not_mended_with_another(out):
+    shutil.copytree(STORED / "v1/jobs/finished-total", out)
+    for file in ("_layout", "data_train_000001.bin"):
+        (out / file).unlink()
+    for _ in range(2):
+        with pytest.raises(shardmill.ShardmillError, match="_layout is lost"):
+            shardmill.run(CONFIGS["weights and a total"])
+
+
+def test_a_stored_job_knows_a_copy_of_its_input(out):
+    shutil.copytree(STORED / "v1/jobs/writing-total", out)
+    shutil.copytree("input", "copy")
+    shardmill.run(CONFIGS["weights and a total"], "sources.web.path=copy/web")
+    assert digests(out) == HASHES["weights and a total"]
 
 
 def test_the_interface_only_grows():

@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import importlib.util
 import io
 import itertools
 import json
@@ -15,9 +16,9 @@ import pytest
 import shardmill
 from shardmill.commands.verify import verify
 from shardmill.engines import make_engine
-from shardmill.shards.formats import FORMATS
+from shardmill.output.formats import FORMATS
 from shardmill.storage import locate
-from support.jobs import documents_of, hashes, index_of, library, library_ids, write_parquet
+from support.jobs import documents_of, hashes, index_of, library, library_ids, need, write_parquet
 
 STORED = Path(__file__).parents[1] / "stored"
 
@@ -59,7 +60,8 @@ def test_raw_and_npy(written, job):
 
 @pytest.mark.filterwarnings("ignore")
 def test_megatron(written, job):
-    reader = pytest.importorskip("megatron.core.datasets.indexed_dataset", reason="megatron-core does not install here")
+    need(importlib.util.find_spec("megatron"), "megatron-core, which scripts/test installs on Linux")
+    reader = importlib.import_module("megatron.core.datasets.indexed_dataset")
     tokens, _, bounds = written("megatron")
     dataset = reader.IndexedDataset(str(job.out / "data_train_000001"))
     assert [dataset[at].tolist() for at in range(len(dataset))] == [
@@ -117,12 +119,12 @@ def test_the_short_last_shard_can_be_dropped(job):
     assert verify(locate(job.out), make_engine("inline"), against_source=1000)["ok"]
 
 
-def test_a_document_longer_than_a_shard_and_a_corpus_smaller_than_one(job, tmp_path, documents, capsys):
+def test_a_document_longer_than_a_shard_and_a_corpus_smaller_than_one(job, tmp_path, documents, caplog):
     source = {"path": write_parquet(tmp_path / "in.parquet", ["a", documents[-1], "b"])}
     assert len(job.run("output.shard_tokens=100", "output.end_token=<|pad|>", sources=source)["shards"]) > 5
     assert [998, *library(job.tokenizer).encode(documents[-1]).ids, 999] in documents_of(job.out)
     assert [shard["split"] for shard in job.run(sources=source)["shards"]] == ["val"]
-    assert "There is no train shard" in capsys.readouterr().err
+    assert "There is no train shard" in caplog.text
     assert job.run("output.shard_tokens=auto")["shard_tokens"] == 10_000
 
 
@@ -158,6 +160,6 @@ def test_a_stored_tokenizer_with_steps_opens():
 
 
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    (tmp_path / "manifest.json").write_text('{"format_version": 2, "shardmill": "9.0"}')
+    (tmp_path / "manifest.json").write_text('{"format_version": 99, "shardmill": "9.0"}')
     with pytest.raises(shardmill.ShardmillError, match="newer format"):
         shardmill.open_shards(tmp_path)

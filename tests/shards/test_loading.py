@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError, Windows, WindowSampler, synthetic_stream
-from shardmill.shards import scores
-from shardmill.shards.stream import TokenStream
+from shardmill.loader import scores
+from shardmill.loader.stream import TokenStream
 from support.jobs import ROOT, documents_of
 
 

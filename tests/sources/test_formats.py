@@ -17,7 +17,8 @@ from hypothesis import strategies as st
 from shardmill import ShardmillError
 from shardmill.sources.documents import read_documents
 from shardmill.sources.formats import reader
-from shardmill.sources.units import Reading, Tally, Unit
+from shardmill.sources.units import Tally, Unit
+from shardmill.sources.view import View
 from shardmill.storage import locate
 from support.jobs import ODD_TEXTS, hashes, index_of, write_parquet
 
@@ -115,7 +116,7 @@ def test_units_of_any_size_hold_each_row_once(tmp_path, texts, target, kind):
         {"jsonl": jsonl, "csv": table_text, "text": "\r\n".join}[kind](texts).encode()
     )
     entry = locate(file).stat()
-    units = reader(kind).cut(Unit(Reading(), kind, (entry,), 0, entry.size), target)
+    units = reader(kind).cut(Unit(View(), kind, (entry,), 0, entry.size), target)
     assert [
         text for unit in units for batch in read_documents(unit, Tally()) for text in batch.texts.to_pylist()
     ] == texts

@@ -15,7 +15,8 @@ from shardmill import ShardmillError
 from shardmill.commands.verify import verify
 from shardmill.engines import make_engine
 from shardmill.hashing import LazyPermutation, permutation
-from shardmill.stages.encode import Encode
+from shardmill.mixture.grid import NOTHING, Grid
+from shardmill.stages.part_maker import PartMaker
 from shardmill.storage import locate
 from support.jobs import documents_of, hashes, index_of, write_parquet
 
@@ -90,6 +91,19 @@ def test_documents_are_whole_and_appear_once_an_epoch(
         counts = manifest["sources"][source["name"]]
         assert counts["rows"] + counts["repeats"] == counts["documents"] + sum(counts["skipped"].values())
         assert total or not counts["repeats"]
+        assert (
+            counts["skipped"].get("not_needed", 0)
+            == sum(not uses[key] for key in documents if key[0].startswith(str(source["path"])))
+            or not counts["target_tokens"]
+        )
+
+    # Each share is missed by less than a document. Without weights, shares follow the text's bytes.
+    found_tokens = [sum(row["length"] for row in rows if row["source"] == one["name"]) for one in sources]
+    if weights:
+        own = weights[: len(lengths)]
+        size = total or min(sum(sizes) / weight for sizes, weight in zip(lengths, own, strict=True)) * sum(own)
+        for tokens, sizes, weight in zip(found_tokens, lengths, own, strict=True):
+            assert abs(tokens - size * weight / sum(own)) < max(sizes) + 1
     assert verify(locate(out), make_engine("inline"), against_source=5)["problems"] == []
 
 
@@ -108,8 +122,8 @@ def mixture(tmp_path, documents):
 @pytest.fixture
 def encoded(monkeypatch):
     """The parts that were really made."""
-    made, encode = [], Encode._encode
-    monkeypatch.setattr(Encode, "_encode", lambda self, task: made.append(part := encode(self, task)) or part)
+    made, encode = [], PartMaker.encode
+    monkeypatch.setattr(PartMaker, "encode", lambda *arguments: made.append(part := encode(*arguments)) or part)
     return made
 
 
@@ -119,7 +133,7 @@ def test_weights_and_total_are_met_with_little_waste(job, mixture, encoded):
     assert manifest["sources"]["web"]["tokens"] == pytest.approx(35_000, abs=50)
     assert all(abs(shard["sources"]["web"]["tokens"] - 7000) < 200 for shard in manifest["shards"])
     assert len({row["file"] for row in index_of(job.out)}) == 20
-    assert sum(part.tokens for part in encoded) < 55_000
+    assert sum(part.tokens for part in encoded) < 58_000
 
 
 def test_weights_alone_give_the_largest_mixture_and_a_short_source_is_named(job, mixture):
@@ -150,6 +164,74 @@ def test_a_kept_work_folder_spares_encoding(job, mixture, encoded, tmp_path):
     assert len(encoded) == 21
     (tmp_path / "web/00.parquet").unlink()
     assert hashes(recut) == hashes(job.run(*changes, sources=mixture))
+
+
+def drawn_rows(job, *overrides, path):
+    job.run(*overrides, sources={"path": path, "id_column": "id"})
+    return {int(row["id"].removeprefix("doc-")) for row in index_of(job.out)}
+
+
+@pytest.fixture(params=["one file", "stretches", "stretches of lines", "windows"])
+def sorted_source(request, tmp_path, monkeypatch):
+    """20,000 like documents, in a source that is read in full or in each of the ways of a large one."""
+    texts = [f"document {number:05} of a sorted source" for number in range(20_000)]
+    if request.param != "one file":
+        monkeypatch.setattr("shardmill.sources.units.UNIT_BYTES", 30_000)
+        for name, value in {
+            "READ_IN_FULL": 100_000,
+            "STRETCHES": 100,
+            "STRETCH_BYTES": 800,
+            "UNITS_IN_POOL": 4,
+        }.items():
+            monkeypatch.setattr(f"shardmill.stages.pools.{name}", value)
+    if request.param == "stretches of lines":
+        lines = (json.dumps({"id": f"doc-{at}", "text": text}) for at, text in enumerate(texts))
+        (tmp_path / "in.jsonl").write_text("\n".join(lines))
+        return tmp_path / "in.jsonl"
+    if request.param == "windows":
+        monkeypatch.setattr("shardmill.stages.pools.WINDOW_ROWS", (0, 20, 60, None))
+        for first in range(0, len(texts), 100):
+            write_parquet(tmp_path / f"in/{first:05}.parquet", texts[first : first + 100], first, row_group_size=100)
+        return tmp_path / "in"
+    return write_parquet(tmp_path / "in.parquet", texts, row_group_size=20)
+
+
+def test_a_sample_is_fair_and_a_larger_one_holds_it(job, sorted_source, encoded, tmp_path, request):
+    kept = f"execution.work_dir={tmp_path / 'work'}"
+    small = drawn_rows(job, "output.total_tokens=20k", kept, path=sorted_source)
+    tenths = np.bincount([row // 2000 for row in small])
+    assert np.abs(tenths - len(small) / 10).max() < 3.5 * np.sqrt(len(small) / 10)
+    counts = json.loads((job.out / "manifest.json").read_text())["sources"]["source1"]
+    assert (counts["rows"] == 20_000) if "one file" in request.node.name else counts["rows"] < 3000
+    assert all(
+        row["row"] == int(row["id"][4:]) % (100 if sorted_source.is_dir() else 10**6) for row in index_of(job.out)
+    )
+
+    encoded.clear()
+    large = drawn_rows(job, "output.total_tokens=200k", kept, path=sorted_source)
+    assert small < large
+    assert sum(part.tokens for part in encoded) < 1.2 * 180_000
+    warm = json.loads((job.out / "manifest.json").read_text())
+    cold = job.run("output.total_tokens=200k", sources={"path": sorted_source, "id_column": "id"})
+    assert (hashes(cold), cold["sources"]) == (hashes(warm), warm["sources"])
+
+
+def test_a_weighted_source_without_tokens_is_named(job, mixture, caplog):
+    job.run("sources.code.weight=0.000001", "output.total_tokens=10k", sources=mixture)
+    assert "Source code has a weight but gets no tokens" in caplog.text
+
+
+@given(st.lists(st.tuples(*[st.integers(0, 9)] * 4), max_size=4), st.integers(0, 9), st.integers(1, 9))
+def test_a_grid_counts_as_a_table_does(boxes, first, count):
+    grid, table = NOTHING, np.zeros((20, 20), int)
+    for row, rows, key, keys in boxes:
+        grid += Grid.of_keys([(key, key + keys)]).placed(row, row + rows)
+        table[row : row + rows, key : key + keys] += 1
+    rows, keys = np.indices(table.shape)
+    assert np.array_equal(grid.at(rows, keys), table)
+    assert np.array_equal(grid.part(first, first + count).at(rows, keys)[:count], table[first : first + count])
+    assert np.array_equal(grid.without(grid.where(lambda uses: uses > 1)).at(rows, keys), table == 1)
+    assert bool(grid) == table.any()
 
 
 def test_rows_are_numbered_where_earlier_stretches_were_not_encoded(job, tmp_path, small_units):

@@ -39,7 +39,7 @@ def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_un
     assert SECRET_KEY.encode() not in b"".join(stored.values())
 
 
-def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, small_units, capfd, monkeypatch):
+def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, small_units, caplog, monkeypatch):
     monkeypatch.setattr(claims, "PATIENCE", 0.1)  # the denied run cannot remove its claim
     expected = hashes(job.run())
     parts = []
@@ -54,7 +54,7 @@ def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, s
         job.run(out=f"{s3}/out")
     proxy.fault = lambda *_: None
     assert hashes(job.run(out=f"{s3}/out")) == expected
-    assert ", 5 reused" in capfd.readouterr().err
+    assert ", 5 reused" in caplog.text
     assert not [entry for entry in locate(f"{s3}/out").walk() if "/_work/" in entry.location.url]
 
 

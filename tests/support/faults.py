@@ -10,14 +10,15 @@ import signal
 import subprocess
 import sys
 import tempfile
+import time
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from unittest import mock
 
 import psutil
+import pytest
 
 import shardmill
-from shardmill.manifest import file_problem, listed_files, read_manifest
+from shardmill.output.folder import OutputFolder
 from shardmill.storage import locate
 from support.jobs import Job, real_documents, write_parquet
 from support.servers import FaultyProxy, minio, wait_until
@@ -47,6 +48,19 @@ def small_disk(folder, size):
         subprocess.run(["umount", folder], check=True)
 
 
+def _files(out):
+    return list(OutputFolder(locate(out)).read_manifest().files())
+
+
+def _writing_in(folder, processes):
+    busy = []
+    for process in processes:
+        with suppress(psutil.Error):
+            paths = [Path(file.path) for file in process.open_files()]
+            busy += [process] if any(path.suffix == ".tmp" and path.is_relative_to(folder) for path in paths) else []
+    return busy
+
+
 def _flip(file, draw):
     data = bytearray(file.read_bytes())
     data[draw.randrange(len(data) // 2)] ^= 1 << draw.randrange(8)
@@ -62,7 +76,8 @@ class Faults:
             )
         job = Job(folder, folder / "in", {"train": {"vocab_size": 800}})
         self.config = job.file(output={"path": folder / "clean", "shard_tokens": 150_000})
-        self.expected = list(listed_files(shardmill.run(self.config)))
+        shardmill.run(self.config)
+        self.expected = _files(folder / "clean")
 
     def start(self, out, engine, **environment):
         arguments = [
@@ -105,14 +120,14 @@ class Faults:
         stage = kind.split()[-1] if kind.startswith("kill") else "encode"
         process = self.start(out, engine)
         family = self.reach(process, out, stage, draw.randint(1, 12))
+        while "worker" in kind and not (busy := _writing_in(out, family[1:])):  # an idle one's death proves nothing
+            self.signal(family, signal.SIGCONT)
+            time.sleep(0.003)
+            family = self.reach(process, out, stage, 0)
         agents = [one for one in family if one.name().startswith(("ray::Dashboard", "ray::RuntimeEnv"))]
         if "damaged" in kind:
             _flip(draw.choice(sorted(out.glob(STAGES[stage]))), draw)
-        if "worker" in kind:
-            workers = [one for one in family if one.name().startswith(("ray::MapWorker", "ray::run_bundle"))]
-            victims = [draw.choice(workers or [one for one in family if one.name().startswith("ray::IDLE")])]
-        else:
-            victims = [] if "unnoticed" in kind else [process]
+        victims = [draw.choice(busy)] if "worker" in kind else [] if "unnoticed" in kind else [process]
         self.signal(victims, signal.SIGKILL)
         self.signal(family, signal.SIGCONT)
         assert process.wait(200) == (-signal.SIGKILL if process in victims else 0), self.log()
@@ -147,17 +162,20 @@ class Faults:
             else:
                 self._strike_running(kind, out, engine, draw)
             assert "Traceback" not in self.log()
-            assert self.start(out, "inline", **environment).wait(200) == 0, self.log()
-            stack.enter_context(mock.patch.dict(os.environ, environment))
-            assert list(listed_files(read_manifest(locate(out)))) == self.expected
-            assert not any(file_problem(locate(out), file) for file in self.expected)
+            resumed_on = ("ray", "inline")[(seed + seed // len(KINDS) // 2) % 2]
+            assert self.start(out, resumed_on, **environment).wait(200) == 0, self.log()
+            patch = stack.enter_context(pytest.MonkeyPatch.context())
+            for name, value in environment.items():
+                patch.setenv(name, value)
+            assert _files(out) == self.expected
+            assert not any(file.problem(locate(out)) for file in self.expected)
             assert not [
                 entry
                 for entry in locate(out).walk()
                 if "/_work/" in entry.location.url or ".tmp" in entry.location.name
             ]
         shutil.rmtree(out, ignore_errors=True)
-        return f"{kind} ({engine})"
+        return f"{kind} ({engine}, then {resumed_on})"
 
 
 def main(count=50, first=0):

@@ -84,7 +84,8 @@ def index_of(out):
 def documents_of(out):
     """Each document's ids, in order, found through the index."""
     stream = shardmill.open_shards(out, "all")
-    starts = [(row["shard"] * stream.manifest["shard_tokens"] + row["offset"], row["length"]) for row in index_of(out)]
+    firsts = np.cumsum([0, *(shard["tokens"] for shard in stream.manifest["shards"])]).tolist()
+    starts = [(firsts[row["shard"]] + row["offset"], row["length"]) for row in index_of(out)]
     return [stream[start : start + length].tolist() for start, length in starts]
 
 

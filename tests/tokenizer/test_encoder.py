@@ -20,7 +20,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 import shardmill
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.bpe import Bpe
-from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.pattern.machine import compile_pattern
 from shardmill.tokenizer.pattern.syntax import PATTERNS, parse
 from shardmill.tokenizer.ranks import rank_files, spec_from_ranks
@@ -150,7 +150,7 @@ def test_random_text_gets_the_librarys_ids(pair, documents_drawn):
     expected = library_ids(theirs, documents_drawn)
     assert ours._encoder.plan is not None
     assert as_lists(*ours.encode_batch(documents_drawn)) == expected
-    framed = ours._encoder.encode(from_bytes([text.encode() for text in documents_drawn]), 7, 9, check=True)
+    framed = ours._encoder.encode(from_bytes([text.encode() for text in documents_drawn]), Separators(7, 9), check=True)
     assert as_lists(*framed) == [[7, *ids, 9] for ids in expected]
 
 
@@ -219,11 +219,11 @@ def test_a_text_larger_than_the_kernels_buffers(tokenizer, documents):
 @pytest.mark.parametrize(
     ("name", "reason"), [("google-t5/t5-small", "Unigram"), ("google-bert/bert-base-uncased", "WordPiece")]
 )
-def test_other_models_run_on_their_library(name, reason, job, documents, capsys):
+def test_other_models_run_on_their_library(name, reason, job, documents, caplog):
     manifest = job.run("output.shuffle=false", sources={"path": job.corpus, "max_documents": 30}, tokenizer=name)
     assert not manifest["tokenizer"]["fast_path"]
     assert reason in manifest["tokenizer"]["slow_reason"]
-    assert reason in capsys.readouterr().err
+    assert reason in caplog.text
     begin = manifest["tokenizer"]["begin_token"]
     expected = [token for ids in library_ids(library(job.out / "tokenizer"), documents[:30]) for token in (begin, *ids)]
     assert shardmill.open_shards(job.out, "all")[:].tolist() == expected
@@ -289,3 +289,19 @@ print(shardmill.__file__, ids.tolist(), len(encode_pieces.stats.cache_misses))""
     )
     assert done.stdout.strip() == f"{copy}/shardmill/__init__.py {expected} 0"
     assert set(copy.rglob("*")) == before
+
+
+def test_numba_looks_over_a_kernels_arguments_under_its_lock(monkeypatch):
+    """That, and the cache, replace private parts of Numba."""
+    from numba.core.compiler_lock import global_compiler_lock
+    from numba.core.registry import CPUDispatcher
+
+    from shardmill.tokenizer.kernels import jit
+
+    locked, typeof = [], CPUDispatcher.typeof_pyval
+    monkeypatch.setattr(
+        CPUDispatcher, "typeof_pyval", lambda *given: locked.append(global_compiler_lock.is_locked()) or typeof(*given)
+    )
+    monkeypatch.setattr(jit, "cache_folder", lambda: None)
+    assert jit.kernel(lambda number: number + 1)(np.int8(1)) == 2
+    assert set(locked) == {True}

@@ -96,7 +96,7 @@ def test_no_merge_spells_a_special_token(job, tmp_path):
 
 
 @pytest.mark.parametrize("large", [False, True])
-def test_samples_meet_their_quotas_from_every_file(job, tmp_path, monkeypatch, capsys, large):
+def test_samples_meet_their_quotas_from_every_file(job, tmp_path, monkeypatch, caplog, large):
     if large:
         monkeypatch.setattr("shardmill.stages.sample.READ_IN_FULL", 2000)
         monkeypatch.setattr("shardmill.stages.sample.SAMPLE_UNIT_BYTES", 200)
@@ -110,7 +110,7 @@ def test_samples_meet_their_quotas_from_every_file(job, tmp_path, monkeypatch, c
     words = {"model": "words", "special_tokens": ["<unk>"], "vocab_size": 9999}
     report = train(job, sources=sources, **words)["sources"]
     assert [report["s0"]["documents"], report["s1"]["bytes"], report["s2"]["documents"]] == [300, 2800, 3200]
-    assert "s2 falls short: it gives the sample 3,200 of 5,000 documents" in capsys.readouterr().err
+    assert "s2 falls short: it gives the sample 3,200 of 5,000 documents" in caplog.text
 
     def sampled(*overrides):
         train(job, *overrides, sources=sources[:1], **words)
@@ -133,22 +133,22 @@ def test_sample_bytes_is_shared_by_weight_or_else_by_size(job, tmp_path):
     assert (by_weight["a"]["bytes"], by_weight["b"]["bytes"]) == (2000, 6000)
 
 
-def test_long_documents_are_clipped_between_characters(job, tmp_path, capsys):
+def test_long_documents_are_clipped_between_characters(job, tmp_path, caplog):
     source = {"path": write_parquet(tmp_path / "in.parquet", ["日本語" * 50, "ab"])}
     assert train(job, sources=source, max_document_bytes=10)["sources"]["source1"]["bytes"] == 9 + 2
-    assert "fills only" in capsys.readouterr().err
+    assert "fills only" in caplog.text
 
 
-def test_rare_pieces_are_dropped_by_a_rule_that_no_worker_count_changes(job, monkeypatch, capsys, small_units):
+def test_rare_pieces_are_dropped_by_a_rule_that_no_worker_count_changes(job, monkeypatch, caplog, small_units):
     report, first = train(job, max_piece_bytes=9000), snapshot(job.out / "tokenizer")
     assert report["least_count"] > 1
-    assert f"{report['dropped_pieces']:,} pieces seen fewer than {report['least_count']}" in capsys.readouterr().err
+    assert f"{report['dropped_pieces']:,} pieces seen fewer than {report['least_count']}" in caplog.text
     monkeypatch.setattr("shardmill.stages.count.SUMMED_BYTES", 10_000)
     assert train(job, "execution.workers=3", max_piece_bytes=9000)["dropped_pieces"] == report["dropped_pieces"]
     assert snapshot(job.out / "tokenizer") == first
 
 
-def test_counts_are_kept_and_tokenizers_reused_or_backed_up(job, capsys):
+def test_counts_are_kept_and_tokenizers_reused_or_backed_up(job, caplog):
     assert "count" in train(job)["seconds"]
     out, first = job.out, snapshot(job.out / "tokenizer")
     assert train(job, out=out)["seconds"] == {}

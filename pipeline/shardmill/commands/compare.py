@@ -6,21 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from shardmill import manifest
 from shardmill.config.schema import Config
 from shardmill.engines.inline import InlineEngine
-from shardmill.job.running import open_catalogs
-from shardmill.job.tokenizers import NOTE, file_entries
+from shardmill.job.setting import Job
+from shardmill.job.tokenizers import read_note
+from shardmill.output.files import File
+from shardmill.output.folder import TOKENIZER, OutputFolder
 from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.stages.catalog import Catalog
-from shardmill.stages.context import Context
 from shardmill.stages.sample import Seen
 from shardmill.storage import locate
 from shardmill.texts import from_bytes, sizes, take
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.loading import is_named, load_spec
-from shardmill.tokenizer.spec import Spec
+from shardmill.tokenizer.spec import DOCUMENT, Spec
 
 UNITS = 16  # that share a source's sample
 
@@ -31,18 +31,19 @@ def _samples_of(name: str, spec: Spec, config: Config) -> list[Seen]:
     if not is_named(name):
         place = locate(name, config.output.access)
         folders += [place.parent] if place.stat() else [place, place.parent]
-        folders += [place.parent.parent] if place.parent.name == manifest.TOKENIZER else []
+        folders += [place.parent.parent] if place.parent.name == TOKENIZER else []
     for folder in folders:
-        note = manifest.read_versioned(folder / NOTE)
-        if note and note["report"] and note["files"][0] == file_entries(spec)[0]:
-            return [Seen(**source["seen"]) for source in note["report"]["sources"].values()]
+        note = read_note(OutputFolder(folder))
+        if note and note.report and note.files[0] == File.holding(note.files[0].path, spec.files[DOCUMENT]):
+            return [Seen(**source["seen"]) for source in note.report["sources"].values()]
     return []
 
 
 def _unit_texts(unit: Unit, samples: Sequence[Seen], size: int) -> Iterator[str]:
     tally = Tally()
     with closing(read_documents(unit, tally)) as batches:
-        for texts, _, _ in batches:
+        for batch in batches:
+            texts = batch.texts
             unseen = np.ones(len(texts), bool)
             for sample in samples:
                 unseen &= sample.excludes(unit, tally.documents - len(texts), len(texts))
@@ -87,8 +88,8 @@ def compare(names: Sequence[str], config: Config, size: int) -> dict[str, Any]:
     encoders = {name: Encoder(load_spec(name, config.output.access)) for name in names}
     trained_on = [sample for name, encoder in encoders.items() for sample in _samples_of(name, encoder.spec, config)]
     sources = {}
-    for catalog in open_catalogs(Context(config, InlineEngine())):
-        samples = [sample for sample in trained_on if sample.inputs == Seen.of(catalog, []).inputs and sample.seed]
+    for catalog in Job.of(config, InlineEngine()).open_catalogs():
+        samples = [sample for sample in trained_on if sample.inputs == catalog.input.files_key and sample.seed]
         unseen = _texts(catalog, samples, size)
         texts = unseen or _texts(catalog, [], size)
         sources[catalog.source.name] = {

@@ -1,37 +1,42 @@
 """Results as text for people. Everything that came from a user's data goes through `printable`."""
 
+import io
 import os
 import sys
-import unicodedata
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from shardmill.progress import brief, brief_bytes, duration, printable
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
+
+from shardmill.log import printable
+from shardmill.progress import brief, brief_bytes, duration
 
 SHADES = ("\x1b[30;48;5;153m", "\x1b[30;48;5;223m", "\x1b[30;48;5;157m")
 FOCUS, RESET = "\x1b[1;97;41m", "\x1b[0m"
 
 
-def _width(text: str) -> int:
-    return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in text)
-
-
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)) -> str:
-    """Columns stand to the right, but for those in `left`."""
-    cells = [
-        header,
-        *([f"{cell:,}" if isinstance(cell, int) else printable(str(cell)) for cell in row] for row in rows),
-    ]
-    widths = [max(map(_width, column)) for column in zip(*cells, strict=True)]
-
-    def padded(at: int, cell: str) -> str:
-        return cell + " " * (widths[at] - _width(cell)) if at in left else " " * (widths[at] - _width(cell)) + cell
-
-    return "\n".join("  ".join(padded(at, cell) for at, cell in enumerate(row)).rstrip() for row in cells)
+    """Columns stand to the right, but for those in `left`. No line is wrapped, and no cell is read as markup."""
+    columns = [Column(name, justify="left" if at in left else "right") for at, name in enumerate(header)]
+    grid = Table(*columns, box=None, pad_edge=False)
+    for row in rows:
+        grid.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
+    Console(file=(text := io.StringIO()), width=1 << 16, color_system=None, force_jupyter=False).print(grid)
+    return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
 
 
 def _reasons(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+
+
+def _separators(tokenizer: dict[str, Any]) -> str:
+    def named(side: str) -> str:
+        number, text = tokenizer[f"{side}_token"], tokenizer.get(f"{side}_text")
+        return "nothing" if number is None else f"{printable(text)} (id {number})" if text else f"the id {number}"
+
+    return f"Each document begins with {named('begin')} and ends with {named('end')}."
 
 
 def output(summary: dict[str, Any]) -> str:
@@ -48,9 +53,12 @@ def output(summary: dict[str, Any]) -> str:
         f"{splits['train']['shards']:,} train and {splits['val']['shards']:,} validation shard(s) of "
         f"{summary['shard_tokens']:,} {summary['dtype']} tokens, in the {summary['format']} format; "
         f"{tokenizer['vocab_size']:,} ids.",
+        _separators(tokenizer),
     ]
     for name, one in sources.items():
-        if notes := _reasons(one["mended"] | ({"repeats": one["repeats"]} if one["repeats"] else {})):
+        if notes := _reasons(
+            one["mended"] | one.get("altered", {}) | ({"repeats": one["repeats"]} if one["repeats"] else {})
+        ):
             lines.append(f"{printable(name)}: {notes}.")
     if summary["dropped_tokens"]:
         lines.append(f"The short last shard, of {summary['dropped_tokens']:,} tokens, was dropped.")
@@ -110,7 +118,7 @@ def verdict(result: dict[str, Any]) -> str:
     count = result["compared_with_source"]
     compared = f" {count:,} documents match their sources." if count else ""
     totals = f"{result['tokens']:,} tokens in {result['documents']:,} documents"
-    return f"All {result['files']:,} files are sound: {totals}.{compared}"
+    return f"All {result['files']:,} files are intact: {totals}.{compared}"
 
 
 def comparison(result: dict[str, Any]) -> str:

@@ -14,7 +14,7 @@ from shardmill.engines import Load
 from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.stages.catalog import Catalog
-from shardmill.stages.context import take_until
+from shardmill.stages.runner import take_until
 from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
 from shardmill.tokenizer.encoder import Encoder
 
@@ -25,10 +25,11 @@ MOST_UNITS = 256
 LEAST_UNITS = 8
 
 
-class Glimpse(NamedTuple):
+class UnitSample(NamedTuple):
     unit: Unit
     tally: Tally
-    windows: tuple[Texts, Texts]  # one set to measure with, and another for training a stand-in tokenizer
+    measured: Texts  # windows of its text
+    spare: Texts  # other windows, for training a stand-in tokenizer
     seconds: float
 
     @property
@@ -48,14 +49,15 @@ def _windows(texts: Texts, first: int, stride: int) -> Texts:
 
 
 @dataclass(frozen=True)
-class _Glimpser:
+class _WindowReader:
     most: int  # bytes to read of a unit
     stride: int
 
-    def __call__(self, unit: Unit) -> Glimpse:
+    def __call__(self, unit: Unit) -> UnitSample:
         tally, began, found = Tally(), time.thread_time(), ([], [])  # type: ignore[var-annotated]
         with closing(read_documents(unit, tally)) as batches:
-            for texts, _, _ in batches:
+            for batch in batches:
+                texts = batch.texts
                 before = tally.bytes - int(sizes(texts).sum())
                 for windows, phase in zip(found, (0, self.stride // 2), strict=True):
                     windows.append(_windows(texts, (phase - before) % self.stride, self.stride))
@@ -64,10 +66,10 @@ class _Glimpser:
             else:
                 tally.size = unit.size
         measured, spare = (pa.concat_arrays(windows or [pa.nulls(0, pa.large_string())]) for windows in found)
-        return Glimpse(unit, tally, (measured, spare), time.thread_time() - began)
+        return UnitSample(unit, tally, measured, spare, time.thread_time() - began)
 
 
-def glimpse(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[Glimpse]:
+def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[UnitSample]:
     cap, most = catalog.source.max_documents, read_bytes // LEAST_UNITS
     # Documents' sizes are so uneven that a unit's first rows say little of the rest. Local units are cheap to finish.
     most = most if catalog.remote else max(most, WHOLE_UNIT)
@@ -76,7 +78,7 @@ def glimpse(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[Glimpse]
         order = iter(take_until(itertools.islice(order, MOST_UNITS), lambda unit: unit.rows or 0, cap))
     units = take_until(itertools.islice(order, MOST_UNITS), lambda unit: min(unit.size, most), read_bytes)
     stride = WINDOW * max(2, sum(min(unit.size, most) for unit in units) // kept_bytes)
-    return catalog.context.results(_Glimpser(most, stride), units, Load(remote=catalog.remote))
+    return catalog.runner.results(_WindowReader(most, stride), units, Load(remote=catalog.remote))
 
 
 class Estimate(NamedTuple):
@@ -87,10 +89,10 @@ class Estimate(NamedTuple):
     seconds_per_byte: float  # to read and encode, on one core
 
 
-def estimate(catalog: Catalog, glimpses: list[Glimpse], encoder: Encoder, separators: int) -> Estimate:
+def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, separators: int) -> Estimate:
     rows, within, encoding = [], 0.0, 0.0
-    for one in glimpses:
-        windows = one.windows[0]
+    for one in samples:
+        windows = one.measured
         began = time.thread_time()
         tokens, lengths = np.diff(encoder.encode(windows).ends, prepend=0), sizes(windows)
         encoding += time.thread_time() - began
@@ -109,7 +111,7 @@ def estimate(catalog: Catalog, glimpses: list[Glimpse], encoder: Encoder, separa
     between = np.sum(residuals**2) * len(rows) / (len(rows) - 1) if len(rows) > 1 else (0.1 * tokens.sum()) ** 2
     unread = 1 - min(whole, read.sum()) / max(whole, read.sum())
     error = 2 * math.sqrt(between * unread + within) / tokens.sum()
-    seconds = sum(one.seconds for one in glimpses) / sum(one.tally.bytes for one in glimpses)
-    seconds += encoding / sum(sizes(one.windows[0]).sum() for one in glimpses)
+    seconds = sum(one.seconds for one in samples) / sum(one.tally.bytes for one in samples)
+    seconds += encoding / sum(sizes(one.measured).sum() for one in samples)
     scale = whole / nominal.sum()
     return Estimate(size.sum() * scale, documents.sum() * scale, tokens.sum() * scale, float(error), float(seconds))

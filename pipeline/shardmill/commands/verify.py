@@ -1,23 +1,24 @@
 """Checks a finished output against its manifest and its index."""
 
 import hashlib
+import itertools
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill import manifest
 from shardmill.commands.against_source import compare_with_source
 from shardmill.engines import Engine, Load
-from shardmill.errors import ShardmillError
-from shardmill.job.record import Record
-from shardmill.manifest import Manifest, file_problem, read_manifest, size_problem
-from shardmill.progress import Meter
-from shardmill.shards.formats import FORMATS
-from shardmill.shards.index import index_name, read_index
+from shardmill.errors import ShardmillError, raise_if_error
+from shardmill.loader.shards import Output
+from shardmill.output.folder import MANIFEST, Naming, OutputFolder, index_path
+from shardmill.output.formats import FORMATS
+from shardmill.output.index import read_index
+from shardmill.output.manifest import Manifest, Shard, TokenizerSummary
+from shardmill.stages.runner import Runner
 from shardmill.storage import Location
 
 STEP_TOKENS = 1 << 21
@@ -29,136 +30,166 @@ class Findings(NamedTuple):
     carried_out: int = 0  # tokens of the last document that lie in later shards
 
 
+class Marks(NamedTuple):
+    """The offsets at which the index puts a begin token and an end token."""
+
+    begins: NDArray[np.int64]
+    ends: NDArray[np.int64]
+    possible_ends: list[int]  # where the index of this shard alone cannot tell
+
+
+class ShardCheck(NamedTuple):
+    number: int
+    shard: Shard
+
+    def __str__(self) -> str:
+        return self.shard.tokens_file.path
+
+
 @dataclass(frozen=True)
 class CheckShard:
-    folder: Location
+    folder: OutputFolder
     format: str
     dtype: str
-    tokenizer: dict[str, Any]
+    tokenizer: TokenizerSummary
 
-    def _tokens_problems(self, shard: dict[str, Any], marks: dict[str, NDArray[np.int64]] | None) -> Iterator[str]:
-        """`marks` has the places at which the index puts a begin token and an end token."""
-        file, dtype = shard["files"][0], np.dtype(self.dtype).newbyteorder("<")
-        location, header = self.folder / file["path"], FORMATS[self.format].header(shard["tokens"], dtype.itemsize)
-        if problem := size_problem(location.stat(), file):
+    def _tokens_problems(self, shard: Shard, marks: Marks | None) -> Iterator[str]:
+        file, dtype = shard.tokens_file, np.dtype(self.dtype).newbyteorder("<")
+        location, header = self.folder / file.path, FORMATS[self.format].header(shard.tokens, dtype.itemsize)
+        if problem := file.size_problem(location.stat()):
             yield problem
             return
         digest = hashlib.sha256(found := location.read(0, len(header)))
-        if found != header or file["size"] != len(header) + shard["tokens"] * dtype.itemsize:
-            yield f"its header is not that of {shard['tokens']:,} {self.dtype} tokens in the {self.format} format"
-        for start in range(0, shard["tokens"], STEP_TOKENS):
+        if found != header or file.size != len(header) + shard.tokens * dtype.itemsize:
+            yield f"its header is not that of {shard.tokens:,} {self.dtype} tokens in the {self.format} format"
+        for start in range(0, shard.tokens, STEP_TOKENS):
             at = len(header) + start * dtype.itemsize
             digest.update(data := location.read(at, at + STEP_TOKENS * dtype.itemsize))
             tokens = np.frombuffer(data, dtype)
-            if tokens.max(initial=0) >= self.tokenizer["vocab_size"]:
+            if tokens.max(initial=0) >= self.tokenizer.vocab_size:
                 yield f"the id {tokens.max():,} at offset {start + tokens.argmax():,} is outside the vocabulary"
             if marks is not None:
                 yield from self._separator_problems(tokens, start, marks)
-        if digest.hexdigest() != file["sha256"]:
+        if digest.hexdigest() != file.sha256:
             yield "its content does not have the manifest's hash"
 
-    def _separator_problems(
-        self, tokens: NDArray[Any], start: int, marks: dict[str, NDArray[np.int64]]
-    ) -> Iterator[str]:
-        expected = np.zeros(len(tokens), bool)
-        for key, places in marks.items():
-            if self.tokenizer[key] is not None:
-                places = places[(places >= start) & (places < start + len(tokens))] - start
-                expected[places] = True
-                if len(wrong := places[tokens[places] != self.tokenizer[key]]):
-                    yield f"the {key} that the index puts at offset {start + wrong[0]:,} is not there"
-        begin = self.tokenizer["begin_token"]
-        counted = self.tokenizer["separators_reserved"] and begin not in (None, self.tokenizer["end_token"])
-        if counted and len(extra := np.flatnonzero((tokens == begin) & ~expected)):
-            yield f"the begin token at offset {start + extra[0]:,} lies inside a document"
+    def _separator_problems(self, tokens: NDArray[Any], start: int, marks: Marks) -> Iterator[str]:
+        def inside(offsets: Any) -> NDArray[np.int64]:
+            places = np.array(offsets, np.int64) - start
+            return places[(places >= 0) & (places < len(tokens))]
 
-    def __call__(self, task: tuple[int, dict[str, Any], bool]) -> Findings:
-        number, shard, may_be_cut = task
-        problems = {
-            file["path"]: problem for file in shard["files"][1:] if (problem := file_problem(self.folder, file))
-        }
+        expected = np.zeros(len(tokens), bool)
+        kinds = [("begin", self.tokenizer.begin_token, marks.begins), ("end", self.tokenizer.end_token, marks.ends)]
+        kinds = [(name, token, inside(offsets)) for name, token, offsets in kinds if token is not None]
+        for name, token, places in kinds:
+            expected[places] = True
+            if len(wrong := places[tokens[places] != token]):
+                yield f"the {name} token that the index puts at offset {start + wrong[0]:,} is not there"
+        if self.tokenizer.end_token is not None:
+            expected[inside(marks.possible_ends)] = True
+        for name, token, _ in kinds if self.tokenizer.separators_reserved else ():
+            if len(stray := np.flatnonzero((tokens == token) & ~expected)):
+                yield f"a stray {name} token at offset {start + stray[0]:,} lies inside a document"
+
+    def __call__(self, task: ShardCheck) -> Findings:
+        number, shard = task
+        problems = {file.path: problem for file in shard.files[1:] if (problem := file.problem(self.folder.location))}
         marks, findings = None, Findings(problems)
-        if index_name(number) not in problems:
+        if index_path(number) not in problems:
             table = read_index(self.folder, number, ["shard", "offset", "length"])
             shards, offsets, lengths = (table[name].to_numpy() for name in ("shard", "offset", "length"))
             ends = offsets + lengths
             tiled = (
                 np.array_equal(ends[:-1], offsets[1:])
-                and np.all(ends[-1:] >= shard["tokens"])
-                and np.all(offsets < shard["tokens"])
+                and np.all(ends[-1:] >= shard.tokens)
+                and np.all(offsets < shard.tokens)
             )
-            if len(table) != shard["documents"] or not tiled or np.any(shards != number):
-                problems[index_name(number)] = "its documents do not cover the shard exactly"
+            if len(table) != shard.documents or not tiled or np.any(shards != number):
+                problems[index_path(number)] = "its documents do not cover the shard exactly"
+            elif len(table):
+                whole_ends = np.append(offsets[0], ends[: len(ends) - shard.ends_with_cut])
+                marks = Marks(offsets, whole_ends - 1, [])
+                findings = Findings(problems, int(offsets[0]), int(ends[-1]) - shard.tokens)
             else:
-                marks = {"begin_token": offsets, "end_token": ends[: len(ends) - may_be_cut] - 1}
-                findings = (
-                    Findings(problems, int(offsets[0]), int(ends[-1]) - shard["tokens"]) if len(table) else findings
-                )
+                marks = Marks(offsets, ends, [shard.tokens - 1])
         # A dict keeps one of each kind of problem, however many stretches have it.
         if found := {problem[:12]: problem for problem in self._tokens_problems(shard, marks)}:
-            problems[shard["files"][0]["path"]] = "; ".join(found.values())
+            problems[shard.tokens_file.path] = "; ".join(found.values())
         return findings
 
 
-def _whole_problems(folder: Location, stored: Manifest, findings: list[Findings]) -> Iterator[tuple[str, str]]:
-    shards = stored["shards"]
+def _count_problems(manifest: Manifest) -> Iterator[str]:
+    shards = manifest.shards
     for key in ("tokens", "documents"):
-        if sum(shard[key] for shard in shards) != stored[key]:
-            yield manifest.NAME, f"its shards' {key} do not add up to its total"
-    if any(shard["tokens"] != stored["shard_tokens"] for shard in shards[:-1]):
-        yield manifest.NAME, "a shard before the last is not full"
+        if sum(getattr(shard, key) for shard in shards) != getattr(manifest, key):
+            yield f"its shards' {key} do not add up to its total"
+    for before, shard in itertools.pairwise(shards):
+        may_end = manifest.format_version > 1 and (before.split, before.phase) != (shard.split, shard.phase)
+        if before.tokens != manifest.shard_tokens and not may_end:
+            yield "a shard before the last of its phase is not full"
+    for name, source in manifest.sources.items():
+        written = sum(shard.sources[name].documents for shard in shards if name in shard.sources)
+        if source.unaccounted or written != source.documents:
+            yield f"the rows of source {name} are not all in the shards or counted under a reason"
+
+
+def _joint_problems(manifest: Manifest, findings: list[Findings]) -> Iterator[str]:
+    """The index files at which a document that crosses a shard's end does not go on as it should."""
     carried: int | None = 0
-    for number, (shard, found) in enumerate(zip(shards, findings, strict=True)):
-        if index_name(number) in found.problems:
+    for number, (shard, found) in enumerate(zip(manifest.shards, findings, strict=True)):
+        if index_path(number) in found.problems:
             carried = None
         elif carried is not None and (
-            carried < shard["tokens"] if found.carried_in is None else carried != found.carried_in
+            carried < shard.tokens if found.carried_in is None else carried != found.carried_in
         ):
-            yield index_name(number), "it does not go on from where the shard before it ends"
+            yield index_path(number)
             carried = None
         else:
-            carried = found.carried_out if found.carried_in is not None else carried and carried - shard["tokens"]
-    listed = {file["path"] for file in manifest.listed_files(stored)}
-    for file in Record(stored["config"], {}).files(folder):
-        if folder.relative(file) not in listed:
-            yield folder.relative(file), "it is named like this job's files but is none of them; remove it"
+            carried = found.carried_out if found.carried_in is not None else carried and carried - shard.tokens
 
 
-def verify(folder: Location, engine: Engine, against_source: int = 0) -> dict[str, Any]:
-    stored = read_manifest(folder)
-    shards, tokenizer = stored["shards"], stored["tokenizer"]
-    problems = {file["path"]: problem for file in tokenizer["files"] if (problem := file_problem(folder, file))}
-    work = CheckShard(folder, stored["format"], stored["dtype"], tokenizer | {"training": None})
-    tasks = [
-        (number, shard, number == len(shards) - 1 and shard["ends_with_cut"]) for number, shard in enumerate(shards)
-    ]
+def _check_shards(output: Output, runner: Runner) -> list[Findings]:
+    folder, manifest = output
+    work = CheckShard(folder, manifest.format, manifest.dtype, replace(manifest.tokenizer, training=None))
+    tasks = [ShardCheck(number, shard) for number, shard in enumerate(manifest.shards)]
     findings = [Findings({})] * len(tasks)
     with (
-        Meter("verify", {}, len(tasks)) as meter,
-        closing(engine.map(work, tasks, len(tasks), Load(folder.remote))) as outcomes,
+        runner.meter("verify", len(tasks)) as meter,
+        closing(runner.outcomes(work, tasks, len(tasks), Load(folder.location.remote))) as outcomes,
     ):
-        for number, found in outcomes:
-            if isinstance(found, ShardmillError):
-                raise found
-            findings[number] = found
-            problems |= found.problems
-            meter.advance(1, shards[number]["files"][0]["size"], shards[number]["tokens"])
-    problems |= dict(_whole_problems(folder, stored, findings))
+        for number, outcome in outcomes:
+            findings[number] = raise_if_error(outcome)
+            meter.advance(1, tasks[number].shard.tokens_file.size, tasks[number].shard.tokens)
+    return findings
+
+
+def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[str, Any]:
+    folder, runner = OutputFolder(location), Runner(engine)
+    manifest = folder.read_manifest()
+    output, listed = Output(folder, manifest), {file.path for file in manifest.files()}
+    problems = {file.path: problem for file in manifest.tokenizer.files if (problem := file.problem(location))}
+    findings = _check_shards(output, runner)
+    for found in findings:
+        problems |= found.problems
+    if wrong_counts := dict.fromkeys(_count_problems(manifest)):
+        problems[MANIFEST] = "; ".join(wrong_counts)
+    problems |= dict.fromkeys(
+        _joint_problems(manifest, findings), "it does not go on from where the shard before it ends"
+    )
+    for path in set(folder.shard_paths(Naming(manifest.config["name"], manifest.format))) - listed:
+        problems[path] = "it is named like this job's files but is none of them; remove it"
     compared = 0
     if against_source and not problems:
-        compared, problems = compare_with_source(folder, stored, against_source)
+        compared, problems = compare_with_source(output, runner, against_source)
 
-    mendable = sorted(problems.keys() & {manifest.NAME, *(file["path"] for file in manifest.listed_files(stored))})
+    mendable = problems.keys() & {MANIFEST, *listed}
     with suppress(ShardmillError):  # an output that cannot be written can still be verified
-        if mendable:
-            manifest.write_versioned(folder / manifest.DAMAGED, {"files": mendable})
-        elif (folder / manifest.DAMAGED).stat():
-            (folder / manifest.DAMAGED).delete()
+        folder.note_damage(mendable)
     return {
         "ok": not problems,
-        "files": sum(1 for _ in manifest.listed_files(stored)),
-        "tokens": stored["tokens"],
-        "documents": stored["documents"],
+        "files": len(listed),
+        "tokens": manifest.tokens,
+        "documents": manifest.documents,
         "compared_with_source": compared,
         "problems": [{"file": path, "problem": problems[path]} for path in sorted(problems)],
         "mendable": len(mendable),

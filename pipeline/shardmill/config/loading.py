@@ -22,7 +22,7 @@ NULLS = ("", "~", "null", "Null", "NULL")
 TEXT_KEYS = ("pattern", "begin_token", "end_token", "bos", "eos", "pad", "unk", "delimiter")
 # An override of a key removes the settings that it stands in place of.
 RIVALS = {
-    "path": ("hub", "config", "split", "revision", "dataset"),
+    "path": ("hub", "config", "revision", "dataset"),
     "hub": ("path", "dataset"),
     "load": ("train",),
     "train": ("load",),

@@ -1,29 +1,22 @@
 """Turns pydantic's findings into one message that names the key, its line and the fix."""
 
-import typing
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardmill.config.schema import Config
+from shardmill.config.schema import Config, section_in
 from shardmill.errors import ShardmillError, choices
 
 Place = tuple[str | int, ...]
-
-
-def _model_in(annotation: Any) -> type[BaseModel] | None:
-    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
-        return annotation
-    return next(filter(None, map(_model_in, typing.get_args(annotation))), None)
 
 
 def _homes(key: str, model: type[BaseModel] = Config, prefix: str = "") -> Iterator[str]:
     for name, field in model.model_fields.items():
         if name == key:
             yield prefix + name
-        if inner := _model_in(field.annotation):
+        if inner := section_in(field.annotation):
             yield from _homes(key, inner, f"{prefix}{name}.")
 
 
@@ -31,7 +24,7 @@ def _unknown_key(place: Place) -> str:
     model: type[BaseModel] = Config
     for key in place[:-1]:
         if isinstance(key, str):
-            model = _model_in(model.model_fields[key].annotation) or model
+            model = section_in(model.model_fields[key].annotation) or model
     if homes := list(_homes(str(place[-1]))):
         return f"no such key here. Did you mean {' or '.join(homes)}?"
     return f"no such key. {choices(str(place[-1]), model.model_fields)}"

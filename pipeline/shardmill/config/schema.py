@@ -3,6 +3,7 @@
 import codecs
 import os
 import re
+import typing
 from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
@@ -42,7 +43,12 @@ Size = Annotated[int, BeforeValidator(parse_size)]
 Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_size)]
 Text = Annotated[str, Field(min_length=1)]
 Path = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
+Paths = Annotated[list[Path], Field(min_length=1), BeforeValidator(_listed)]
 Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_share)]
+
+
+class Inert:
+    """Marks a key that cannot change a byte of the output, or that is compared by what it leads to."""
 
 
 class Section(BaseModel):
@@ -68,7 +74,7 @@ class Storage(Section):
 
 
 class Stored(Section):
-    storage: Storage | None = None
+    storage: Annotated[Storage | None, Inert] = None
 
     @property
     def access(self) -> Access:
@@ -88,7 +94,7 @@ class Sample(Section):
 
 class Source(Stored):
     name: Text
-    path: Annotated[list[Path], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    path: Annotated[Paths | None, Inert] = None
     hub: Text | None = None
     dataset: Any = None
     config: Text | None = None
@@ -103,7 +109,7 @@ class Source(Stored):
     encoding: Text = "utf-8"
     on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
     on_bad_rows: Literal["fail", "skip"] = "fail"
-    max_bad_share: Annotated[Share, Field(le=1)] = 0.05
+    max_bad_share: Annotated[Share, Field(le=1), Inert] = 0.05
     weight: Share | None = None
     max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1
     max_documents: Size | None = None
@@ -194,7 +200,7 @@ class Train(Section):
 
 
 class TokenizerConfig(Stored):
-    load: Path | None = None
+    load: Annotated[Path | None, Inert] = None
     train: Train | None = None
 
     @model_validator(mode="before")
@@ -214,7 +220,7 @@ class TokenizerConfig(Stored):
 
 
 class Output(Stored):
-    path: Path
+    path: Annotated[Path, Inert]
     shard_tokens: Annotated[Positive, Field(le=MAX_SHARD_TOKENS)] | None = None  # written `auto`
     format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo"] = "llmc"
     dtype: Literal["uint32", "uint16"] = "uint32"
@@ -256,7 +262,7 @@ class Config(Section):
     sources: Annotated[list[Source], Field(min_length=1)]
     tokenizer: TokenizerConfig = Field(default=None, validate_default=True)
     output: Output
-    execution: Execution = Field(default_factory=Execution)
+    execution: Annotated[Execution, Inert] = Field(default_factory=Execution)
 
     def __init__(self, /, **settings: Any) -> None:
         from shardmill.config.messages import explained
@@ -294,3 +300,10 @@ class Config(Section):
         if all(weight == 0 for weight in weights):
             raise ValueError("every weight is 0. Give at least one source a share")
         return self
+
+
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a key holds, alone or in a list, if it holds one."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_in, typing.get_args(annotation))), None)

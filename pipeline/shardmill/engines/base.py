@@ -5,13 +5,16 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeVar
 
 from shardmill.errors import DEBUG, ShardmillError, first_line
 from shardmill.storage import Entry
 
-Work = Callable[[Any], Any]  # picklable, and safe to call from several threads and twice with one task
-Outcomes = Generator[tuple[int, Any], None, None]  # a task's number, and its result or its ShardmillError
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+Work = Callable[[Task], Result]  # picklable, and safe to call from several threads and twice with one task
+Outcomes = Generator[tuple[int, Result | ShardmillError], None, None]  # each with its task's number
 
 OVERLAP = 3  # tasks in progress for each core when they wait on a network, so that transfers hide behind computing
 LIGHT_THREADS = 16
@@ -31,7 +34,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def attempt(work: Work, task: Any) -> Any:
+def attempt(work: Work[Task, Result], task: Task) -> Result | ShardmillError:
     """The task's result, or an error that can be pickled and that names the task."""
     for _ in range(ATTEMPTS):
         try:
@@ -50,7 +53,7 @@ def attempt(work: Work, task: Any) -> Any:
     )
 
 
-def in_threads(work: Work, tasks: Iterable[Any], threads: int) -> Outcomes:
+def in_threads(work: Work[Task, Result], tasks: Iterable[Task], threads: int) -> Outcomes[Result]:
     """Takes tasks only as threads come free. Closing it waits for those in progress, so that their work is kept."""
     numbered, pool = enumerate(tasks), ThreadPoolExecutor(threads)
     running: dict[Future[Any], int] = {}
@@ -85,5 +88,5 @@ class Engine(ABC):
         """Every worker must see these files, and have the driver's versions of these packages."""
 
     @abstractmethod
-    def map(self, work: Work, tasks: Iterable[Any], count: int, load: Load) -> Outcomes:
+    def map(self, work: Work[Task, Result], tasks: Iterable[Task], count: int, load: Load) -> Outcomes[Result]:
         """The outcome of each of `count` tasks, in any order."""

@@ -11,11 +11,11 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.engines.base import LIGHT_THREADS, OVERLAP, Engine, Load, Outcomes, Work, cores, in_threads
+from shardmill.engines.base import LIGHT_THREADS, OVERLAP, Engine, Load, Outcomes, Result, Task, Work, cores, in_threads
 from shardmill.engines.ray_session import RaySession, configure_data
 from shardmill.engines.worker import FORWARDED, Assignment, Bundle, Runner, Setting, versions_of
 from shardmill.errors import ShardmillError, first_line
-from shardmill.progress import say
+from shardmill.log import log
 from shardmill.storage import Entry
 
 DRIVER_TASKS = 256  # up to this many light tasks are done before a worker could have started
@@ -121,13 +121,13 @@ class RayEngine(Engine):
                 raise result
         self._checked = setting
 
-    def _broadcast(self, setting: Setting, work: Work, threads: int) -> _Broadcast:
+    def _broadcast(self, setting: Setting, work: Work[Any, Any], threads: int) -> _Broadcast:
         import ray
 
         name = uuid.uuid4().hex
         return _Broadcast(name, ray.put(Assignment(name, setting, pickle.dumps(work), threads)))
 
-    def map(self, work: Work, tasks: Iterable[Any], count: int, load: Load) -> Outcomes:
+    def map(self, work: Work[Task, Result], tasks: Iterable[Task], count: int, load: Load) -> Outcomes[Result]:
         if not count or (load.light and count <= DRIVER_TASKS):
             yield from in_threads(work, tasks, LIGHT_THREADS if load.remote else cores())
             return
@@ -136,7 +136,7 @@ class RayEngine(Engine):
 
         nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
         if not nodes:
-            say("Waiting for a node with CPUs to join the cluster.")
+            log.info("Waiting for a node with CPUs to join the cluster.")
         # Asking for more memory than any node has would wait for ever.
         memory = min(load.memory, int(max((node["Resources"].get("memory", 0) for node in nodes), default=load.memory)))
         fitting = [

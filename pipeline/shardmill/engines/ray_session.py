@@ -6,9 +6,8 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
 from typing import Any
-from unittest import mock
 
 from shardmill.errors import DEBUG, ShardmillError, first_line
 
@@ -19,9 +18,20 @@ DEFAULTS = {
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "OPENBLAS_NUM_THREADS": "1",
 }
-# A private cluster has no use for these, and they take as long to start as all the rest. The first is also the one
-# that asks cloud metadata addresses who hosts it. Ray has no switch for them, so they are skipped while it has them.
-UNUSED_SERVICES = ("start_api_server", "start_monitor", "start_log_monitor")
+# A private cluster has no use for these, and Ray has no switch for them. The first asks cloud metadata addresses who
+# hosts it, and the second costs a second at shutdown. This file replaces four private functions of Ray in all, so
+# pyproject.toml caps its version, and a test checks that each replacement takes hold.
+UNUSED_SERVICES = ("start_api_server", "start_monitor")
+
+
+@contextmanager
+def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
+    original = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, original)
 
 
 def _then_import_data(start: Callable[..., None]) -> Callable[..., None]:
@@ -41,13 +51,13 @@ def _lean_start() -> Iterator[None]:
             stack.callback(os.close, kept := os.dup(2))
             stack.callback(os.dup2, kept, 2)
             os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 2)
-        with suppress(ImportError, AttributeError):
-            node = importlib.import_module("ray._private.node").Node
-            for service in UNUSED_SERVICES:
-                stack.enter_context(mock.patch.object(node, service))
-            stack.enter_context(mock.patch.object(node, "start_raylet", _then_import_data(node.start_raylet)))
-            # As without `ray[default]`. To find out, Ray would import all that its dashboard needs.
-            stack.enter_context(mock.patch("ray._private.utils.get_dashboard_dependency_error", ImportError))
+        node = importlib.import_module("ray._private.node").Node
+        for service in UNUSED_SERVICES:
+            stack.enter_context(_replaced(node, service, lambda *_, **__: None))
+        stack.enter_context(_replaced(node, "start_raylet", _then_import_data(node.start_raylet)))
+        # As without `ray[default]`. To find out, Ray would import all that its dashboard needs.
+        utilities = importlib.import_module("ray._private.utils")
+        stack.enter_context(_replaced(utilities, "get_dashboard_dependency_error", ImportError))
         yield
 
 

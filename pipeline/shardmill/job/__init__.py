@@ -1,5 +1,5 @@
 """A job from start to finish: checks, resuming, the stages in order, and the manifest."""
 
-from shardmill.job.running import run, train
+from shardmill.job.running import run, run_job, train
 
-__all__ = ["run", "train"]
+__all__ = ["run", "run_job", "train"]

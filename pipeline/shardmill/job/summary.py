@@ -1,72 +1,92 @@
 """Puts together a finished job's manifest."""
 
 from collections import Counter
-from typing import Any
+from collections.abc import Sequence
 
+from shardmill import __version__
+from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
-from shardmill.job.tokenizers import file_entries
-from shardmill.sources.units import Tally
-from shardmill.stages.encode import NO_TOKENS, Encode
+from shardmill.job.tokenizers import JobTokenizer
+from shardmill.output.files import File
+from shardmill.output.manifest import Manifest, Shard, SourceSummary, TokenizerSummary
 from shardmill.stages.layout import Layout
-from shardmill.tokenizer.encoder import NO_TOKEN
+from shardmill.stages.part_maker import NO_TOKENS, PartMaker
+from shardmill.tokenizer.encoder import SEPARATOR_INSIDE
+from shardmill.tokenizer.steps import UNFORMATTED
 
 
-def _source(laid_out: dict[str, Any], written: Counter[str]) -> dict[str, Any]:
-    """rows + repeats = documents + all that is skipped."""
-    tally = Tally.from_json(laid_out["tally"])
-    usable = tally.documents - tally.skipped[NO_TOKENS]
-    unused = {
-        "not_needed": usable - laid_out["documents"],
-        "dropped_last": laid_out["documents"] - written["documents"],
-    }
-    return {
-        "rows": tally.rows,
-        **{key: written[key] for key in ("documents", "bytes", "tokens")},
-        "target_tokens": laid_out["target"],
-        "repeats": max(0, laid_out["documents"] - usable),
-        "skipped": dict(sorted((tally.skipped + Counter(unused)).items())),
-        "mended": dict(sorted(tally.mended.items())),
-    }
+def _sorted(counts: Counter[str]) -> dict[str, int]:
+    return {reason: count for reason, count in sorted(counts.items()) if count}
 
 
-def _reserved(encode: Encode) -> bool:
-    """Whether there are separators, and no text can be encoded to one."""
-    plan, ids = encode.encoder.plan, {encode.begin, encode.end} - {NO_TOKEN}
-    if plan is None or not ids:
-        return False
-    return ids <= encode.encoder.spec.special_ids and ids.isdisjoint(plan.merges.merged_ids.tolist())
+def _source(name: str, number: int, layout: Layout, shards: Sequence[Shard]) -> SourceSummary:
+    account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
+    skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
+    skipped.update({NO_TOKENS: noted.pop(NO_TOKENS, 0)})
+    skipped.update(not_needed=account.not_needed, dropped_last=account.dropped_last)
+    mended = account.tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
+    summary = SourceSummary(
+        rows=account.tally.rows,
+        documents=sum(amount.documents for amount in written),
+        bytes=sum(amount.bytes for amount in written),
+        tokens=sum(amount.tokens for amount in written),
+        target_tokens=sum(section.targets[number] for section in layout.sections if number < len(section.targets)),
+        repeats=account.repeats,
+        skipped=_sorted(skipped),
+        mended=_sorted(mended),
+        altered=_sorted(noted),
+    )
+    if summary.unaccounted or min(skipped.values()) < 0:
+        raise ShardmillError(
+            f"The counts of source {name} do not add up: {summary.rows:,} rows and {summary.repeats:,} repeats gave "
+            f"{summary.documents:,} documents, with {summary.skipped} skipped. No manifest was written. This is a "
+            "fault in shardmill: please report it with the config."
+        )
+    return summary
+
+
+def summarize_tokenizer(
+    tokenizer: JobTokenizer, files: list[File], maker: PartMaker, layout: Layout
+) -> TokenizerSummary:
+    spec, encoder, separators = tokenizer.spec, maker.encoder, maker.separators
+    counted = not any(use.is_opening for use in layout.uses)
+    none_inside = counted and not any(account.noted[SEPARATOR_INSIDE] for account in layout.accounts)
+    begin_text, end_text = (None if token is None else spec.token_text(token) for token in separators)
+    return TokenizerSummary(
+        identity=spec.identity,
+        vocab_size=spec.size,
+        begin_token=separators.begin,
+        end_token=separators.end,
+        separators_reserved=bool(separators.ids) and (none_inside or encoder.never_gives(separators)),
+        library=spec.library,
+        versions=spec.versions,
+        fast_path=encoder.plan is not None,
+        slow_reason=encoder.slow_reason,
+        training=tokenizer.note.report,
+        files=files,
+        begin_text=begin_text,
+        end_text=end_text,
+    )
 
 
 def summarize(
-    record: Record, layout: Layout, shards: list[dict[str, Any]], encode: Encode, training: dict[str, Any] | None
-) -> dict[str, Any]:
-    names, spec = [source["name"] for source in record.config["sources"]], encode.encoder.spec
-    written: dict[str, Counter[str]] = {name: Counter() for name in names}
-    for shard in shards:
-        for name, counts in shard["sources"].items():
-            written[name].update(counts)
-    return {
-        **{key: record.config["output"][key] for key in ("format", "dtype")},
-        **{key: layout.facts[key] for key in ("shard_tokens", "tokens", "dropped_tokens")},
-        "documents": sum(shard["documents"] for shard in shards),
-        "cut_documents": sum(shard["ends_with_cut"] for shard in shards),
-        "sources": {
-            name: _source(one, written[name]) for name, one in zip(names, layout.facts["sources"], strict=True)
-        },
-        "tokenizer": {
-            "identity": spec.identity,
-            "vocab_size": spec.size,
-            "begin_token": None if encode.begin == NO_TOKEN else encode.begin,
-            "end_token": None if encode.end == NO_TOKEN else encode.end,
-            "separators_reserved": _reserved(encode),
-            "library": spec.library,
-            "versions": spec.versions,
-            "fast_path": encode.encoder.plan is not None,
-            "slow_reason": encode.encoder.slow_reason,
-            "training": training,
-            "files": file_entries(spec),
-        },
-        "config": record.config,
-        "inputs": record.inputs,
-        "shards": shards,
-    }
+    record: Record, layout: Layout, shards: list[Shard], tokenizer: TokenizerSummary, seconds: dict[str, float]
+) -> Manifest:
+    names = [source["name"] for source in record.config["sources"]]
+    return Manifest(
+        format_version=1,
+        shardmill=__version__,
+        seconds=seconds,
+        format=record.config["output"]["format"],
+        dtype=record.config["output"]["dtype"],
+        shard_tokens=layout.shard_tokens,
+        tokens=sum(section.tokens for section in layout.sections),
+        dropped_tokens=sum(section.dropped_tokens for section in layout.sections),
+        documents=sum(shard.documents for shard in shards),
+        cut_documents=sum(shard.ends_with_cut for shard in shards),
+        sources={name: _source(name, number, layout, shards) for number, name in enumerate(names)},
+        tokenizer=tokenizer,
+        config=record.config,
+        inputs=record.inputs,
+        shards=shards,
+    )

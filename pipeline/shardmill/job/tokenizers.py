@@ -1,150 +1,132 @@
 """Gets a job its tokenizer: loads, reuses or trains one, and keeps it in the output folder."""
 
-import itertools
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple
 
-from shardmill import manifest
-from shardmill.config.schema import Config, Output
-from shardmill.errors import ShardmillError, choices
-from shardmill.progress import say
+from shardmill.errors import ShardmillError
+from shardmill.job.record import Record
+from shardmill.job.setting import Job
+from shardmill.log import log
+from shardmill.output.files import File
+from shardmill.output.folder import TOKENIZER, TOKENIZER_NOTE, OutputFolder
+from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.stages.catalog import Catalog
-from shardmill.stages.context import Context, despite_damage
-from shardmill.stages.train import Training
-from shardmill.storage import Location
-from shardmill.tokenizer.encoder import NO_TOKEN, Encoder
+from shardmill.stages.runner import retry_if_corrupt
+from shardmill.stages.sample import SamplePlan
+from shardmill.stages.train import TrainStage
+from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.loading import is_named, load_spec, read_spec, save_spec
-from shardmill.tokenizer.spec import FILE_NAMES, RANKS, Spec
-from shardmill.tokenizer.training.blueprint import Blueprint
+from shardmill.tokenizer.spec import CHAT_TEMPLATE, CONFIG, FILE_NAMES, NOTES, RANKS, Spec
+from shardmill.tokenizer.training.blueprint import Blueprint, make_blueprint
 
-NOTE = "_tokenizer.json"  # the hashes of the saved files and, for a trained tokenizer, what it was trained on
-UINT16_IDS = 1 << 16
-
-
-def file_entries(spec: Spec) -> list[dict[str, Any]]:
-    return [
-        manifest.described(f"{manifest.TOKENIZER}/{name}", spec.files[name])
-        for name in FILE_NAMES
-        if name in spec.files
-    ]
+Recipe = Spec | Blueprint  # a loaded tokenizer, or one to be trained
+SETTINGS_FILES = (CONFIG, CHAT_TEMPLATE)  # those that people edit
 
 
-def saved_tokenizer(out: Location) -> tuple[Spec, dict[str, Any]] | None:
-    """The tokenizer that an earlier run saved, and its note, if it is just as that run left it."""
-    note = manifest.read_versioned(out / NOTE)
-    if note and not any(manifest.file_problem(out, file) for file in note["files"]):
-        return read_spec(out / manifest.TOKENIZER), note
+@dataclass(frozen=True)
+class TokenizerNote:
+    files: list[File]
+    training: str | None  # the key of all that decided a trained tokenizer
+    report: dict[str, Any] | None  # of its sample
+    reads: list[list[int]] = field(default_factory=list)
+
+
+class JobTokenizer(NamedTuple):
+    spec: Spec
+    note: TokenizerNote
+
+
+def read_note(out: OutputFolder) -> TokenizerNote | None:
+    return read_versioned(out / TOKENIZER_NOTE, TokenizerNote)
+
+
+def saved_tokenizer(out: OutputFolder) -> JobTokenizer | None:
+    """The tokenizer that an earlier run saved, if it is just as that run left it."""
+    note = read_note(out)
+    if note and not any(file.problem(out.location) for file in note.files):
+        return JobTokenizer(read_spec(out / TOKENIZER), note)
     return None
 
 
-def load_tokenizer(config: Config, out: Location, resumed_name: str | None) -> Spec:
+def read_recipe(job: Job, earlier: Record | None = None) -> Recipe:
     """A resumed job keeps the tokenizer that it began with, even if the Hub's has changed."""
-    name = config.tokenizer.load
-    assert name is not None
-    if name == resumed_name and is_named(name) and (saved := saved_tokenizer(out)):
-        return saved[0]
-    return load_spec(name, config.tokenizer.access if config.tokenizer.storage else config.output.access)
+    settings = job.config.tokenizer
+    access = settings.access if settings.storage else job.config.output.access
+    if settings.train is not None:
+        return make_blueprint(settings.train, access)
+    assert settings.load is not None
+    resumed = earlier and earlier.tokenizer and earlier.config["tokenizer"]["load"] == settings.load
+    if resumed and is_named(settings.load) and (saved := saved_tokenizer(job.out)):
+        return saved.spec
+    return load_spec(settings.load, access)
 
 
-def _separator_names(output: Output, roles: Any) -> dict[str, str | None]:
-    names = {"begin_token": output.begin_token, "end_token": output.end_token}
-    for key, order in (("begin_token", ("bos", "eos")), ("end_token", ("eos", "bos"))):
-        if names[key] == "auto":
-            names[key] = roles.get(order[0]) or roles.get(order[1])
-            if names[key] is None:
-                raise ShardmillError(
-                    f"The tokenizer has no bos or eos token. Set output.{key} to a token's text, or to null."
-                )
-    return names
+def packages_of(recipe: Recipe) -> list[str]:
+    return list(recipe.versions) if isinstance(recipe, Spec) else ["tokenizers", *recipe.steps.packages()]
 
 
-def _check_width(output: Output, size: int) -> None:
-    if output.dtype == "uint16" and size > UINT16_IDS:
-        raise ShardmillError(
-            f"The tokenizer's ids go up to {size - 1:,}, which uint16 cannot hold. Set output.dtype to uint32."
+def train_stage(job: Job, catalogs: Sequence[Catalog], blueprint: Blueprint) -> TrainStage:
+    train = job.config.tokenizer.train
+    assert train is not None
+    sample = SamplePlan(job.config.seed, train.sample_bytes, job.mixture.weights)
+    return TrainStage(catalogs, job.work, blueprint, train, sample)
+
+
+def get_tokenizer(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: str | None) -> JobTokenizer:
+    """`owner` is the identity that this job's tokenizer is known to have, if it is."""
+    saved = saved_tokenizer(job.out)
+    if saved and saved.spec.identity == owner:
+        return saved
+    if isinstance(recipe, Spec):
+        return JobTokenizer(recipe, TokenizerNote([], None, None))
+    stage = train_stage(job, catalogs, recipe)
+    if saved and saved.note.training == stage.key:
+        log.info(
+            f"The tokenizer in {job.out / TOKENIZER} was trained with these settings on this sample, and is reused."
         )
+        return saved
+    spec, report, reads = retry_if_corrupt(stage.run)
+    if RANKS not in spec.files and recipe.trainer == "bytes":
+        complete(Encoder(spec))
+    return JobTokenizer(spec, TokenizerNote([], stage.key, report, reads))
 
 
-def separators(output: Output, spec: Spec) -> tuple[int, int]:
-    """The ids before and after each document."""
-    _check_width(output, spec.size)
-    ids = []
-    for key, name in _separator_names(output, spec.roles).items():
-        found = (
-            [NO_TOKEN]
-            if name is None
-            else [spec.vocabulary[name]]
-            if name in spec.vocabulary
-            else spec.library_ids([name])[0]
-        )
-        if len(found) != 1:
-            specials = map(spec.tokenizers.id_to_token, sorted(spec.special_ids))
-            raise ShardmillError(f"output.{key} is {name!r}, which is not one token. {choices(str(name), specials)}")
-        ids += found
-    return ids[0], ids[1]
-
-
-def check_blueprint(config: Config, blueprint: Blueprint) -> None:
-    """What `separators` will ask of the tokenizer, asked before it is trained."""
-    assert config.tokenizer.train is not None
-    size, multiple = config.tokenizer.train.vocab_size, config.tokenizer.train.pad_to_multiple_of or 1
-    _check_width(config.output, size + -size % multiple)
-    for key, name in _separator_names(config.output, blueprint.roles).items():
-        if name is not None and name not in blueprint.reserved and len(name.encode()) > 1:
-            raise ShardmillError(
-                f"output.{key} is {name!r}, which is not among the special tokens. {choices(name, blueprint.reserved)}"
-            )
-
-
-def _back_up(out: Location) -> None:
-    files = {
-        name: data for name in FILE_NAMES if (data := (out / manifest.TOKENIZER / name).read_if_present()) is not None
-    }
-    if files:
-        backups = (out / f"{manifest.TOKENIZER}.backup-{number}" for number in itertools.count(1))
-        backup = next(folder for folder in backups if next(folder.walk(1), None) is None)
-        for name, data in files.items():
-            (backup / name).write(data, durable=True)
-        say(f"The tokenizer that was there is kept as {backup}.")
-
-
-def _irreplaceable(out: Location) -> ShardmillError:
+def irreplaceable(out: OutputFolder) -> ShardmillError:
     return ShardmillError(
         f"The shards in {out} were made with another tokenizer, which will not be replaced. "
         "Choose another output.path, or `run` with --overwrite."
     )
 
 
-def keep(spec: Spec, out: Location, note: dict[str, Any], owner: str | None) -> None:
-    """Saves a tokenizer, and backs up a different one that is there. `owner` is that of the folder's shards."""
-    if owner and owner != spec.identity:
-        raise _irreplaceable(out)
-    folder, same = out / manifest.TOKENIZER, bool(owner)
+def _is_users_own_copy(out: OutputFolder, spec: Spec) -> bool:
+    """Whether the folder holds this tokenizer as another program saved it."""
     with suppress(ShardmillError):
-        same = same or read_spec(folder).identity == spec.identity
-    if not same:
-        _back_up(out)
-    save_spec(spec, folder)
-    manifest.write_versioned(out / NOTE, {"files": file_entries(spec), "training": None, "report": None, **note})
+        found = read_spec(out / TOKENIZER)
+        same_settings = all(found.files.get(name) == spec.files.get(name) for name in SETTINGS_FILES)
+        return found.identity == spec.identity and same_settings and (out / TOKENIZER / NOTES).stat() is None
+    return False
 
 
-def trained_tokenizer(
-    context: Context, catalogs: Sequence[Catalog], blueprint: Blueprint, owner: str | None, mending: bool
-) -> tuple[Spec, dict[str, Any]]:
-    """Also returns the report of its sample. If `mending`, it is meant to come out as the `owner` of the shards."""
-    training, saved = Training(context, catalogs, blueprint), saved_tokenizer(context.out)
-    if saved and saved[1]["training"] == training.identity:
-        say(
-            f"The tokenizer in {context.out / manifest.TOKENIZER} was trained with these settings on this sample, and "
-            "is reused."
-        )
-        return saved[0], saved[1]["report"]
-    if owner and not mending:
-        raise _irreplaceable(context.out)
-    spec, report = despite_damage(training.run)
-    if RANKS not in spec.files and blueprint.trainer == "bytes":
-        complete(Encoder(spec))
-    keep(spec, context.out, {"training": training.identity, "report": report}, owner)
-    return spec, report
+def install(out: OutputFolder, tokenizer: JobTokenizer, owner: str | None) -> list[File]:
+    """Saves the tokenizer in the output, and returns its files. Nothing that a person may have written is lost."""
+    spec, folder = tokenizer.spec, out / TOKENIZER
+    if owner and owner != spec.identity:
+        raise irreplaceable(out)
+    files = {name: data for name in FILE_NAMES if (data := (folder / name).read_if_present()) is not None}
+    in_the_way = [name for name, data in files.items() if data != spec.files.get(name)]
+    if not (in_the_way and _is_users_own_copy(out, spec)):
+        # Under an owner, the other files can only be damaged copies of this tokenizer's.
+        if in_the_way and (owner is None or set(in_the_way).intersection(SETTINGS_FILES)):
+            backup = out.new_backup()
+            for name, data in files.items():
+                (backup / name).write(data, durable=True)
+            log.info(f"The tokenizer that was there is kept as {backup}.")
+        save_spec(spec, folder)
+        files = spec.files
+    listed = [File.holding(f"{TOKENIZER}/{name}", files[name]) for name in FILE_NAMES if name in files]
+    if (note := replace(tokenizer.note, files=listed)) != read_note(out):
+        write_versioned(out / TOKENIZER_NOTE, note)
+    return listed

@@ -7,10 +7,10 @@ from numpy.typing import NDArray
 
 from shardmill.commands.against_source import sample_index
 from shardmill.commands.inspect import Inspector, summary
-from shardmill.manifest import Manifest
-from shardmill.shards.index import read_index
-from shardmill.shards.scores import STEP_TOKENS, count_tokens
-from shardmill.storage import Location
+from shardmill.loader.scores import STEP_TOKENS, count_tokens
+from shardmill.loader.shards import Output
+from shardmill.output.index import read_index
+from shardmill.output.manifest import Manifest
 from shardmill.tokenizer.plan import merge_list
 from shardmill.tokenizer.spec import Spec
 
@@ -24,11 +24,13 @@ SAMPLES_PER_SOURCE = 2
 SAMPLE_TOKENS = 80
 
 
-def _mixture(stored: Manifest) -> dict[str, Any]:
+def _mixture(manifest: Manifest) -> dict[str, Any]:
     """Adjoining shards share a bar when there are many."""
-    shards, names = stored["shards"], list(stored["sources"])
-    weights = [source["weight"] or 0 for source in stored["config"]["sources"]]
-    tokens = np.array([[shard["sources"].get(name, {}).get("tokens", 0) for name in names] for shard in shards])
+    shards, names = manifest.shards, list(manifest.sources)
+    weights = [source["weight"] or 0 for source in manifest.config["sources"]]
+    tokens = np.array(
+        [[shard.sources[name].tokens if name in shard.sources else 0 for name in names] for shard in shards]
+    )
     step = -(-len(shards) // MOST_BARS)
     grouped = np.add.reduceat(tokens, np.arange(0, len(shards), step))
     return {
@@ -40,9 +42,10 @@ def _mixture(stored: Manifest) -> dict[str, Any]:
     }
 
 
-def _lengths(folder: Location, stored: Manifest) -> dict[str, Any]:
-    edges, shards = 2 ** np.arange(0, 32.5, 0.5), len(stored["shards"])
-    counts = {name: np.zeros(len(edges) - 1, np.int64) for name in stored["sources"]}
+def _lengths(output: Output) -> dict[str, Any]:
+    folder, manifest = output
+    edges, shards = 2 ** np.arange(0, 32.5, 0.5), len(manifest.shards)
+    counts = {name: np.zeros(len(edges) - 1, np.int64) for name in manifest.sources}
     for shard in range(0, shards, -(-shards // MOST_INDEXES)):
         index = read_index(folder, shard, ["source", "length"])
         sources, lengths = np.array(index["source"].to_pylist()), index["length"].to_numpy()
@@ -103,22 +106,22 @@ def compression(spec: Spec, counts: NDArray[np.int64], text_bytes: float) -> dic
 
 
 def _samples(inspector: Inspector) -> list[dict[str, Any]]:
-    chosen: dict[str, list[dict[str, Any]]] = {name: [] for name in inspector.stored["sources"]}
-    for document in sample_index(inspector.folder, inspector.stored, 60):
+    chosen: dict[str, list[dict[str, Any]]] = {name: [] for name in inspector.manifest.sources}
+    for document in sample_index(inspector.output, 60):
         chosen[document["source"]].append(document)
     return [inspector.opening(one) for documents in chosen.values() for one in documents[:SAMPLES_PER_SOURCE]]
 
 
-def gather(folder: Location, stored: Manifest) -> dict[str, Any]:
-    inspector = Inspector(folder, stored, SAMPLE_TOKENS)
+def gather(output: Output) -> dict[str, Any]:
+    inspector, manifest = Inspector(output, SAMPLE_TOKENS), output.manifest
     stream, spec = inspector.stream, inspector.stream.tokenizer._spec
     steps = range(0, len(stream), STEP_TOKENS)
     counts = count_tokens(stream, steps[:: -(-len(steps) // MOST_COUNTED_STEPS)])
-    text_bytes = sum(source["bytes"] for source in stored["sources"].values()) * counts.sum() / len(stream)
-    return summary(stored) | {
-        "name": stored["config"]["name"],
-        "mixture": _mixture(stored),
-        "lengths": _lengths(folder, stored),
+    text_bytes = sum(source.bytes for source in manifest.sources.values()) * counts.sum() / len(stream)
+    return summary(manifest) | {
+        "name": manifest.config["name"],
+        "mixture": _mixture(manifest),
+        "lengths": _lengths(output),
         "frequency": _frequency(spec, counts, len(steps) > MOST_COUNTED_STEPS),
         "compression": compression(spec, counts, text_bytes),
         "samples": _samples(inspector),

@@ -4,16 +4,19 @@ from typing import Any
 
 import jinja2
 
-from shardmill.manifest import REPORT, read_manifest
-from shardmill.progress import brief, brief_bytes, printable
+from shardmill.loader.shards import Output
+from shardmill.log import printable
+from shardmill.output.folder import REPORT, OutputFolder
+from shardmill.progress import brief, brief_bytes
 from shardmill.report.charts import colours, draw_charts
 from shardmill.report.figures import gather
 from shardmill.storage import Location
 
 
-def write_report(folder: Location, page: Location | None = None) -> dict[str, Any]:
+def write_report(location: Location, page: Location | None = None) -> dict[str, Any]:
     """Returns the page's path and its figures."""
-    figures, page = gather(folder, read_manifest(folder)), page or folder / REPORT
+    folder = OutputFolder(location)
+    figures, page = gather(Output(folder, folder.read_manifest())), page or folder / REPORT
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("shardmill.report", ""),
         autoescape=True,

@@ -1,31 +1,26 @@
-"""Turns a unit's rows into documents. This is the one place that decides what is skipped, mended or refused."""
+"""Turns a unit's rows into documents. This is the one place that decides what is skipped, repaired or refused."""
 
 from collections import Counter
 from collections.abc import Generator
-from typing import NamedTuple
+from contextlib import closing
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from xxhash import xxh3_64
 
 from shardmill.errors import ShardmillError
 from shardmill.sources.formats import reader
 from shardmill.sources.streams import line_place
-from shardmill.sources.units import Reading, Rows, Tally, Unit, too_large
-from shardmill.texts import MAX_DOCUMENT_BYTES, Texts, from_bytes, is_utf8, nulls, sizes, take
+from shardmill.sources.units import Rows, Tally, Unit, too_large
+from shardmill.sources.view import Documents, Reading
+from shardmill.texts import MAX_DOCUMENT_BYTES, buffers, from_bytes, is_utf8, nulls, sizes
 
 BAD_ROW = "bad_row"
 NOT_UTF8 = "the text is not valid in its encoding (set `encoding`, or `on_invalid_text: replace`)"
 
 
-class Documents(NamedTuple):
-    texts: Texts  # valid UTF-8; none null or empty
-    rows: NDArray[np.int64]  # counted from the unit's start
-    ids: Texts | None
-
-
-def mend(raw: bytes, reading: Reading, notes: Counter[str]) -> bytes | None:
-    """The bytes as valid UTF-8, or None if they are not and may not be mended."""
+def repair_utf8(raw: bytes, reading: Reading, notes: Counter[str]) -> bytes | None:
+    """The bytes as valid UTF-8, or None if they are not and may not be repaired."""
     kept = raw.decode(errors="ignore").encode()
     if len(kept) == len(raw):
         return raw
@@ -38,13 +33,13 @@ def mend(raw: bytes, reading: Reading, notes: Counter[str]) -> bytes | None:
 def _valid(rows: Rows, reading: Reading) -> Rows:
     if is_utf8(rows.texts):
         return rows
-    broken, mended, texts = dict(rows.broken), dict(rows.mended), []
+    broken, repaired, texts = dict(rows.broken), dict(rows.repaired), []
     for place, raw in enumerate(rows.texts.to_pylist()):
-        text = raw and mend(raw, reading, mended.setdefault(place, Counter()))
+        text = raw and repair_utf8(raw, reading, repaired.setdefault(place, Counter()))
         if raw and text is None:
             broken[place] = NOT_UTF8
         texts.append(text)
-    return rows._replace(texts=from_bytes(texts, pa.large_binary()), broken=broken, mended=mended)
+    return rows._replace(texts=from_bytes(texts, pa.large_binary()), broken=broken, repaired=repaired)
 
 
 def _place(unit: Unit, rows: Rows, at: int) -> str:
@@ -55,44 +50,98 @@ def _place(unit: Unit, rows: Rows, at: int) -> str:
     return f"{unit.file.location}, row {(unit.first_row or 0) + rows.numbers[at]} (from 0)"
 
 
-def read_documents(unit: Unit, tally: Tally) -> Generator[Documents, None, None]:
-    """Yields no empty batch. Rows past the unit's `max_documents` are neither counted nor blamed."""
-    for rows in reader(unit.format).read(unit):
-        rows = _valid(rows, unit.reading)
-        absent = nulls(rows.texts)
-        lengths = np.where(absent, 0, sizes(rows.texts))
-        kept = np.flatnonzero(lengths)
-        wanted = None if unit.max_documents is None else unit.max_documents - tally.documents
-        finished = wanted is not None and len(kept) >= wanted
+def _unchanged_rows(unit: Unit) -> Generator[Rows, None, None]:
+    """A batch is given only once its file is known to be as it was listed. A change also explains any error."""
+
+    def check() -> None:
+        for file in unit.files:
+            file.check_unchanged()
+
+    try:
+        for rows in reader(unit.format).read(unit):
+            check()
+            yield rows
+    except Exception:
+        check()
+        raise
+    check()
+
+
+def _documents(rows: Rows, unit: Unit, tally: Tally) -> Documents:
+    """Counts the rows in the tally. Those outside the unit's window, or past its cap, are not counted or blamed."""
+    absent = nulls(rows.texts)
+    lengths = np.where(absent, 0, sizes(rows.texts))
+    first = int(np.searchsorted(rows.numbers, unit.skip_rows))
+    stop = len(lengths) if unit.max_rows is None else int(np.searchsorted(rows.numbers, unit.skip_rows + unit.max_rows))
+    kept = first + np.flatnonzero(lengths[first:stop])
+    if unit.max_documents is not None and len(kept) >= (wanted := unit.max_documents - tally.documents_read):
         kept = kept[:wanted]
-        seen = int(kept[-1]) + 1 if finished else len(lengths)
+        stop = int(kept[-1]) + 1
 
-        broken = sorted(place for place in rows.broken if place < seen)
-        if broken and unit.reading.on_bad_rows == "fail":
-            raise ShardmillError(
-                f"{_place(unit, rows, broken[0])}: {rows.broken[broken[0]]}. "
-                "Mend the row, or set `on_bad_rows: skip` to count such rows and go on."
-            )
-        if lengths[:seen].max(initial=0) > MAX_DOCUMENT_BYTES:
-            raise too_large(_place(unit, rows, int(lengths[:seen].argmax())))
-        null = int(absent[:seen].sum())
-        tally.skipped += Counter({BAD_ROW: len(broken), "null": null - len(broken), "empty": seen - null - len(kept)})
-        for place, notes in rows.mended.items():
-            if notes and place < seen:
-                tally.mended += notes
-        tally.rows += seen
-        tally.documents += len(kept)
-        tally.bytes += int(lengths[:seen].sum())
-        tally.size += rows.size
-        tally.next_number = rows.next_number
+    broken = sorted(place for place in rows.broken if first <= place < stop)
+    if broken and unit.reading.on_bad_rows == "fail":
+        raise ShardmillError(
+            f"{_place(unit, rows, broken[0])}: {rows.broken[broken[0]]}. "
+            "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
+        )
+    if lengths[kept].max(initial=0) > MAX_DOCUMENT_BYTES:
+        raise too_large(_place(unit, rows, int(kept[lengths[kept].argmax()])))
+    null = int(absent[first:stop].sum())
+    tally.rows += stop - first
+    tally.skipped += Counter(
+        {BAD_ROW: len(broken), "null": null - len(broken), "empty": stop - first - null - len(kept)}
+    )
+    for place, notes in rows.repaired.items():
+        if notes and first <= place < stop:
+            tally.mended += notes
+    tally.size += rows.size
+    tally.next_number = rows.next_number
+    return Documents(rows.texts.view(pa.large_string()), rows.numbers, rows.ids, rows.columns).take(kept)
 
-        if len(kept) == len(lengths) > 0:
-            yield Documents(rows.texts.view(pa.large_string()), rows.numbers, rows.ids)
-        elif len(kept):
-            ids = None if rows.ids is None else take(rows.ids, kept)
-            yield Documents(take(rows.texts, kept).view(pa.large_string()), rows.numbers[kept], ids)
-        if finished:
-            return
+
+class _Digest:
+    """Each kind of value has a hash of its own, so that the result does not depend on where batches end."""
+
+    def __init__(self) -> None:
+        self._hashes = {name: xxh3_64() for name in ("rows", "texts", "texts sizes", "ids", "ids sizes")}
+
+    def add(self, batch: Documents) -> None:
+        self._hashes["rows"].update(np.ascontiguousarray(batch.rows).data)
+        for name, values in (("texts", batch.texts), ("ids", batch.ids)):
+            if values is not None:
+                data, offsets = buffers(values)
+                self._hashes[name].update(data[offsets[0] : offsets[-1]].data)
+                self._hashes[f"{name} sizes"].update(np.diff(offsets).data)
+
+    def result(self) -> int:
+        return xxh3_64(b"".join(one.digest() for one in self._hashes.values())).intdigest() >> 1
+
+
+def read_documents(unit: Unit, tally: Tally) -> Generator[Documents, None, None]:
+    """The unit's documents after its view's steps, in batches that are not empty."""
+    digest = _Digest()
+    with closing(_unchanged_rows(unit)) as batches:
+        for rows in batches:
+            batch = _documents(_valid(rows, unit.reading), unit, tally)
+            for step in unit.view.steps:
+                batch = step(batch, tally.removed) if len(batch.rows) else batch
+            tally.documents += len(batch.rows)
+            tally.bytes += int(sizes(batch.texts).sum())
+            if len(batch.rows):
+                digest.add(batch)
+                yield batch
+            past_window = unit.max_rows is not None and rows.next_number >= unit.skip_rows + unit.max_rows
+            if past_window or tally.documents_read == unit.max_documents:
+                break
+    tally.digest = digest.result()
+
+
+def tally_of(unit: Unit) -> Tally:
+    """Reads the unit only to count it, and for its digest."""
+    tally = Tally()
+    for _ in read_documents(unit, tally):
+        pass
+    return tally
 
 
 def check_bad_share(name: str, tally: Tally, share: float, always_allowed: int = 10) -> None:

@@ -1,14 +1,16 @@
 """Finds the data files that a path, folder or glob names, and tells their formats."""
 
-import fnmatch
 import json
 import re
 import unicodedata
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING
 
+from wcmatch import glob
+
 from shardmill.errors import ShardmillError, choices
-from shardmill.progress import say
+from shardmill.log import log
+from shardmill.output.folder import ANY_JOBS_FILE, MARKS
 from shardmill.sources.streams import COMPRESSED_SUFFIXES
 from shardmill.storage import Entry, Location, locate
 
@@ -35,11 +37,6 @@ CLUTTER = re.compile(
 )
 CLUTTER_FOLDERS = re.compile(r"\..*|__(macosx|pycache)__|_temporary|_delta_log|_spark_metadata", re.IGNORECASE)
 ARCHIVE = re.compile(r".*\.(zip|7z|rar|tgz|tar(\.\w+)?)", re.IGNORECASE)
-# What any job leaves in its output folder, which has one of the marks.
-OUTPUT_MARKS = ("_job.json", "_tokenizer.json")
-OUTPUT_FILE = re.compile(
-    r"_\w+\.json|report\.html|index/\d{6}\.parquet|(_work|tokenizer(\.backup-\d+)?)/.*|[^/]*_(train|val)_\d{6}\.[^/]*"
-)
 
 
 def format_by_name(name: str) -> str | None:
@@ -57,35 +54,28 @@ def _composed(name: str) -> str:
     return unicodedata.normalize("NFC", name)  # macOS may store é as two characters
 
 
-def _name_matches(name: str, pattern: str) -> bool:
-    if fnmatch.fnmatchcase(name, pattern):
-        return True
-    ending = re.search(r"(\.[A-Za-z0-9]+)+$", pattern)  # *.jsonl.gz matches A.JSONL.GZ
-    size = len(ending[0]) if ending else 0
-    return size > 0 and fnmatch.fnmatchcase(
-        name[:-size] + name[-size:].lower(), pattern[:-size] + pattern[-size:].lower()
+def _matcher(patterns: Sequence[str]) -> Callable[[str], bool]:
+    """For paths below a folder. The ending matches in any case, so *.jsonl.gz finds A.JSONL.GZ."""
+    pattern = "/".join(patterns).replace("\\", "\\\\")  # a backslash is an ordinary character
+    pattern = re.sub(
+        r"(\.[A-Za-z0-9]+)+$",
+        lambda ending: "".join(f"[{one.lower()}{one.upper()}]" if one.isalpha() else one for one in ending[0]),
+        pattern,
     )
-
-
-def _matches(names: Sequence[str], patterns: Sequence[str]) -> bool:
-    if not names or not patterns:
-        return not names and not patterns
-    if patterns[0] == "**":
-        return _matches(names, patterns[1:]) or _matches(names[1:], patterns)
-    return _name_matches(names[0], patterns[0]) and _matches(names[1:], patterns[1:])
+    return glob.compile(pattern, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.CASE).match
 
 
 def _below(folder: Location, patterns: Sequence[str], depth: int | None) -> list[Entry]:
-    found, entries = [], list(folder.walk(depth))
-    outputs = {f"{entry.location.parent.url}/" for entry in entries if entry.location.name in OUTPUT_MARKS}
+    found, entries, matches = [], list(folder.walk(depth)), _matcher(patterns)
+    outputs = {f"{entry.location.parent.url}/" for entry in entries if entry.location.name in MARKS}
     for entry in entries:
         url = entry.location.url
-        if any(url.startswith(output) and OUTPUT_FILE.fullmatch(url, len(output)) for output in outputs):
+        if any(url.startswith(output) and ANY_JOBS_FILE.fullmatch(url, len(output)) for output in outputs):
             continue
         names = _composed(folder.relative(entry.location)).split("/")
         clutter = [name for name in names[:-1] if CLUTTER_FOLDERS.fullmatch(name)]
         clutter += names[-1:] if CLUTTER.fullmatch(names[-1]) else []
-        if set(clutter) <= set(patterns) and _matches(names, patterns):  # what is asked for by name is no clutter
+        if set(clutter) <= set(patterns) and matches("/".join(names)):  # what is asked for by name is no clutter
             found.append(entry)
     return found
 
@@ -118,7 +108,9 @@ def _data_among(entries: Iterable[Entry], source: "Source", path: str, output: L
     if others and len(others) == len(entries):
         raise _unknown_format(others[0])
     if others:
-        say(f"Source {source.name}: passing over {len(others):,} file(s) of other kinds, such as {others[0].location}")
+        log.info(
+            f"Source {source.name}: passing over {len(others):,} file(s) of other kinds, such as {others[0].location}"
+        )
     return [entry for entry, kind in zip(entries, formats, strict=True) if kind in wanted]
 
 

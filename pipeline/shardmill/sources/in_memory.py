@@ -8,8 +8,9 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.sources.formats.columns import column_of, find_columns
-from shardmill.sources.units import UNIT_BYTES, Reading
+from shardmill.sources.formats.columns import binary_at, find_columns, values_at
+from shardmill.sources.units import UNIT_BYTES
+from shardmill.sources.view import View
 from shardmill.storage import Entry, Location
 from shardmill.texts import sizes
 
@@ -20,12 +21,14 @@ TEXT, ID = "text", "id"  # the stored columns
 @dataclass(frozen=True)
 class _Store:
     name: str
-    reading: Reading
+    view: View
     folder: Location
 
     def columns(self, table: Any) -> Any:
-        paths = find_columns(table.schema, self.reading, f"The dataset of source {self.name}")
-        return pa.table([column_of(table, path) for path in paths], names=[TEXT, ID][: len(paths)])
+        paths = find_columns(table.schema, self.view, f"The dataset of source {self.name}")
+        ids = {ID: binary_at(table, paths.id)} if paths.id else {}
+        others = {name: values_at(table, path) for name, path in paths.others.items()}
+        return pa.table(others | {TEXT: binary_at(table, paths.text)} | ids)
 
     def store(self, table: Any) -> dict[str, Any]:
         """Names the file by its content, so that a resumed job knows its input."""
@@ -62,10 +65,8 @@ def _from_ray(dataset: Any, store: _Store) -> Iterator[dict[str, Any]]:
     return iter(stored.iter_rows())
 
 
-def store_dataset(
-    dataset: Any, name: str, reading: Reading, folder: Location, max_documents: int | None
-) -> list[Entry]:
-    store = _Store(name, reading, folder)
+def store_dataset(dataset: Any, name: str, view: View, folder: Location, max_documents: int | None) -> list[Entry]:
+    store = _Store(name, view, folder)
     files, documents = [], 0
     for stored in (_from_ray if hasattr(dataset, "map_batches") else _from_datasets)(dataset, store):
         files.append((folder / stored["name"]).stat())

@@ -103,7 +103,7 @@ def file_chunks(entry: Entry, encoding: str) -> Iterator[bytes]:
 def _range_chunks(unit: Unit) -> Iterator[bytes]:
     """The lines that start in the unit's range of bytes."""
     assert unit.stop is not None
-    location, _, version = unit.file
+    location, version = unit.file.location, unit.file.version
     at, started, step = max(0, unit.start - 1), unit.start == 0, 1 << 16
     while at < unit.stop:
         chunk = location.read(at, min(at + BATCH_BYTES, unit.stop), version)
@@ -194,11 +194,12 @@ def sized(whole: Unit, target: int) -> tuple[Unit, bool]:
 
 def cut_at_lines(whole: Unit, target: int) -> list[Unit]:
     whole, divisible = sized(whole, target)
-    if not divisible:
+    size = (whole.stop or whole.file.size) - whole.start
+    count = round(size / target)
+    if not divisible or count < 2:
         return [whole]
-    count = round(whole.file.size / target)
-    edges = [whole.file.size * number // count for number in range(count + 1)]
+    edges = [whole.start + size * number // count for number in range(count + 1)]
     return [
-        replace(whole, start=start, stop=stop, size=stop - start, first_row=None if start else 0)
+        replace(whole, start=start, stop=stop, size=stop - start, first_row=None if start else 0, stop_row=None)
         for start, stop in itertools.pairwise(edges)
     ]

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import astuple, dataclass, field
+from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -10,47 +10,86 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
+from shardmill.hashing import fingerprint
+from shardmill.sources.view import Reading, View
 from shardmill.storage import Entry
 from shardmill.texts import MAX_DOCUMENT_BYTES, Texts
 
 UNIT_BYTES = 32 << 20
 BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 3 * MAX_DOCUMENT_BYTES  # as stored: JSON may spell a character with three times its bytes
+ALL_FILES = -1  # stands for a file's number where each file is a row
 
 
-@dataclass(frozen=True, slots=True)
-class Reading:
-    """The settings of a source that decide which documents a file gives."""
+class Place(NamedTuple):
+    """Tells a source's units apart, and sorts them."""
 
-    column: str = "text"
-    id_column: str | None = None
-    delimiter: str | None = None
-    quoted: bool = True
-    encoding: str = "utf-8"
-    on_invalid_text: str = "fail"
-    on_bad_rows: str = "fail"
+    file_number: int
+    start: int
+    skip_rows: int
+    files: int
+    stop: int
+    max_rows: int
+
+
+class RowRange(NamedTuple):
+    file_number: int
+    first: int
+    stop: int | None  # None for the file's end
 
 
 @dataclass(frozen=True, slots=True)
 class Unit:
-    reading: Reading
+    view: View
     format: str
     files: tuple[Entry, ...]  # several only where each is one document
     file_number: int  # of the first, within its source
     size: int  # an estimate of the text's bytes
     start: int = 0  # in row groups, record batches or bytes
     stop: int | None = None
-    first_row: int | None = 0  # None where only reading the earlier units can tell
+    first_row: int | None = 0  # None until the lines before it have been counted
+    stop_row: int | None = None  # None at the file's end, or until its own lines have been counted
     rows: int | None = None  # where the file says
     max_documents: int | None = None
+    skip_rows: int = 0  # with `max_rows`, a window on a unit that cannot be divided
+    max_rows: int | None = None
+    seed: int = 0  # its file's, for its documents' keys in a draw
 
     @property
     def file(self) -> Entry:
         return self.files[0]
 
-    def identity(self) -> list[Any]:
-        files = [(entry.location.url, entry.size, entry.version) for entry in self.files]
-        return [astuple(self.reading), self.format, files, self.start, self.stop, self.max_documents]
+    @property
+    def reading(self) -> Reading:
+        return self.view.reading
+
+    @property
+    def place(self) -> Place:
+        return Place(self.file_number, self.start, self.skip_rows, len(self.files), self.stop or 0, self.max_rows or 0)
+
+    @property
+    def row_range(self) -> RowRange:
+        """The rows that the unit's own row numbers count through."""
+        if self.format == "files":
+            return RowRange(ALL_FILES, self.file_number, self.file_number + len(self.files))
+        assert self.first_row is not None
+        return RowRange(self.file_number, self.first_row, self.stop_row)
+
+    @property
+    def shape_key(self) -> str:
+        """All that decides its documents, except what its files hold."""
+        bounds = (self.start, self.stop, self.max_documents, self.skip_rows, self.max_rows)
+        return fingerprint(self.view.key, self.format, [file.size for file in self.files], bounds)
+
+    @property
+    def files_key(self) -> str:
+        """Stands for what its files hold. It starts with a hash of the first one's bare name."""
+        files = [(file.location.url, file.size, file.version) for file in self.files]
+        return fingerprint(self.file.location.name)[:8] + fingerprint(files)[8:]
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.shape_key, self.files_key)
 
     def __str__(self) -> str:
         if len(self.files) > 1:
@@ -69,34 +108,47 @@ class Rows(NamedTuple):
     ids: Texts | None = None
     lines: NDArray[np.int64] | None = None
     broken: Mapping[int, str] = MappingProxyType({})  # place in the batch -> what is wrong; its text is null
-    mended: Mapping[int, Counter[str]] = MappingProxyType({})
+    repaired: Mapping[int, Counter[str]] = MappingProxyType({})
+    columns: Mapping[str, Any] = MappingProxyType({})
 
 
 @dataclass(slots=True)
 class Tally:
-    """What became of the rows read. `rows` is always `documents` plus all that is `skipped`."""
+    """What became of the rows read. `rows` is always `documents` plus all that is `skipped` or `removed`."""
 
     rows: int = 0
     documents: int = 0
     bytes: int = 0
     size: int = 0
     next_number: int = 0
-    skipped: Counter[str] = field(default_factory=Counter)
+    skipped: Counter[str] = field(default_factory=Counter)  # rows that are no document
+    removed: Counter[str] = field(default_factory=Counter)  # documents that a step left out
     mended: Counter[str] = field(default_factory=Counter)
+    digest: int = 0  # of the documents, however they came in batches
+
+    @property
+    def documents_read(self) -> int:
+        """Those that count towards `max_documents`."""
+        return self.documents + self.removed.total()
 
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__slots__}
 
     @classmethod
     def from_json(cls, stored: Mapping[str, Any]) -> Self:
-        return cls(**{**stored, "skipped": Counter(stored["skipped"]), "mended": Counter(stored["mended"])})
+        fields: dict[str, Any] = {name: Counter(one) if isinstance(one, dict) else one for name, one in stored.items()}
+        return cls(**fields)
 
     @classmethod
     def sum(cls, tallies: Iterable["Tally"]) -> Self:
         total = cls()
         for tally in tallies:
-            for name, value in tally.to_json().items():
-                setattr(total, name, getattr(total, name) + value)
+            total.rows += tally.rows
+            total.documents += tally.documents
+            total.bytes += tally.bytes
+            total.skipped += tally.skipped
+            total.removed += tally.removed
+            total.mended += tally.mended
         return total
 
 

@@ -3,22 +3,31 @@
 import itertools
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
 from shardmill.engines import Load
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.hashing import permutation, random_keys
 from shardmill.sources import units as unit_sizes
 from shardmill.sources.formats import reader
-from shardmill.sources.units import Unit
-from shardmill.stages.context import Context, Waves, take_until
+from shardmill.sources.units import Place, Tally, Unit
+from shardmill.stages.numbering import Numbering
+from shardmill.stages.runner import Runner, UnitTask, Waves, ask, ask_despite_errors, take_until
 
 if TYPE_CHECKING:
     from shardmill.sources.inputs import Input
 
 SIZING_FILES = 200
+
+
+class HasTally(Protocol):
+    @property
+    def tally(self) -> Tally: ...
+
+
+Tallied = TypeVar("Tallied", bound=HasTally)
 
 
 @dataclass(frozen=True)
@@ -30,21 +39,23 @@ class CutFile:
 
 
 class Catalog:
-    def __init__(self, context: Context, resolved: "Input") -> None:
-        self.context = context
+    def __init__(self, runner: Runner, resolved: "Input") -> None:
+        self.runner = runner
         self.input = resolved
         self.source = resolved.source
         self.remote = any(file.location.remote for file in resolved.files)
-        self._cuts: dict[tuple[int, int], list[Unit]] = {}
+        self.numbering = Numbering(runner)
+        self._cuts: dict[tuple[Place, int], list[Unit]] = {}
         self._capped: list[Unit] | None = None
 
-    def _cut(self, wholes: Sequence[Unit], target: int | None = None) -> list[list[Unit]]:
+    def cut(self, wholes: Sequence[Unit], target: int | None = None) -> list[list[Unit]]:
+        """Divides each of some files or units."""
         target = target or unit_sizes.UNIT_BYTES
-        fresh = [whole for whole in wholes if (whole.file_number, target) not in self._cuts]
+        keys = [(whole.place, target) for whole in wholes]
+        fresh = {key: whole for key, whole in zip(keys, wholes, strict=True) if key not in self._cuts}
         load = Load(remote=self.remote, light=True, memory=256 << 20)
-        for whole, units in zip(fresh, self.context.results(CutFile(target), fresh, load), strict=True):
-            self._cuts[whole.file_number, target] = units
-        return [self._cuts[whole.file_number, target] for whole in wholes]
+        self._cuts.update(zip(fresh, self.runner.results(CutFile(target), list(fresh.values()), load), strict=True))
+        return [self._cuts[key] for key in keys]
 
     @property
     def needs_capping(self) -> bool:
@@ -52,11 +63,11 @@ class Catalog:
 
     def units(self) -> list[Unit]:
         assert not self.needs_capping
-        return self._capped if self._capped is not None else list(itertools.chain(*self._cut(self.input.wholes)))
+        return self._capped if self._capped is not None else list(itertools.chain(*self.cut(self.input.wholes)))
 
     def check_first_file(self) -> None:
         """So that a wrong column or format is reported before any work starts."""
-        self._cut(self.input.wholes[:1])
+        self.cut(self.input.wholes[:1])
 
     def estimated_bytes(self) -> float:
         """Of text. For a source of many files, it is scaled up from some of them."""
@@ -64,14 +75,14 @@ class Catalog:
             return sum(unit.size for unit in self._capped)
         wholes = self.input.wholes
         some = [wholes[at] for at in permutation(len(wholes), "size")[:SIZING_FILES]]
-        text = sum(unit.size for units in self._cut(some) for unit in units)
+        text = sum(unit.size for units in self.cut(some) for unit in units)
         return text * sum(whole.size for whole in wholes) / max(1, sum(whole.size for whole in some))
 
     def in_order(self) -> Iterator[Unit]:
         wholes, done = self.input.wholes, 0
         while done < len(wholes):
             step = 1 + done // 4  # so at most a quarter more files are opened than are needed
-            yield from itertools.chain(*self._cut(wholes[done : done + step]))
+            yield from itertools.chain(*self.cut(wholes[done : done + step]))
             done += step
 
     def spread(self, wanted: float, *seed: int | str, target: int | None = None) -> Iterator[Unit]:
@@ -83,59 +94,49 @@ class Catalog:
         most = target or unit_sizes.UNIT_BYTES
         wholes = (self.input.wholes[at] for at in permutation(len(self.input.wholes), "files", *seed))
         while some := take_until(wholes, lambda whole: min(whole.size, most), max(wanted, 64 * most)):
-            yield from _interleaved(self._cut(some, target), *seed)
+            yield from _interleaved(self.cut(some, target), *seed)
             wanted *= 2
 
-    def everything(self, task_for: Callable[[Unit], Any]) -> Waves[list[tuple[Unit, Any]]]:
-        """Runs a task on each unit, or on those that hold the first `max_documents`. Results have a `tally`."""
+    def everything(self, task_for: Callable[[Unit], UnitTask[Tallied]]) -> Waves[list[tuple[Unit, Tallied]]]:
+        """Runs a task on each unit, or on those that hold the first `max_documents`."""
         if self.needs_capping:
             done = yield from self._first_documents(task_for)
             self._capped = [unit for unit, _ in done]
             return done
         units = self.units()
-        results = yield [task_for(unit) for unit in units]
-        return [(unit, sound(result)) for unit, result in zip(units, results, strict=True)]
+        results = yield from ask([task_for(unit) for unit in units])
+        return list(zip(units, results, strict=True))
 
-    def _first_documents(self, task_for: Callable[[Unit], Any]) -> Waves[list[tuple[Unit, Any]]]:
+    def _first_documents(self, task_for: Callable[[Unit], UnitTask[Tallied]]) -> Waves[list[tuple[Unit, Tallied]]]:
         """Only reading tells how many documents a unit has. So a wave runs on guessed limits, and a unit whose guess
         mattered and was wrong runs again. The waves depend on the data alone."""
-        left, units, done = self.source.max_documents or 0, self.in_order(), list[tuple[Unit, Any]]()
+        left, units = self.source.max_documents or 0, self.in_order()
+        done: list[tuple[Unit, Tallied]] = []
         while left:
             size = sum(unit.size for unit, _ in done)
-            per_byte = 1.1 * sum(result.tally.documents for _, result in done) / size if size else float(left)
+            per_byte = 1.1 * sum(result.tally.documents_read for _, result in done) / size if size else float(left)
             wave, guess = [], left
             for unit in take_until(units, lambda unit: unit.rows or (unit.size + 1) * per_byte, left):  # noqa: B023
                 wave.append(unit if unit.rows and unit.rows < guess else replace(unit, max_documents=guess))
                 guess -= unit.rows or 0
             if not wave:
                 break
-            results = yield [task_for(unit) for unit in wave]
-            for unit, result in zip(wave, results, strict=True):
-                if left and unit.max_documents != left and not _stands(unit, result, left):
+            outcomes = yield from ask_despite_errors([task_for(unit) for unit in wave])
+            for unit, outcome in zip(wave, outcomes, strict=True):
+                if left and unit.max_documents != left and not _guess_was_harmless(unit, outcome, left):
                     unit = replace(unit, max_documents=left)
-                    (result,) = yield [task_for(unit)]
+                    (outcome,) = yield from ask([task_for(unit)])
                 if left:
-                    done.append((unit, sound(result)))
-                    left -= result.tally.documents
+                    done.append((unit, result := raise_if_error(outcome)))
+                    left -= result.tally.documents_read
         return done
 
 
-def _stands(unit: Unit, result: Any, left: int) -> bool:
+def _guess_was_harmless(unit: Unit, outcome: HasTally | ShardmillError, left: int) -> bool:
     """Whether a unit that ran under another limit gave what it would under the right one."""
-    if isinstance(result, ShardmillError):
+    if isinstance(outcome, ShardmillError):
         return False
-    return result.tally.documents < min(left, unit.max_documents or left)
-
-
-def sound(result: Any) -> Any:
-    if isinstance(result, ShardmillError):
-        raise result
-    return result
-
-
-def is_guess(task: Any) -> bool:
-    """Whether a task's error may lie past the source's cap, where it does not count."""
-    return task.unit.max_documents is not None
+    return outcome.tally.documents_read < min(left, unit.max_documents or left)
 
 
 def _interleaved(files: list[list[Unit]], *seed: int | str) -> list[Unit]:

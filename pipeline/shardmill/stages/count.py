@@ -1,21 +1,21 @@
 """Counts the sample's pieces unit by unit, sums the counts on the cluster, and brings the driver what it can hold."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.engines import Load
-from shardmill.errors import DamagedFile
 from shardmill.hashing import fingerprint
 from shardmill.sources.units import Tally
-from shardmill.stages.context import Context
-from shardmill.stages.sample import Sampler, SampleTask
+from shardmill.stages.runner import Runner, UnitTask
+from shardmill.stages.sample import Sampled, Sampler, SampleTask
 from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_array, read_footer
+from shardmill.storage.store import get_or_make
 from shardmill.texts import Texts, buffers, from_buffers, sizes, starts_of
 from shardmill.tokenizer.training.pieces import PieceFinder
 
@@ -59,7 +59,7 @@ def _store(writer: CheckedWriter, counter: "PieceCounter") -> "Counts":
     return counts
 
 
-def _described(location: Location, footer: dict[str, Any]) -> CountFile:
+def _count_file(location: Location, footer: dict[str, Any]) -> CountFile:
     return CountFile(location, footer.get("batches", []), footer["table_at"], np.array(footer["starts"], np.int64))
 
 
@@ -68,41 +68,41 @@ class Counted(NamedTuple):
     tally: Tally  # of all that was read
     documents: int  # in the sample
     bytes: int
-    task: SampleTask
+    sampled: Sampled
     reused: bool
 
 
+@dataclass(frozen=True, slots=True)
+class CountTask(SampleTask):
+    def run(self, counter: "SampleCounter") -> Counted:
+        return counter.count(self.sampled)
+
+
 @dataclass(frozen=True)
-class Count:
+class SampleCounter(Sampler):
     finder: PieceFinder
-    sampler: Sampler
-    settings: str
 
-    def __call__(self, task: SampleTask) -> Any:
-        if task.step != "count":
-            return self.sampler(task)
-        chosen = None if task.key is None else (task.key, task.seed, task.unit.file_number)
-        location = self.sampler.folder / f"{fingerprint(self.settings, task.unit.identity(), chosen)}.counts"
-        footer = None
-        with suppress(DamagedFile):
-            footer = read_footer(location, check_all=True)
-        reused, footer = footer is not None, footer or self._count(task, location)
-        return Counted(
-            _described(location, footer),
-            Tally.from_json(footer["tally"]),
-            footer["documents"],
-            footer["bytes"],
-            task,
-            reused,
-        )
+    @property
+    def key(self) -> str:
+        return fingerprint(FORMAT_VERSION, self.finder.key, self.max_document_bytes)
 
-    def _count(self, task: SampleTask, location: Location) -> dict[str, Any]:
+    def __call__(self, task: UnitTask[Any]) -> Any:
+        return task.run(self)
+
+    def count(self, sampled: Sampled) -> Counted:
+        chosen = None if sampled.last_key is None else (sampled.last_key, sampled.seed, sampled.unit.file_number)
+        location = self.folder / f"{fingerprint(self.key, sampled.unit.key, chosen)}.counts"
+        footer, reused = get_or_make(location, partial(read_footer, check_all=True), partial(self._count, sampled))
+        tally = Tally.from_json(footer["tally"])
+        return Counted(_count_file(location, footer), tally, footer["documents"], footer["bytes"], sampled, reused)
+
+    def _count(self, sampled: Sampled, location: Location) -> dict[str, Any]:
         tally = Tally()
         with create_checked(location) as writer:
             footer = writer.footer = {"documents": 0, "bytes": 0, "batches": []}
 
             def prepared() -> Iterator[Texts]:
-                for texts in self.sampler.texts(task, tally):
+                for texts in self.texts(sampled, tally):
                     footer["documents"] += len(texts)
                     footer["bytes"] += int(sizes(texts).sum())
                     texts = self.finder.prepare(texts, tally.mended)
@@ -138,19 +138,18 @@ class Sum:
             counts = _store(writer, counter)
         values, groups, pieces = np.unique(counts.counts, return_inverse=True, return_counts=True)
         size = np.bincount(groups, np.diff(counts.bounds), len(values)).astype(np.int64)
-        return _described(location, writer.footer), np.stack([values, pieces, size], axis=1)
+        return _count_file(location, writer.footer), np.stack([values, pieces, size], axis=1)
 
 
-def sum_counts(context: Context, files: Sequence[CountFile], most_bytes: int) -> tuple["Counts", dict[str, int]]:
+def sum_counts(runner: Runner, files: Sequence[CountFile], most_bytes: int) -> tuple["Counts", dict[str, int]]:
     """The pieces seen at least n times, for the least n at which they fit in `most_bytes`; and what was dropped."""
     from shardmill.tokenizer.training.counts import Counts
 
     size = sum(int(file.starts[1, -1]) for file in files)
     step = max(1, BUCKETS >> (size // SUMMED_BYTES).bit_length())
     tasks = [range(first, first + step) for first in range(0, BUCKETS, step)]
-    summed = context.results(
-        Sum(files, files[0].location.parent), tasks, Load(remote=context.work.remote, light=len(tasks) <= 4)
-    )
+    folder = files[0].location.parent
+    summed = runner.results(Sum(files, folder), tasks, Load(remote=folder.remote, light=len(tasks) <= 4))
     table = np.concatenate([rows for _, rows in summed])
     table = table[np.argsort(-table[:, 0], kind="stable")]
     too_many = np.cumsum(table[:, 2]) > most_bytes

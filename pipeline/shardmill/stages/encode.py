@@ -1,118 +1,93 @@
-"""Encodes units into parts. A part is named by all that decides its content, so none is ever made twice."""
+"""The driver's side of encoding: knows which parts are stored, and runs waves of tasks."""
 
-import math
 import re
-from collections.abc import Iterator
-from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from shardmill.engines import Load
-from shardmill.errors import DamagedFile
-from shardmill.hashing import fingerprint
 from shardmill.progress import Meter
-from shardmill.sources.documents import Documents, read_documents
-from shardmill.sources.units import Tally, Unit
-from shardmill.stages import parts
-from shardmill.stages.catalog import is_guess
-from shardmill.stages.context import LARGE_WAVE, Context
-from shardmill.stages.parts import Part, PartWriter, open_part
-from shardmill.storage import Location
-from shardmill.storage.checked import create_checked
-from shardmill.texts import buffers, spans
-from shardmill.tokenizer.encoder import Encoder
+from shardmill.stages.catalog import Catalog
+from shardmill.stages.part_maker import Done, EncodeTask, LengthsTask, PartMaker, PartTask, choice_key
+from shardmill.stages.parts import Choice
+from shardmill.stages.runner import LARGE_WAVE, Runner, RunWave
 
-PART_NAME = re.compile(r"([0-9a-f]{32})(?:-(\d+))?\.part")
-NO_TOKENS = "no_tokens"
-STEPS_PER_LIMIT = 16
+PART_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})-[0-9a-f]+\.part")
+MOST_ORPHANS = 8  # files whose parts are tried for one unit
 
 
-@dataclass(frozen=True, slots=True)
-class EncodeTask:
-    unit: Unit
-    tokens: int | None = None  # stop at the first document's end after this many
-    stored: str | None = None  # a part that should already hold them
+class EncodeStage:
+    def __init__(self, runner: Runner, maker: PartMaker, catalogs: Sequence[Catalog]) -> None:
+        self.runner, self.maker, self._catalogs = runner, maker, catalogs
+        self.remote = maker.folder.remote or any(catalog.remote for catalog in catalogs)
+        self._stored: dict[str, dict[str, set[str]]] = defaultdict(dict)  # names, by their first and second keys
+        self._left_by_earlier_runs: set[str] = set()  # second keys
+        self._pool_has_run = False
+        for entry in maker.folder.walk(1):
+            if found := PART_NAME.fullmatch(entry.location.name):
+                self._stored[found[1]].setdefault(found[2], set()).add(found[0])
+                self._left_by_earlier_runs.add(found[2])
 
-    def __str__(self) -> str:
-        return str(self.unit)
+    @cached_property
+    def _orphaned(self) -> set[str]:
+        """The keys of files that had parts made, and that are not among this job's as they are now."""
+        wholes = (whole for catalog in self._catalogs for whole in catalog.input.wholes)
+        return self._left_by_earlier_runs and self._left_by_earlier_runs - {whole.files_key for whole in wholes}
+
+    def _with_stored(self, task: PartTask) -> PartTask:
+        if not self._stored:
+            return task
+        shape, files = self.maker.unit_key(task)
+        by_files = self._stored.get(shape, {})
+        if files in by_files:
+            return replace(task, stored=tuple(sorted(by_files[files])))
+        namesakes_first = sorted(self._orphaned & by_files.keys(), key=lambda key: (key[:8] != files[:8], key))
+        return replace(task, orphans=tuple(name for key in namesakes_first[:MOST_ORPHANS] for name in by_files[key]))
+
+    @contextmanager
+    def waves(self) -> Iterator[RunWave]:
+        """Shows the progress of the waves that are run inside."""
+        encoded: set[tuple[Any, ...]] = set()
+        seen: set[tuple[Any, ...]] = set()
+
+        def run_wave(tasks: list[PartTask]) -> list[Any]:
+            tasks = [self._with_stored(task) for task in tasks]
+            # A pool takes seconds to start, which a few units that top up an earlier wave do not repay.
+            pooled = sum(map(_may_encode, tasks)) >= (LARGE_WAVE if self._pool_has_run else 1)
+            self._pool_has_run |= pooled
+            meter.total += sum(task.unit.size for task in tasks)
+
+            def on_result(number: int, done: Done) -> Any:
+                shape, files = done.unit_key
+                self._stored[shape].setdefault(files, set()).update(done.names)
+                unit = tasks[number].unit
+                seen.add(name := (files, unit.place))
+                encoded.update([name] if done.encoded else [])
+                meter.note = f"{len(encoded):,} units encoded, {len(seen) - len(encoded):,} reused"
+                _advance(meter, unit.size, done)
+                return done.result
+
+            light = all(isinstance(task, LengthsTask) for task in tasks)
+            return self.runner.wave(self.maker, tasks, Load(self.remote, light, pooled), on_result)
+
+        with self.runner.meter("encode") as meter:
+            yield run_wave
 
 
-def _in_steps(batches: Iterator[Documents], most: int) -> Iterator[Documents]:
-    for texts, rows, ids in batches:
-        for first, last in spans(buffers(texts)[1], most):
-            yield Documents(texts[first:last], rows[first:last], None if ids is None else ids[first:last])
+def _advance(meter: Meter, size: int, done: Done) -> None:
+    if part := done.encoded:
+        meter.advance(size, part.tally.bytes * part.documents // max(1, part.tally.documents), part.tokens)
+    else:
+        meter.advance(size)
 
 
-@dataclass(frozen=True)
-class Encode:
-    encoder: Encoder
-    begin: int
-    end: int
-    folder: Location
-    settings: str
-
-    def name(self, unit: Unit) -> str:
-        return fingerprint(self.settings, unit.identity())
-
-    def __call__(self, task: EncodeTask) -> Part:
-        if task.stored:
-            with suppress(DamagedFile):
-                return open_part(self.folder / task.stored).first_tokens(task.tokens)
-            (self.folder / task.stored).delete()
-        return self._encode(task)
-
-    def _encode(self, task: EncodeTask) -> Part:
-        location = self.folder / f"{self.name(task.unit)}{f'-{task.tokens}' if task.tokens else ''}.part"
-        tally, whole = Tally(), True
-        with create_checked(location) as file, closing(read_documents(task.unit, tally)) as batches:
-            writer = PartWriter(file, self.encoder.dtype)
-            steps = _in_steps(batches, task.tokens * 4 // STEPS_PER_LIMIT) if task.tokens else batches
-            for number, (texts, rows, ids) in enumerate(steps):
-                tokens, ends = self.encoder.encode(texts, self.begin, self.end, tally.mended, check=number % 16 == 0)
-                if empty := writer.add(tokens, ends, texts, rows, ids):
-                    tally.skipped[NO_TOKENS] += empty
-                if task.tokens and writer.tokens >= task.tokens:
-                    whole = False
-                    break
-            part = writer.finish(location, tally, whole and tally.documents != task.unit.max_documents)
-        return part.first_tokens(task.tokens)
-
-
-class Encoding:
-    """The driver's side: knows which parts exist, and runs waves of tasks."""
-
-    def __init__(self, context: Context, encoder: Encoder, begin: int, end: int, remote: bool) -> None:
-        spec = encoder.spec
-        settings = fingerprint(parts.FORMAT_VERSION, spec.identity, spec.versions, begin, end)
-        self.context = context
-        self.work = Encode(encoder, begin, end, context.work / "parts", settings)
-        self.encoded = self.reused = 0
-        self._remote = remote or context.work.remote
-        self._stored: dict[str, tuple[float, str]] = {}
-        for entry in self.work.folder.walk(1):
-            self._note(entry.location.name)
-
-    def _note(self, name: str, whole: bool = False) -> None:
-        if found := PART_NAME.fullmatch(name):
-            holds = int(found[2]) if found[2] and not whole else math.inf
-            self._stored[found[1]] = max(self._stored.get(found[1], (0, "")), (holds, name))
-
-    def _with_stored(self, task: EncodeTask) -> EncodeTask:
-        holds, name = self._stored.get(self.work.name(task.unit), (0, ""))
-        return replace(task, stored=name) if holds >= (task.tokens or math.inf) else task
-
-    def run(self, tasks: list[EncodeTask], meter: Meter) -> list[Any]:
-        tasks = [self._with_stored(task) for task in tasks]
-        fresh = sum(task.stored is None for task in tasks)
-        # A pool takes seconds to start, which a few units that top up an earlier wave do not repay.
-        load = Load(remote=self._remote, pooled=fresh >= (LARGE_WAVE if self.encoded else 1))
-        meter.total += sum(task.unit.size for task in tasks)
-
-        def seen(task: EncodeTask, part: Part) -> None:
-            self._note(part.location.name, part.whole)
-            self.reused += part.reused
-            self.encoded += not part.reused
-            meter.note = f"{self.encoded:,} units encoded, {self.reused:,} reused"
-            meter.advance(task.unit.size, *(() if part.reused else (part.tally.bytes, part.tokens)))
-
-        return self.context.results(self.work, tasks, load, seen, is_guess)
+def _may_encode(task: PartTask) -> bool:
+    if not task.stored:
+        return True
+    if isinstance(task, LengthsTask) or (isinstance(task, EncodeTask) and task.choice.keying):
+        return False  # these follow a survey
+    endings = tuple(f"-{choice_key(choice)}.part" for choice in (Choice(), task.choice))
+    return not any(name.endswith(endings) for name in task.stored)

@@ -1,41 +1,88 @@
-"""A part: one unit's tokens in the work folder, as a checked file.
+"""A part: the tokens of some or all of a unit's documents, in row order, as a checked file in the work folder.
 
-Its content is the tokens, then a table with a row of zeros and a row for each document, then the documents' ids.
+Its content is the tokens; a table with a row of zeros and a row for each document; the documents' ids; and for each
+kind of note, pairs of a row and a count.
 """
 
 import tempfile
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.mixture.grid import EVERYTHING, Grid, document_keys
+from shardmill.records import to_json
 from shardmill.sources.units import Tally
 from shardmill.storage import Location
-from shardmill.storage.checked import STEP, CheckedWriter, read_footer, read_many
-from shardmill.texts import Texts, buffers, from_buffers, nulls, sizes
+from shardmill.storage.checked import STEP, CheckedWriter, read_array, read_footer, read_many
+from shardmill.texts import Texts, buffers, from_buffers, nulls, sizes, spans, take
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 TOKEN_END, BYTE_END, ID_END, ROW = range(4)  # the table's columns
 COLUMNS = 4
 TABLE_STEP = 1 << 18
+BATCH_TOKENS = 1 << 22
+
+
+class Keying(NamedTuple):
+    """What turns a unit's row numbers into keys."""
+
+    seed: int
+    first_row: int
+
+    def keys(self, rows: NDArray[np.int64]) -> NDArray[np.int64]:
+        return document_keys(rows + self.first_row, self.seed)
+
+
+class Choice(NamedTuple):
+    """Some of a unit's documents."""
+
+    grid: Grid = EVERYTHING
+    keying: Keying | None = None  # None with EVERYTHING, which needs no keys
+
+    def holds(self, rows: NDArray[np.int64]) -> NDArray[np.bool_]:
+        if self.keying is None:
+            return np.ones(len(rows), bool)
+        return self.grid.at(rows, self.keying.keys(rows)) > 0
+
+
+class EncodedDocuments(NamedTuple):
+    tokens: Texts  # each document's, as bytes
+    text_sizes: NDArray[np.int64]
+    rows: NDArray[np.int64]
+    ids: Texts | None
+
+    def take(self, places: NDArray[np.int64]) -> "EncodedDocuments":
+        ids = None if self.ids is None else take(self.ids, places)
+        return EncodedDocuments(take(self.tokens, places), self.text_sizes[places], self.rows[places], ids)
+
+    def where(self, kept: NDArray[np.bool_]) -> "EncodedDocuments":
+        return self if kept.all() else self.take(np.flatnonzero(kept))
+
+
+class Noted(NamedTuple):
+    """Where one kind of note is stored, for how many documents, and the sum of their counts."""
+
+    at: int
+    documents: int
+    total: int
 
 
 @dataclass(frozen=True, slots=True)
 class Part:
-    """The first `documents` of a stored part, which hold `tokens`."""
-
     location: Location
     dtype: str
     documents: int
     tokens: int
     table_at: int
     ids_at: int
-    tally: Tally  # of all that was read, which may be more
-    whole: bool  # whether that was the whole unit
-    reused: bool = False
+    noted: Mapping[str, Noted]
+    tally: Tally  # of the whole unit
+    choice: Choice
 
     def tables(self, stretches: Iterable[Sequence[int]]) -> list[NDArray[np.int64]]:
         """For each pair of a first document and a count: the row before that document, and the documents' rows."""
@@ -48,10 +95,10 @@ class Part:
     def table(self, first: int, count: int) -> NDArray[np.int64]:
         return self.tables([(first, count)])[0]
 
-    def token_bounds(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
-        """In steps: a document's number, and where it and some later ones start and the last of them ends."""
+    def table_in_steps(self) -> Iterator[tuple[int, NDArray[np.int64]]]:
+        """Each stretch of the table, after the number of its first document."""
         for first in range(0, self.documents, TABLE_STEP):
-            yield first, self.table(first, min(TABLE_STEP, self.documents - first))[:, TOKEN_END]
+            yield first, self.table(first, min(TABLE_STEP, self.documents - first))
 
     def read_tokens(self, wanted: Iterable[tuple[int, NDArray[Any]]]) -> None:
         read_many(self.location, [(start * target.itemsize, target) for start, target in wanted])
@@ -64,28 +111,42 @@ class Part:
             from_buffers(data, one - one[0], pa.large_binary()) for one, (_, data) in zip(ends, wanted, strict=True)
         ]
 
-    def first_tokens(self, tokens: int | None) -> "Part":
-        """The fewest first documents that hold this many tokens."""
-        if tokens is not None and tokens < self.tokens:
-            for first, bounds in self.token_bounds():
-                if bounds[-1] >= tokens:
-                    count = int(np.searchsorted(bounds, tokens))
-                    return replace(self, documents=first + count, tokens=int(bounds[count]))
-        return self
+    def notes(self, kind: str) -> NDArray[np.int64]:
+        at, documents, _ = self.noted[kind]
+        return read_array(self.location, at, 2 * documents, "<i8").reshape(-1, 2)
+
+    def batches(self, choice: Choice) -> Iterator[EncodedDocuments]:
+        """The chosen documents, in batches that are not empty."""
+        width = np.dtype(self.dtype).itemsize
+        for _, step in self.table_in_steps():
+            chosen = choice.holds(step[1:, ROW])
+            for first, last in spans(step[:, TOKEN_END], BATCH_TOKENS):
+                if not len(places := first + np.flatnonzero(chosen[first:last])):
+                    continue
+                table = step[places[0] : places[-1] + 2]
+                offsets = (table[:, TOKEN_END] - table[0, TOKEN_END]) * width
+                data = read_array(self.location, int(table[0, TOKEN_END]) * width, int(offsets[-1]), np.uint8)
+                tokens, ids = from_buffers(data, offsets, pa.large_binary()), self.ids([table])[0]
+                batch = EncodedDocuments(tokens, np.diff(table[:, BYTE_END]), table[1:, ROW], ids)
+                yield batch.where(chosen[places[0] : places[-1] + 1])
 
 
-def _described(location: Location, footer: dict[str, Any], reused: bool) -> Part:
-    fields: dict[str, Any] = footer | {"tally": Tally.from_json(footer["tally"])}
-    return Part(location, **fields, reused=reused)
+def _from_footer(location: Location, footer: dict[str, Any]) -> Part:
+    grid, keying = footer["choice"]
+    fields: dict[str, Any] = footer | {
+        "noted": {kind: Noted(*place) for kind, place in footer["noted"].items()},
+        "tally": Tally.from_json(footer["tally"]),
+        "choice": Choice(Grid.of(**grid), Keying(*keying)) if keying else Choice(),
+    }
+    return Part(location, **fields)
 
 
-def open_part(location: Location) -> Part:
-    """Checks every byte."""
-    return _described(location, read_footer(location, check_all=True), reused=True)
+def open_part(location: Location, check_all: bool = False) -> Part:
+    return _from_footer(location, read_footer(location, check_all))
 
 
 class PartWriter:
-    def __init__(self, writer: CheckedWriter, dtype: Any) -> None:
+    def __init__(self, writer: CheckedWriter, dtype: np.dtype[Any]) -> None:
         self._writer = writer
         self._dtype = dtype
         # A unit can be a huge file, so these may not stay in memory.
@@ -93,39 +154,48 @@ class PartWriter:
         self._last = np.zeros(COLUMNS, np.int64)
         self._table.write(self._last.tobytes())
         self._documents = 0
+        self._notes: dict[str, list[NDArray[np.int64]]] = defaultdict(list)
 
     @property
     def tokens(self) -> int:
         return int(self._last[TOKEN_END])
 
-    def add(
-        self, tokens: NDArray[Any], ends: NDArray[np.int64], texts: Texts, rows: NDArray[np.int64], ids: Texts | None
-    ) -> int:
-        """Returns how many documents it left out for having no tokens."""
-        table = np.empty((len(ends), COLUMNS), "<i8")
-        kept = np.diff(ends, prepend=0) > 0
-        table[:, TOKEN_END], table[:, BYTE_END], table[:, ID_END] = ends, np.cumsum(sizes(texts) * kept), 0
-        if ids is not None:
-            data, offsets = buffers(ids)
-            wanted = kept & ~nulls(ids)
-            self._ids.write(data[offsets[0] : offsets[-1]][np.repeat(wanted, sizes(ids))].tobytes())
-            table[:, ID_END] = np.cumsum(sizes(ids) * wanted)
+    def add(self, batch: EncodedDocuments) -> None:
+        if not len(batch.rows):
+            return
+        data, offsets = buffers(batch.tokens)
+        self._writer.write(data[offsets[0] : offsets[-1]])
+        table = np.zeros((len(batch.rows), COLUMNS), "<i8")
+        table[:, TOKEN_END] = (offsets[1:] - offsets[0]) // self._dtype.itemsize
+        table[:, BYTE_END] = np.cumsum(batch.text_sizes)
+        if batch.ids is not None:
+            data, offsets = buffers(batch.ids)
+            present = ~nulls(batch.ids)
+            self._ids.write(data[offsets[0] : offsets[-1]][np.repeat(present, sizes(batch.ids))].tobytes())
+            table[:, ID_END] = np.cumsum(sizes(batch.ids) * present)
         table += self._last
-        table[:, ROW] = rows
+        table[:, ROW] = batch.rows
         self._last = table[-1]
-        self._writer.write(tokens)
-        self._table.write(table[kept].tobytes())
-        self._documents += int(kept.sum())
-        return len(ends) - int(kept.sum())
+        self._table.write(table.tobytes())
+        self._documents += len(table)
 
-    def finish(self, location: Location, tally: Tally, whole: bool) -> Part:
-        places = {}
+    def note(self, kind: str, rows: NDArray[np.int64], counts: NDArray[Any]) -> None:
+        """Notes are kept by row, so that their sums do not depend on which parts this one is gathered from."""
+        if counts.any():
+            self._notes[kind].append(np.stack([rows, counts], axis=1)[counts > 0].astype("<i8"))
+
+    def finish(self, location: Location, tally: Tally, choice: Choice) -> Part:
+        footer: dict[str, Any] = {"dtype": self._dtype.str, "documents": self._documents, "tokens": self.tokens}
         for name, spool in (("table_at", self._table), ("ids_at", self._ids)):
-            places[name] = self._writer.size
+            footer[name] = self._writer.size
             with spool:
                 spool.seek(0)
                 while chunk := spool.read(STEP):
                     self._writer.write(chunk)
-        counts = {"documents": self._documents, "tokens": self.tokens, "tally": tally.to_json(), "whole": whole}
-        self._writer.footer = {"dtype": self._dtype.str, **places, **counts}
-        return _described(location, self._writer.footer, reused=False)
+        noted = {}
+        for kind in sorted(self._notes):
+            pairs = np.concatenate(self._notes[kind])
+            noted[kind] = Noted(self._writer.size, len(pairs), int(pairs[:, 1].sum()))
+            self._writer.write(pairs)
+        self._writer.footer = footer | {"noted": noted, "tally": tally.to_json(), "choice": to_json(choice)}
+        return _from_footer(location, self._writer.footer)

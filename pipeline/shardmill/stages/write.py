@@ -1,200 +1,86 @@
-"""Assembles one shard from stretches of parts, and writes it with its index."""
+"""The driver's side of writing: keeps the shards that are whole, and encodes again what the others need."""
 
-import hashlib
 import json
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Mapping, Sequence
+from contextlib import closing
 from dataclasses import dataclass
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING
 
 import numpy as np
-import pyarrow as pa
-from numpy.typing import NDArray
 
-from shardmill.hashing import permutation
-from shardmill.shards.formats import FORMATS, Contents, shard_stem, split_of
-from shardmill.shards.index import SCHEMA, index_bytes, index_name
-from shardmill.stages.parts import BYTE_END, ROW, TOKEN_END, Part
+from shardmill.engines import Load
+from shardmill.errors import DamagedFile, ShardmillError, raise_if_error
+from shardmill.output.manifest import Shard
+from shardmill.records import from_json
+from shardmill.stages.assemble import Origin, ShardTask, ShardWriter
+from shardmill.stages.lay_out import Parts
+from shardmill.stages.layout import ShardPlanner
+from shardmill.stages.runner import MAX_ROUNDS
 from shardmill.storage import Location
-from shardmill.texts import buffers, from_buffers, from_bytes, integers, pooled, spans, starts_of, take
 
-CHUNK_TOKENS = 1 << 17  # widened, hashed and written while it is in the CPU's cache
-INDEX_ROWS = 1 << 17
-FETCHES = 8
-
-
-class Origin(NamedTuple):
-    part: Part
-    source: int
-    files: tuple[str, ...]  # several if each is one document
-    first_row: int
+if TYPE_CHECKING:
+    from shardmill.sources.inputs import Input
 
 
 @dataclass(frozen=True)
-class ShardTask:
-    number: int
-    fragments: NDArray[np.int64]  # rows of (key of an origin, first document, documents)
-    origins: dict[int, Origin]
-    skip: int  # tokens of the fragments that belong to earlier shards
-    tokens: int
-    remaining: int  # tokens from this shard's start to the end of the last shard
-
-    def __str__(self) -> str:
-        return f"shard {self.number}"
-
-
-def write_file(folder: Location, name: str, chunks: Iterable[Any]) -> dict[str, Any]:
-    digest, size = hashlib.sha256(), 0
-    with (folder / name).create() as sink:
-        for chunk in chunks:
-            digest.update(chunk)
-            sink.write(chunk)
-            size += memoryview(chunk).nbytes
-    return {"path": name, "size": size, "sha256": digest.hexdigest()}
-
-
-class _Assembly:
-    """Arrays have an entry for each document of the fragments. `order` lists those in the shard, as they stand."""
-
-    def __init__(self, task: ShardTask, settings: "Write") -> None:
-        self.task, self.settings = task, settings
-        self.origins = [task.origins[key] for key in task.fragments[:, 0].tolist()]
-        self.tables = self._by_part(lambda part, places: part.tables(task.fragments[places, 1:].tolist()))
-        self.fragment = np.repeat(np.arange(len(self.origins)), task.fragments[:, 2])
-        self.starts = starts_of(self._steps(TOKEN_END)) - task.skip
-        self.bounds = np.clip(self.starts, 0, task.tokens)
-        self.order = np.flatnonzero(np.diff(self.bounds))
-        if settings.seed is not None:
-            inside = (self.starts[self.order] >= 0) & (self.starts[self.order + 1] <= task.tokens)
-            self.order[inside] = self.order[inside][
-                permutation(int(inside.sum()), "documents", settings.seed, task.number)
-            ]
-        self.placed = starts_of(np.diff(self.bounds)[self.order])
-        self.carried = int(self.starts[self.order[0]] < 0)  # whether the first began in an earlier shard
-        self.sources = np.array([origin.source for origin in self.origins])[self.fragment]
-
-    def _by_part(self, read: Callable[[Part, list[int]], Any]) -> list[Any]:
-        """Calls `read` with each part and the places of its fragments. Puts any results in the fragments' order."""
-        groups: dict[int, list[int]] = {}
-        for place, key in enumerate(self.task.fragments[:, 0].tolist()):
-            groups.setdefault(key, []).append(place)
-        parts, found = [self.task.origins[key].part for key in groups], dict[int, Any]()
-        with ThreadPoolExecutor(FETCHES) as pool:
-            results = (pool.map if parts[0].location.remote else map)(read, parts, groups.values())
-            for places, result in zip(groups.values(), results, strict=True):
-                found.update(zip(places, result or (), strict=False))
-        return [found[place] for place in sorted(found)]
-
-    def _steps(self, column: int) -> NDArray[np.int64]:
-        return np.concatenate([np.diff(table[:, column]) for table in self.tables])
-
-    def _gather(self) -> NDArray[Any]:
-        tokens = pooled(self.task.tokens, self.origins[0].part.dtype)
-        edges = self.starts[starts_of(self.task.fragments[:, 2])].tolist()
-
-        def stretch(at: int) -> tuple[int, NDArray[Any]]:
-            low, high = max(0, edges[at]), max(0, edges[at + 1])
-            return int(self.tables[at][0, TOKEN_END]) + low - edges[at], tokens[low:high]
-
-        self._by_part(lambda part, places: part.read_tokens(map(stretch, places)))
-        return tokens
-
-    def chunks(self, dtype: Any) -> Iterator[NDArray[Any]]:
-        tokens = self._gather()
-        documents = from_buffers(tokens, self.bounds * tokens.itemsize, pa.large_binary())
-        for first, last in spans(self.placed, CHUNK_TOKENS):
-            if self.settings.seed is None or last == first + 1:
-                run = tokens[self.bounds[self.order[first]] : self.bounds[self.order[last - 1] + 1]]
-            else:
-                data, offsets = buffers(take(documents, self.order[first:last]))
-                run = data[: offsets[-1]].view(tokens.dtype)
-            for start in range(0, len(run), CHUNK_TOKENS):
-                yield run[start : start + CHUNK_TOKENS].astype(dtype, copy=False)
-
-    @cached_property
-    def _ids(self) -> Any:
-        ids = pa.concat_arrays(self._by_part(lambda part, places: part.ids([self.tables[at] for at in places])))
-        if not ids.total_values_length:
-            return pa.nulls(len(ids), pa.string())
-        return from_bytes([name.decode(errors="replace").encode() or None for name in ids.to_pylist()])
-
-    @cached_property
-    def _places(self) -> tuple[Any, NDArray[np.int64], NDArray[np.int64]]:
-        """The files' names, and each document's file and row."""
-        rows = np.concatenate([table[1:, ROW] for table in self.tables])
-        counts = [len(origin.files) for origin in self.task.origins.values()]
-        firsts = dict(zip(self.task.origins, starts_of(counts).tolist(), strict=False))
-        facts = [
-            (firsts[key], len(origin.files) > 1, origin.first_row)
-            for key, origin in zip(self.task.fragments[:, 0].tolist(), self.origins, strict=True)
-        ]
-        first_file, by_file, first_row = np.array(facts, np.int64)[self.fragment].T
-        names = [file.encode(errors="replace") for origin in self.task.origins.values() for file in origin.files]
-        return from_bytes(names), first_file + rows * by_file, (first_row + rows) * (1 - by_file)
-
-    def describe(self, first: int = 0, last: int | None = None) -> Any:
-        chosen, (names, files, rows) = self.order[first:last], self._places
-        columns = [
-            take(from_bytes([name.encode() for name in self.settings.sources]), self.sources[chosen]),
-            take(names, files[chosen]),
-            integers(rows[chosen]),
-            take(self._ids, chosen),
-            integers(np.full(len(chosen), self.task.number)),
-            integers(self.placed[:-1][first:last]),
-            integers(np.minimum(self.starts[chosen + 1], self.task.remaining) - self.starts[chosen]),
-        ]
-        return pa.Table.from_arrays(
-            [column.cast(field.type) for column, field in zip(columns, SCHEMA, strict=True)], schema=SCHEMA
-        )
-
-    def counts(self) -> dict[str, dict[str, int]]:
-        begun, counts = self.order[self.carried :], {}
-        sizes = self._steps(BYTE_END)[begun]
-        for source in np.unique(self.sources[self.order]).tolist():
-            own = self.sources[begun] == source
-            tokens = np.diff(self.placed)[self.sources[self.order] == source].sum()
-            counts[self.settings.sources[source]] = {
-                "tokens": int(tokens),
-                "documents": int(own.sum()),
-                "bytes": int(sizes[own].sum()),
-            }
-        return counts
-
-
-@dataclass(frozen=True)
-class Write:
+class CheckReceipt:
     out: Location
-    receipts: Location
-    name: str
-    format: str
-    dtype: str
-    validation_shards: int
-    seed: int | None  # None for no shuffle
-    sources: Sequence[str]
 
-    def __call__(self, task: ShardTask) -> dict[str, Any]:
-        """Returns the shard's entry in the manifest, and leaves a copy as a receipt for a resumed run."""
-        shard, kind = _Assembly(task, self), FORMATS[self.format]
-        stem, dtype = shard_stem(self.name, task.number, self.validation_shards), np.dtype(self.dtype).newbyteorder("<")
+    def __call__(self, receipt: Location) -> Shard | None:
+        try:
+            shard = from_json(Shard, json.loads(receipt.read()))
+        except ValueError:  # a receipt may be damaged too
+            return None
+        return None if any(file.problem(self.out) for file in shard.files) else shard
 
-        def content() -> Iterator[Any]:
-            yield kind.header(task.tokens, dtype.itemsize)
-            yield from shard.chunks(dtype)
 
-        contents = Contents(shard.placed, dtype.itemsize, shard.describe)
-        rows = (
-            shard.describe(first, first + INDEX_ROWS) for first in range(shard.carried, len(shard.order), INDEX_ROWS)
-        )
-        others = [write_file(self.out, stem + suffix, [make(contents)]) for suffix, make in kind.sidecars.items()]
-        others.append(write_file(self.out, index_name(task.number), [index_bytes(rows)]))
-        entry = {
-            "split": split_of(task.number, self.validation_shards),
-            "tokens": task.tokens,
-            "documents": len(shard.order) - shard.carried,
-            "ends_with_cut": bool(task.remaining == task.tokens < shard.starts[shard.order[-1] + 1]),
-            "sources": shard.counts(),
-            "files": [write_file(self.out, stem + kind.suffix, content()), *others],  # the tokens appear last
-        }
-        (self.receipts / f"{task.number}.json").write(json.dumps(entry).encode())
-        return entry
+class WriteStage:
+    def __init__(self, writer: ShardWriter, parts: Parts, inputs: Sequence["Input"]) -> None:
+        self.writer, self.parts, self.inputs = writer, parts, inputs
+        self.runner, self.layout = parts.encode.runner, parts.layout
+        self._planner = ShardPlanner(self.layout)
+        shard_bytes = self.layout.shard_tokens * np.dtype(writer.dtype).itemsize
+        self._load = Load(remote=writer.out.remote or writer.receipts.remote, memory=(512 << 20) + shard_bytes)
+
+    def run(self, kept: Mapping[int, Shard]) -> list[Shard]:
+        """Writes every shard but those `kept`, and those that an earlier run left whole."""
+        shards = self._with_valid_receipts() | dict(kept)
+        damaged: set[str] = set()
+        for _ in range(MAX_ROUNDS):
+            if numbers := [number for number in range(self.layout.shards) if number not in shards]:
+                if len(self.parts.known) < len(self.layout.uses):
+                    self.parts.provide(use for at in numbers for use in self._planner.plan(at).fragments[:, 0].tolist())
+                damaged = self._write(numbers, shards)
+            if not damaged:
+                return [shards[number] for number in range(self.layout.shards)]
+            self.parts.forget(damaged)
+        raise ShardmillError(f"{min(damaged)} was damaged each time it was written. Check the work folder's storage.")
+
+    def _with_valid_receipts(self) -> dict[int, Shard]:
+        receipts = [entry.location for entry in self.writer.receipts.walk(1) if entry.location.name.endswith(".json")]
+        shards = self.runner.results(CheckReceipt(self.writer.out), receipts, self._load)
+        return {int(one.name.partition(".")[0]): shard for one, shard in zip(receipts, shards, strict=True) if shard}
+
+    def _task(self, number: int) -> ShardTask:
+        plan, origins = self._planner.plan(number), {}
+        for at in dict.fromkeys(plan.fragments[:, 0].tolist()):
+            source, unit = self.layout.uses[at].source, self.layout.uses[at].unit
+            files = self.inputs[source].recorded.files[unit.file_number : unit.file_number + len(unit.files)]
+            origins[at] = Origin(self.parts.known[at], source, tuple(file.path for file in files), unit.first_row or 0)
+        return ShardTask(number, plan, origins)
+
+    def _write(self, numbers: Sequence[int], shards: dict[int, Shard]) -> set[str]:
+        """Adds to `shards`. Returns the parts that turned out to be damaged."""
+        damaged = set()
+        with (
+            self.runner.meter("write", len(numbers)) as meter,
+            closing(self.runner.outcomes(self.writer, map(self._task, numbers), len(numbers), self._load)) as outcomes,
+        ):
+            meter.note = f"{len(numbers):,} shards" + (f" written, {len(shards):,} kept" if shards else "")
+            for at, outcome in outcomes:
+                if isinstance(outcome, DamagedFile):
+                    damaged.add(outcome.url)
+                    continue
+                shard = shards[numbers[at]] = raise_if_error(outcome)
+                meter.advance(1, shard.tokens_file.size, shard.tokens)
+        return damaged

@@ -1,6 +1,8 @@
 """Files on local disk, on S3 and on the Hub, behind one interface."""
 
 import os
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote, urlsplit
 
 from shardmill.errors import ShardmillError
@@ -8,7 +10,7 @@ from shardmill.storage.base import Access, Entry, Location
 from shardmill.storage.local import LocalLocation
 from shardmill.storage.s3 import S3Location
 
-__all__ = ["Access", "Entry", "Location", "locate"]
+__all__ = ["Access", "Entry", "Location", "delete_all", "locate"]
 
 
 def locate(path: str | os.PathLike[str], access: Access | None = None) -> Location:
@@ -26,3 +28,8 @@ def locate(path: str | os.PathLike[str], access: Access | None = None) -> Locati
     if "@" in rest.partition("/")[0]:
         raise ShardmillError("An s3:// path cannot hold credentials. Use AWS_ACCESS_KEY_ID or `storage.profile`.")
     return S3Location("s3://" + rest.rstrip("/"), access or Access())
+
+
+def delete_all(files: Iterable[Location]) -> None:
+    with ThreadPoolExecutor(16) as pool:
+        list(pool.map(lambda file: file.delete(), files))

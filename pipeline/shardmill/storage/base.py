@@ -36,6 +36,12 @@ class Entry(NamedTuple):
     location: "Location"
     size: int
     version: str
+    change_time: int = 0  # of a local file. Unlike the modification time, no program can set it back
+
+    def check_unchanged(self) -> None:
+        """Reads of a remote file name its version, so only a local one can change unseen."""
+        if not self.location.remote and self.location.stat() != self:
+            raise self.location.changed()
 
 
 class MissingFile(ShardmillError):
@@ -90,10 +96,10 @@ class Location(ABC):
         raise NotImplementedError
 
     def tidy(self, ours: Callable[[str], bool]) -> None:  # noqa: B027
-        """Remove what killed writers left here. `ours` says whether a path below this folder is one that we write."""
+        """Remove what killed writers left in this folder. `ours` says whether a file's name is one that we write."""
 
     def prune(self) -> None:  # noqa: B027
-        """Remove this folder and those below it, where they are empty."""
+        """Remove this folder if it is empty."""
 
     def open(self, entry: Entry) -> BinaryIO:
         """A seekable, unbuffered view of the file as `entry` saw it."""

@@ -7,7 +7,7 @@ place fails too. The content ends with a JSON footer and that footer's length as
 import json
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -130,7 +130,7 @@ def read_footer(location: Location, check_all: bool = False) -> dict[str, Any]:
             pass
     length = int.from_bytes(b"".join(_blocks(location, size - 8, size)), "little")
     try:
-        # A file that was cut at the end of a block has sound blocks, and no footer.
+        # A file that was cut at the end of a block has valid blocks, and no footer.
         footer = json.loads(b"".join(_blocks(location, size - 8 - length, size - 8))) if length < size - 7 else None
     except ValueError:
         footer = None
@@ -139,20 +139,24 @@ def read_footer(location: Location, check_all: bool = False) -> dict[str, Any]:
     return footer
 
 
-def write_arrays(location: Location, facts: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
-    """Store named arrays, and JSON facts about them."""
+class Arrays(NamedTuple):
+    notes: dict[str, Any]  # JSON values
+    arrays: dict[str, NDArray[Any]]
+
+
+def write_arrays(location: Location, notes: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
     with create_checked(location) as writer:
         places = {}
         for name, array in arrays.items():
             places[name] = [writer.size, array.dtype.str, array.shape]
             writer.write(array)
-        writer.footer = {"facts": facts, "arrays": places}
+        writer.footer = {"facts": notes, "arrays": places}
 
 
-def read_arrays(location: Location) -> tuple[dict[str, Any], dict[str, NDArray[Any]]]:
+def read_arrays(location: Location) -> Arrays:
     footer = read_footer(location)
     arrays = {}
     for name, (start, dtype, shape) in footer["arrays"].items():
         arrays[name] = np.empty(shape, dtype)
         read_into(location, start, arrays[name])
-    return footer["facts"], arrays
+    return Arrays(footer["facts"], arrays)

@@ -1,6 +1,7 @@
 """Keeps two live runs off one output, without letting a killed run block the next."""
 
 import errno
+import fcntl
 import json
 import os
 import socket
@@ -12,7 +13,7 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.progress import say, warn
+from shardmill.log import log
 from shardmill.storage.base import Location, MissingFile
 from shardmill.storage.s3 import Conflict, S3Location
 
@@ -28,8 +29,6 @@ def _taken(folder: Location) -> ShardmillError:
 @contextmanager
 def _lock(folder: Location) -> Iterator[Callable[[], None]]:
     """The system frees the lock when its holder dies."""
-    import fcntl
-
     path = (folder / NAME).url
     while True:
         try:
@@ -45,7 +44,7 @@ def _lock(folder: Location) -> Iterator[Callable[[], None]]:
             if error.errno in (errno.EAGAIN, errno.EACCES):
                 os.close(descriptor)
                 raise _taken(folder) from None
-            warn(f"The file system of {folder} has no locks. Take care that no other run writes there.")
+            log.warning(f"The file system of {folder} has no locks. Take care that no other run writes there.")
         with suppress(FileNotFoundError):
             if os.path.samestat(os.fstat(descriptor), os.stat(path)):  # else its last holder has just removed it
                 break
@@ -107,7 +106,7 @@ class _Lease:
     def acquire(self) -> None:
         holder, self.tag = self._current()
         if self.tag and not _known_dead(holder):
-            say(f"{self.folder} is claimed. Watching for {PATIENCE:.0f} s to see whether that run is alive.")
+            log.info(f"{self.folder} is claimed. Watching for {PATIENCE:.0f} s to see whether that run is alive.")
             deadline = time.monotonic() + PATIENCE
             while self.tag and time.monotonic() < deadline:
                 time.sleep(BEAT / 3)

@@ -1,6 +1,7 @@
 """Files on a disk that this machine has mounted."""
 
 import errno
+import fcntl
 import os
 import re
 import stat
@@ -15,6 +16,32 @@ from shardmill.storage.base import Entry, Location, MissingFile, Sink
 
 # Hex digits only, so that readers which look for "train" or "val" in a name never pick one up.
 TEMPORARY = re.compile(r"\.shardmill-[0-9a-f]{32}\.tmp")
+
+
+def _lock(descriptor: int) -> bool:
+    """False if another process holds the file. A file system without locks cannot say so."""
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except OSError as error:
+        return error.errno not in (errno.EAGAIN, errno.EACCES)
+    return True
+
+
+@contextmanager
+def _temporary(folder: str) -> Iterator[tuple[str, int]]:
+    """A new file's path and descriptor. It is locked while its writer lives, and removed unless it is renamed."""
+    while True:
+        os.makedirs(folder, exist_ok=True)
+        path = os.path.join(folder, f".shardmill-{uuid.uuid4().hex}.tmp")
+        descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
+        try:
+            if _lock(descriptor) and os.path.exists(path):  # else `tidy` took it in the instant before the lock
+                yield path, descriptor
+                return
+        finally:
+            with suppress(OSError):
+                os.unlink(path)
+            os.close(descriptor)
 
 
 @dataclass(frozen=True)
@@ -37,7 +64,7 @@ class LocalLocation(Location):
             ) from error
 
     def _entry(self, status: os.stat_result) -> Entry:
-        return Entry(self, status.st_size, str(status.st_mtime_ns))
+        return Entry(self, status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
 
     def stat(self) -> Entry | None:
         with suppress(MissingFile), self._explained("read"):
@@ -76,30 +103,24 @@ class LocalLocation(Location):
 
     @contextmanager
     def create(self, durable: bool = False) -> Iterator[Sink]:
-        temporary = (self.parent / f".shardmill-{uuid.uuid4().hex}.tmp").url
-        try:
-            with self._explained("write"):
-                os.makedirs(self.parent.url, exist_ok=True)
-                with open(temporary, "wb") as file:
-                    yield file
-                    if durable:
-                        file.flush()
-                        os.fsync(file.fileno())
-                os.replace(temporary, self.url)
-        finally:
-            with suppress(OSError):
-                os.unlink(temporary)
+        with self._explained("write"), _temporary(self.parent.url) as (path, descriptor):
+            with open(os.dup(descriptor), "wb") as file:  # closing a copy reports late errors, and keeps the lock
+                yield file
+            if durable:
+                os.fsync(descriptor)
+            os.replace(path, self.url)
 
     def delete(self) -> None:
         with self._explained("delete"), suppress(FileNotFoundError):
             os.unlink(self.url)
 
     def tidy(self, ours: Callable[[str], bool]) -> None:
-        for entry in self.walk(1):
-            if TEMPORARY.fullmatch(entry.location.name):
-                entry.location.delete()
+        with suppress(OSError):
+            for name in filter(TEMPORARY.fullmatch, os.listdir(self.url)):
+                with suppress(OSError), open((self / name).url, "r+b") as file:
+                    if _lock(file.fileno()):  # else its writer is alive, in a job that shares the work folder
+                        os.unlink(file.name)
 
     def prune(self) -> None:
-        for folder, _, _ in os.walk(self.url, topdown=False):
-            with suppress(OSError):
-                os.rmdir(folder)
+        with suppress(OSError):
+            os.rmdir(self.url)

@@ -170,9 +170,20 @@ class S3Location(Location):
 
     def tidy(self, ours: Callable[[str], bool]) -> None:
         with suppress(ShardmillError):  # listing uploads is a right of its own, and a job can do without it
-            for upload in self.call("list_multipart_uploads").get("Uploads", []):  # MinIO takes no prefix here
-                if upload["Key"].startswith(self._prefix) and ours(upload["Key"].removeprefix(self._prefix)):
+            for upload in self._unfinished_uploads():
+                folder, _, name = upload["Key"].rpartition("/")
+                if folder == self.key and ours(name):
                     self.call("abort_multipart_upload", Key=upload["Key"], UploadId=upload["UploadId"])
+
+    def _unfinished_uploads(self) -> Iterator[dict[str, Any]]:
+        """Those of the whole bucket, since MinIO takes no prefix here."""
+        markers: dict[str, str] = {}
+        while True:
+            page = self.call("list_multipart_uploads", **markers)
+            yield from page.get("Uploads", [])
+            if not page.get("IsTruncated"):
+                return
+            markers = {"KeyMarker": page["NextKeyMarker"], "UploadIdMarker": page["NextUploadIdMarker"]}
 
 
 class _Upload:

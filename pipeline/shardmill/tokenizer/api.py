@@ -36,7 +36,7 @@ def _as_texts(texts: Any) -> Texts:
     array = texts.cast(pa.large_string())
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     if array.null_count or not is_utf8(array):
-        raise ShardmillError("The array holds nulls or text that is not UTF-8. Drop or mend those first.")
+        raise ShardmillError("The array holds nulls or text that is not UTF-8. Drop or repair those first.")
     return array
 
 

@@ -20,11 +20,26 @@ from shardmill.tokenizer.spec import Spec
 CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
 CHECKED_DOCUMENTS = 32
 NO_TOKEN = -1
+SEPARATOR_INSIDE = "separator_inside_document"
 
 
 class Encoded(NamedTuple):
     ids: NDArray[Any]
     ends: NDArray[np.int64]
+
+
+class Separators(NamedTuple):
+    """The ids before and after each document."""
+
+    begin: int | None = None
+    end: int | None = None
+
+    @property
+    def ids(self) -> list[int]:
+        return [token for token in self if token is not None]
+
+
+Notes = dict[str, NDArray[Any]]  # for each kind of note, a count for each text
 
 
 def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end: int) -> Encoded:
@@ -76,6 +91,7 @@ class Encoder:
             self.plan = make_plan(spec)
         except Unsupported as reason:
             self.slow_reason = str(reason)
+        self.reserved_ids = spec.special_ids - set(self.plan.merges.merged_ids.tolist()) if self.plan else set()
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -97,20 +113,36 @@ class Encoder:
             self._idle.append(kernels)
 
     def encode(
-        self,
-        texts: Texts,
-        begin: int = NO_TOKEN,
-        end: int = NO_TOKEN,
-        notes: Counter[str] | None = None,
-        check: bool = False,
+        self, texts: Texts, separators: Separators | None = None, notes: Notes | None = None, check: bool = False
     ) -> Encoded:
-        """`texts` are valid UTF-8, none null. `notes` counts what the text steps could not do.
+        """`texts` are valid UTF-8, none null. `notes` gets what the tokenizer could not do, or did to the texts.
 
         With `check`, a few of the texts are encoded again by the library, and a difference is an error.
         """
+        separators = separators or Separators()
         if self.spec.steps:
-            notes = Counter() if notes is None else notes
-            texts = from_bytes([self.spec.steps.apply(text, notes).encode() for text in texts.to_pylist()])
+            texts = self._after_steps(texts, {} if notes is None else notes)
+        begin, end = (NO_TOKEN if token is None else token for token in separators)
+        encoded = self._encode(texts, begin, end, check)
+        if notes is not None and separators.ids and not self.never_gives(separators):
+            places = np.flatnonzero(np.isin(encoded.ids, separators.ids))
+            found = np.bincount(np.searchsorted(encoded.ends, places, "right"), minlength=len(texts))
+            notes[SEPARATOR_INSIDE] = found - len(separators.ids)
+        return encoded
+
+    def never_gives(self, separators: Separators) -> bool:
+        """Whether it is certain that no text is encoded to a separator."""
+        return self.reserved_ids.issuperset(separators.ids)
+
+    def _after_steps(self, texts: Texts, notes: Notes) -> Texts:
+        done = []
+        for at, text in enumerate(texts.to_pylist()):
+            done.append(self.spec.steps.apply(text, counts := Counter[str]()).encode())
+            for kind, count in counts.items():
+                notes.setdefault(kind, np.zeros(len(texts), np.int64))[at] = count
+        return from_bytes(done)
+
+    def _encode(self, texts: Texts, begin: int, end: int, check: bool) -> Encoded:
         if self.plan is None:
             lists = self.spec.library_ids(texts.to_pylist())
             ids = np.fromiter(itertools.chain.from_iterable(lists), self.dtype)

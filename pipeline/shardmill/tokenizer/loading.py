@@ -17,7 +17,10 @@ MAX_FILE_BYTES = 1 << 30
 TIKTOKEN_NAME = re.compile(r"[a-z]+\d+k_[a-z]+")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
-KEPT_SETTINGS = ("chat_template", "model_max_length", "padding_side", "cls_token", "sep_token", "mask_token")
+# These settings come first in a saved config, and are the only ones that a retrained tokenizer inherits.
+USUAL_SETTINGS = ("chat_template", "model_max_length", "padding_side", "cls_token", "sep_token", "mask_token")
+# These name a class or a file that the saved folder does not have.
+DROPPED_SETTING = re.compile(r"tokenizer_class|auto_map|name_or_path|is_local|local_files_only|\w+_files?")
 
 Reader = Callable[[str], bytes | None]
 
@@ -30,6 +33,23 @@ def _parse(data: bytes | None, where: str) -> dict[str, Any]:
     if not isinstance(value, dict):
         raise ShardmillError(f"{where} does not hold a JSON object. Give a tokenizer's own file.")
     return value
+
+
+def _token_text(setting: Any) -> Any:
+    """transformers saves a token as its text, or as an object that holds it."""
+    if isinstance(setting, list):
+        return [_token_text(item) for item in setting]
+    return setting["content"] if isinstance(setting, dict) and "content" in setting else setting
+
+
+def _completed_config(spec: Spec, settings: dict[str, Any]) -> bytes:
+    named = {role: settings.pop(f"{role}_token", None) for role in names.USUAL_NAMES}
+    roles = {role: token for role, token in named.items() if isinstance(token, str) and token in spec.vocabulary}
+    if not roles.keys() & {"bos", "eos"}:
+        roles = usual_roles(spec.special_tokens) | roles
+    usual = {key: settings[key] for key in USUAL_SETTINGS if settings.get(key)}
+    others = {key: value for key, value in settings.items() if not DROPPED_SETTING.fullmatch(key)}
+    return config_file(roles, usual | others)
 
 
 def _from_files(read: Reader, origin: str, document: str = names.DOCUMENT) -> Spec:
@@ -50,15 +70,11 @@ def _from_files(read: Reader, origin: str, document: str = names.DOCUMENT) -> Sp
         return Spec(files, origin)
 
     spec = Spec(files, origin)
-    settings: dict[str, Any] = {}
-    for name in (SPECIAL_TOKENS_MAP, names.CONFIG):
-        given = _parse(read(name), f"{origin}/{name}").items()
-        settings |= {key: value.get("content") if isinstance(value, dict) else value for key, value in given}
-    roles = {
-        role: token for role in names.USUAL_NAMES if (token := settings.get(f"{role}_token", "")) in spec.vocabulary
-    }
-    roles = roles or usual_roles(map(spec.tokenizers.id_to_token, sorted(spec.special_ids)))
-    spec.files[names.CONFIG] = config_file(roles, {key: settings[key] for key in KEPT_SETTINGS if settings.get(key)})
+    settings = _parse(read(SPECIAL_TOKENS_MAP), f"{origin}/{SPECIAL_TOKENS_MAP}")
+    settings |= _parse(read(names.CONFIG), f"{origin}/{names.CONFIG}")
+    spec.files[names.CONFIG] = _completed_config(spec, {key: _token_text(value) for key, value in settings.items()})
+    if (template := read(names.CHAT_TEMPLATE)) is not None:
+        spec.files[names.CHAT_TEMPLATE] = template
     spec.files[names.NOTES] = notes_file("tokenizers")
     return spec
 

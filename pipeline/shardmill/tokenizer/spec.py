@@ -21,7 +21,9 @@ NOTES = "shardmill.json"
 RANKS = "tokenizer.tiktoken"
 RANKS_NOTES = "tokenizer.tiktoken.json"
 WORDS = "words.tsv"
-FILE_NAMES = (DOCUMENT, CONFIG, RANKS, RANKS_NOTES, WORDS, NOTES)  # written in this order, so NOTES marks a whole set
+CHAT_TEMPLATE = "chat_template.jinja"
+# They are written in this order, so NOTES marks a whole set.
+FILE_NAMES = (DOCUMENT, CONFIG, CHAT_TEMPLATE, RANKS, RANKS_NOTES, WORDS, NOTES)
 
 USUAL_NAMES = {
     "bos": ["<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[bos]", "[cls]", "<|endoftext|>"],
@@ -161,7 +163,7 @@ class Spec:
     @cached_property
     def vocabulary(self) -> dict[str, int]:
         """Every token as tokenizer.json spells it, added ones included."""
-        return self.tokenizers.get_vocab(with_added_tokens=True)
+        return self.tokenizers.get_vocab(with_added_tokens=True) | self.special_tokens
 
     @cached_property
     def size(self) -> int:
@@ -169,8 +171,19 @@ class Spec:
         return max(self.vocabulary.values(), default=-1) + 1
 
     @cached_property
+    def special_tokens(self) -> dict[str, int]:
+        """Their ids, in order, by the text that tokenizer.json gives them."""
+        added = sorted(self.tokenizers.get_added_tokens_decoder().items())
+        return {token.content: number for number, token in added if token.special}
+
+    @cached_property
     def special_ids(self) -> set[int]:
-        return {number for number, token in self.tokenizers.get_added_tokens_decoder().items() if token.special}
+        return set(self.special_tokens.values())
+
+    def token_text(self, number: int) -> str | None:
+        """As tokenizer.json spells it; None if no token has this id."""
+        added = {found: token for token, found in self.special_tokens.items()}
+        return added.get(number) or (self.tokenizers.id_to_token(number) if number < self.size else None)
 
     @cached_property
     def token_bytes(self) -> list[bytes]:

@@ -4,6 +4,7 @@ import re
 import threading
 import warnings
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass
 from importlib.util import find_spec
 from typing import Any, Self
@@ -90,11 +91,13 @@ class Steps:
         return [INDENT, NEWLINE] if "python_layout" in self.names else []
 
     def apply(self, text: str, notes: Counter[str]) -> str:
+        functions: dict[str, Callable[[str], str]] = {
+            "python_format": lambda text: _format(text, notes),
+            "python_layout": _mark_layout,
+            "python_words": lambda text: _split_words(text, self.layout_tokens),
+        }
         for name in self.names:
-            if name == "python_format":
-                text = _format(text, notes)
-            else:
-                text = _mark_layout(text) if name == "python_layout" else _split_words(text, self.layout_tokens)
+            text = functions[name](text)
         return text
 
     def undo(self, text: str) -> str:

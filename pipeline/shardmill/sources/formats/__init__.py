@@ -1,5 +1,5 @@
-"""One module for each file format. Each has `cut(whole, target)`, which divides a file into units of about `target`
-bytes, and `read(unit)`, which yields its rows."""
+"""One module for each file format. Each has `cut(whole, target)`, which divides a file, or one of its units, into
+units of about `target` bytes, and `read(unit)`, which yields its rows."""
 
 from importlib import import_module
 from types import ModuleType

@@ -9,30 +9,49 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.sources.formats.columns import find_columns, group_into_units, rows_of
+from shardmill.sources.formats.columns import Paths, find_columns, group_into_units, rows_of
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
 
 FILE_MAGIC = b"ARROW1"
 END_OF_STREAM = b"\xff\xff\xff\xff\0\0\0\0"
 
 
+def _stream_batches(reader: Any, source: Any, unit: Unit) -> Iterator[Any]:
+    """Reaches a local unit's first batch through a map, which passes over the earlier ones without reading them."""
+    if not unit.start or isinstance(source, pa.MemoryMappedFile):
+        return itertools.islice(reader, unit.start, unit.stop)
+    with pa.memory_map(unit.file.location.url) as skimmed:
+        reader_of_map = pa.ipc.open_stream(skimmed)
+        for _ in itertools.islice(reader_of_map, unit.start):
+            pass
+        if reader_of_map.stats.num_dictionary_batches:  # later batches need those, so nothing can be passed over
+            return itertools.islice(reader, unit.start, unit.stop)
+        offset = skimmed.tell()
+    source.seek(offset)
+    return itertools.islice(reader, (unit.stop or 0) - unit.start)
+
+
 @contextmanager
-def _opened(unit: Unit) -> Iterator[tuple[list[tuple[str, ...]], Iterator[Any]]]:
-    """The columns' paths, and the unit's batches."""
-    location, size, version = unit.file
+def _opened(unit: Unit, mapped: bool = False) -> Iterator[tuple[Paths, Iterator[Any]]]:
+    """The columns' paths, and the unit's batches.
+
+    A `mapped` file is skimmed without being read. But touching a map kills the process if the file has been cut.
+    """
+    location, size, version = unit.file.location, unit.file.size, unit.file.version
     is_file = location.read(0, len(FILE_MAGIC), version) == FILE_MAGIC
     try:
         if not is_file and location.read(max(0, size - len(END_OF_STREAM)), size, version) != END_OF_STREAM:
             raise OSError("it has no end mark")  # Arrow reads a stream that was cut between batches as whole
         raw: Any = location.open(unit.file)
-        with raw, io.BufferedReader(raw, BATCH_BYTES) if location.remote else pa.memory_map(location.url) as source:
+        local = pa.memory_map if mapped else pa.OSFile
+        with raw, io.BufferedReader(raw, BATCH_BYTES) if location.remote else local(location.url) as source:
             reader = (pa.ipc.open_file if is_file else pa.ipc.open_stream)(source)
             batches: Iterator[Any]
             if is_file:
                 batches = map(reader.get_batch, range(reader.num_record_batches)[unit.start : unit.stop])
             else:
-                batches = itertools.islice(reader, unit.start, unit.stop)
-            yield find_columns(reader.schema, unit.reading, location), batches
+                batches = _stream_batches(reader, source, unit)
+            yield find_columns(reader.schema, unit.view, location), batches
     except (pa.ArrowException, OSError) as error:
         raise ShardmillError(
             f"{location} is not an Arrow file, or is cut short or damaged ({first_line(error)}). Fetch or write it "
@@ -43,8 +62,8 @@ def _opened(unit: Unit) -> Iterator[tuple[list[tuple[str, ...]], Iterator[Any]]]
 def cut(whole: Unit, target: int) -> list[Unit]:
     if whole.file.location.remote:
         return [whole]
-    with _opened(whole) as (paths, batches):
-        return group_into_units(whole, [(len(batch), batch.column(paths[0][0]).nbytes) for batch in batches], target)
+    with _opened(whole, mapped=True) as (paths, batches):
+        return group_into_units(whole, [(len(batch), batch.column(paths.text[0]).nbytes) for batch in batches], target)
 
 
 def _in_bounds(batch: Any) -> Any:
@@ -58,5 +77,5 @@ def _in_bounds(batch: Any) -> Any:
 
 def read(unit: Unit) -> Iterator[Rows]:
     with _opened(unit) as (paths, batches):
-        names = list(dict.fromkeys(path[0] for path in paths))
+        names = list(dict.fromkeys(path[0] for path in paths.all))
         yield from rows_of((_in_bounds(batch.select(names)) for batch in batches), paths, unit)

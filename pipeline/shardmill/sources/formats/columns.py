@@ -2,13 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import ShardmillError, choices
-from shardmill.sources.units import BATCH_BYTES, Reading, Rows, Unit
+from shardmill.sources.units import BATCH_BYTES, Rows, Unit
+from shardmill.sources.view import View
 from shardmill.texts import buffers, spans
 
 TEXT_TYPES = (
@@ -22,6 +23,19 @@ TEXT_TYPES = (
 )
 
 
+Path = tuple[str, ...]  # a column's name, and then those of the fields inside it
+
+
+class Paths(NamedTuple):
+    text: Path
+    id: Path | None
+    others: dict[str, Path]
+
+    @property
+    def all(self) -> list[Path]:
+        return list(dict.fromkeys([self.text, *([self.id] if self.id else []), *self.others.values()]))
+
+
 def _leaves(fields: Iterable[Any], above: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Any]]:
     for field in fields:
         if pa.types.is_struct(field.type):
@@ -30,10 +44,10 @@ def _leaves(fields: Iterable[Any], above: tuple[str, ...] = ()) -> Iterator[tupl
             yield (*above, field.name), field.type.value_type if pa.types.is_dictionary(field.type) else field.type
 
 
-def find_columns(schema: Any, reading: Reading, where: object) -> list[tuple[str, ...]]:
-    """The path of the text column, and then that of the id column if there is one."""
+def find_columns(schema: Any, view: View, where: object) -> Paths:
     leaves = {".".join(path): (path, kind) for path, kind in sorted(_leaves(schema), key=lambda leaf: -len(leaf[0]))}
     texts = [name for name, (_, kind) in leaves.items() if kind in TEXT_TYPES]
+    reading = view.reading
     for key, name, options in (("column", reading.column, texts), ("id_column", reading.id_column, list(leaves))):
         if name is None:
             continue
@@ -43,15 +57,25 @@ def find_columns(schema: Any, reading: Reading, where: object) -> list[tuple[str
             raise ShardmillError(
                 f"{where}: the column {name!r} holds {leaves[name][1]}, not text. Set `{key}`. {choices('', texts)}"
             )
-    return [leaves[name][0] for name in (reading.column, reading.id_column) if name is not None]
+    known = {name: (name,) for name in schema.names} | {name: path for name, (path, _) in leaves.items()}
+    for name in view.columns:
+        if name not in known:
+            raise ShardmillError(f"{where} has no column {name!r}. {choices(name, known)}")
+    id_path = known[reading.id_column] if reading.id_column else None
+    return Paths(known[reading.column], id_path, {name: known[name] for name in view.columns})
 
 
-def column_of(batch: Any, path: Sequence[str]) -> Any:
-    """As large binary. A null struct gives a null."""
+def values_at(batch: Any, path: Sequence[str]) -> Any:
+    """A null struct gives a null."""
     array = batch.column(path[0])
     array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
     for name in path[1:]:
         array = array.flatten()[array.type.get_field_index(name)]
+    return array
+
+
+def binary_at(batch: Any, path: Sequence[str]) -> Any:
+    array = values_at(batch, path)
     if pa.types.is_dictionary(array.type):
         return _as_binary(array.dictionary).take(array.indices)
     return _as_binary(array)
@@ -61,24 +85,31 @@ def _as_binary(array: Any) -> Any:
     return (array if array.type in TEXT_TYPES else array.cast(pa.large_string())).cast(pa.large_binary())
 
 
-def rows_of(batches: Iterable[Any], paths: Sequence[Sequence[str]], unit: Unit) -> Iterator[Rows]:
+def rows_of(batches: Iterable[Any], paths: Paths, unit: Unit) -> Iterator[Rows]:
     number = 0
     for batch in batches:
-        texts, *ids = (column_of(batch, path) for path in paths)
+        texts, ids = binary_at(batch, paths.text), binary_at(batch, paths.id) if paths.id else None
+        others = {name: values_at(batch, path) for name, path in paths.others.items()}
         offsets = buffers(texts)[1]
         for first, last in spans(offsets, 2 * BATCH_BYTES):
-            size = unit.size * (last - first) // unit.rows if unit.rows else int(offsets[last] - offsets[first])
-            numbers = np.arange(number + first, number + last)
-            yield Rows(texts[first:last], numbers, number + last, size, ids[0][first:last] if ids else None)
+            yield Rows(
+                texts[first:last],
+                np.arange(number + first, number + last),
+                next_number=number + last,
+                size=unit.size * (last - first) // unit.rows if unit.rows else int(offsets[last] - offsets[first]),
+                ids=None if ids is None else ids[first:last],
+                columns={name: values[first:last] for name, values in others.items()},
+            )
         number += len(texts)
 
 
 def group_into_units(whole: Unit, groups: Sequence[tuple[int, int]], target: int) -> list[Unit]:
-    """Joins adjoining groups of rows, given as (rows, bytes), into units of about `target` bytes."""
-    units, start, first_row, rows, size = [], 0, 0, 0, 0
-    for stop, (group_rows, group_size) in enumerate(groups, 1):
+    """Joins the adjoining groups of rows in `whole`, given as (rows, bytes), into units of about `target` bytes."""
+    units, start, row, rows, size = [], whole.start, whole.row_range.first, 0, 0
+    for stop, (group_rows, group_size) in enumerate(groups, whole.start + 1):
         rows, size = rows + group_rows, size + group_size
-        if rows and (size >= target or stop == len(groups)):
-            units.append(replace(whole, start=start, stop=stop, first_row=first_row, rows=rows, size=max(size, 1)))
-            start, first_row, rows, size = stop, first_row + rows, 0, 0
+        if rows and (size >= target or stop == whole.start + len(groups)):
+            unit = replace(whole, start=start, stop=stop, size=max(size, 1))
+            units.append(replace(unit, first_row=row, stop_row=row + rows, rows=rows))
+            start, row, rows, size = stop, row + rows, 0, 0
     return units

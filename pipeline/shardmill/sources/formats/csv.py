@@ -26,6 +26,7 @@ class _Header(NamedTuple):
     records: int  # up to and including the header
     width: int
     columns: list[int]  # text, and perhaps id
+    others: list[int]  # the view's columns
     spaced: bool  # a space follows each delimiter, and is no part of the cell
 
 
@@ -78,17 +79,20 @@ def _header(unit: Unit) -> _Header | None:
     at, delimiter, cells = min(
         found, key=lambda one: (one[0], -len(one[2])), default=(0, usual, max(first_rows, key=len))
     )
-    columns = []
-    for key, name in (("column", reading.column), ("id_column", reading.id_column)):
-        if name is not None:
-            if (column := _column(cells, name)) is None:
-                names = [cell[:40] for cell in cells]
-                raise ShardmillError(
-                    f"{unit.file.location} has no column {name!r} in its header. Set `{key}`. {choices(name, names)}"
-                )
-            columns.append(column)
+
+    def find(name: str, fix: str = "") -> int:
+        if (column := _column(cells, name)) is None:
+            names = [cell[:40] for cell in cells]
+            raise ShardmillError(
+                f"{unit.file.location} has no column {name!r} in its header. {fix}{choices(name, names)}"
+            )
+        return column
+
+    columns = [find(reading.column, "Set `column`. ")]
+    columns += [find(reading.id_column, "Set `id_column`. ")] if reading.id_column else []
+    others = [find(name) for name in unit.view.columns]
     spaced = len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
-    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, spaced)
+    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, others, spaced)
 
 
 def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[int, int]]:
@@ -99,17 +103,14 @@ def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[
     delimiter = b"" if header.delimiter == NO_DELIMITER else re.escape(header.delimiter.encode())
     cell = rb'(?:"(?:[^"]++|"")*+"|(?!")[^\r\n%s]*+)' % delimiter if whole.reading.quoted else rb"[^\r\n]*+"
     record = re.compile(cell + (rb"(?:%s%s)*+" % (delimiter, cell) if delimiter else b"") + rb"(?:\r?\n|\r(?=[^\n]))")
-    held, offset, records, last = b"", 0, 0, 0
-    for start in range(0, whole.file.size, BATCH_BYTES):
-        held += whole.file.location.read(start, start + BATCH_BYTES, whole.file.version)
+    held, offset, last, stop = b"", whole.start, whole.start, whole.stop or whole.file.size
+    records = header.records + whole.row_range.first if whole.start else 0
+    for start in range(whole.start, stop, BATCH_BYTES):
+        held += whole.file.location.read(start, min(start + BATCH_BYTES, stop), whole.file.version)
         at = 0
         while found := record.match(held, at):
             at, records = found.end(), records + 1
-            if (
-                last + target <= offset + at < whole.file.size
-                and records > header.records
-                and held[at - 1] == ord("\n")
-            ):
+            if last + target <= offset + at < stop and records > header.records and held[at - 1] == ord("\n"):
                 last = offset + at
                 yield last, records
         held, offset = held[at:], offset + at
@@ -129,10 +130,11 @@ def cut(whole: Unit, target: int) -> list[Unit]:
         or not (header.delimiter.isascii() or header.width == 1)
     ):
         return [whole]
-    starts = [(0, header.records), *_record_starts(whole, header, target), (whole.file.size, 0)]
+    inner = [(offset, records - header.records) for offset, records in _record_starts(whole, header, target)]
+    edges = [(whole.start, whole.first_row), *inner, (whole.stop or whole.file.size, whole.stop_row)]
     return [
-        replace(whole, start=start, stop=stop, size=stop - start, first_row=records - header.records)
-        for (start, records), (stop, _) in itertools.pairwise(starts)
+        replace(whole, start=start, stop=stop, size=stop - start, first_row=first_row, stop_row=stop_row)
+        for (start, first_row), (stop, stop_row) in itertools.pairwise(edges)
     ]
 
 
@@ -152,7 +154,7 @@ def read(unit: Unit) -> Iterator[Rows]:
                 raise too_large(line_place(unit, line)) from None
             problem = f"the quotes do not match ({error}); if quotes mean nothing in this file, set `quoted: false`"
             if reader.line_num > line + 1:  # it may have swallowed other rows, which could not be counted
-                raise ShardmillError(f"{line_place(unit, line)}: {problem}. Otherwise mend the row.") from None
+                raise ShardmillError(f"{line_place(unit, line)}: {problem}. Otherwise correct the row.") from None
             if number >= 0:
                 gatherer.add_broken(number, line, problem)
             continue
@@ -164,7 +166,8 @@ def read(unit: Unit) -> Iterator[Rows]:
         if len(cells) < header.width or any(cells[header.width :]):
             gatherer.add_broken(number, line, f"the row has {len(cells)} cells and the header has {header.width}")
             continue
-        gatherer.add(number, line, *(cells[column].encode(errors="surrogateescape") for column in header.columns))
+        text, *name = (cells[column].encode(errors="surrogateescape") for column in header.columns)
+        gatherer.add(number, line, text, name[0] if name else None, [cells[column] for column in header.others])
         gatherer.size += (
             sum(map(len, cells)) + len(cells) - len(cells[header.columns[0]]) + len(gatherer.texts[-1] or b"")
         )

@@ -66,7 +66,7 @@ class _Cursor:
 
     def fail(self, problem: str) -> ShardmillError:
         return ShardmillError(
-            f"{line_place(self.unit, self.line)}: not valid JSON ({problem}). Mend the file; the rows after this "
+            f"{line_place(self.unit, self.line)}: not valid JSON ({problem}). Correct the file; the rows after this "
             "cannot be found, so it cannot be skipped."
         )
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from shardmill.sources.formats import reader
-from shardmill.sources.formats.columns import column_of
+from shardmill.sources.formats.columns import binary_at
 from shardmill.sources.formats.records import JsonGatherer
 from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds
 from shardmill.sources.units import Rows, Unit
@@ -20,7 +20,7 @@ PLAIN_JSON = re.compile(rb"\s*(\[\s*\{|\{[ \t\r]*\n\s+\")")  # an array, or inde
 
 def cut(whole: Unit, target: int) -> list[Unit]:
     units = cut_at_lines(whole, target)
-    is_plain = len(units) > 1 and PLAIN_JSON.match(next(line_blocks(units[0]), b""))
+    is_plain = len(units) > 1 and whole.stop is None and PLAIN_JSON.match(next(line_blocks(units[0]), b""))
     return [whole] if is_plain else units
 
 
@@ -42,7 +42,7 @@ def _parse(block: bytes, rows: int, names: list[str], id_type: Any) -> list[Any]
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         )
-        columns = [column_of(table, path) for path in paths]
+        columns = [binary_at(table, path) for path in paths]
     except (pa.ArrowException, AttributeError):  # the second if the id column lies inside the text column
         return None
     # A null under a dotted name may be a key with a dot in it, which only Python looks for.
@@ -64,7 +64,8 @@ def read(unit: Unit) -> Iterator[Rows]:
         numbers, line = line + filled, line + len(starts)
         data = np.frombuffer(block, np.uint8)
         objects = np.all(data[starts[filled]] == ord("{")) and np.all(data[ends[filled] - 1] == ord("}"))
-        attempts = id_types if len(filled) and objects and is_utf8(from_bytes([block])) else []
+        plain = len(filled) and objects and not unit.view.columns and is_utf8(from_bytes([block]))
+        attempts = id_types if plain else []
         if columns := next(filter(None, (_parse(block, len(filled), names, kind) for kind in attempts)), None):
             gatherer.unseen = {}
             yield Rows(columns[0], numbers, line, len(block), columns[1] if len(columns) > 1 else None, numbers)

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.sources.formats.columns import find_columns, group_into_units, rows_of
+from shardmill.sources.formats.columns import Path, find_columns, group_into_units, rows_of
 from shardmill.sources.units import BATCH_BYTES, UNIT_BYTES, Rows, Unit
 from shardmill.storage import Entry
 
@@ -35,17 +35,20 @@ def _footer(entry: Entry) -> Any:
         return pq.ParquetFile(file).metadata
 
 
-def _leaf_numbers(footer: Any, paths: list[tuple[str, ...]]) -> list[int]:
+def _leaf_numbers(footer: Any, paths: list[Path]) -> list[int]:
+    """Of the stored columns at, or inside, these."""
     leaves = [footer.schema.column(number).path for number in range(footer.num_columns)]
-    return [leaves.index(".".join(path)) for path in paths]
+    names = [".".join(path) for path in paths]
+    return [at for at, leaf in enumerate(leaves) if any(leaf == name or leaf.startswith(f"{name}.") for name in names)]
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:
     footer = _footer(whole.file)
-    if not footer.num_rows:
+    groups = [footer.row_group(number) for number in range(footer.num_row_groups)[whole.start : whole.stop]]
+    if not any(group.num_rows for group in groups):  # the footer's own total is not to be trusted
         return []
-    leaf = _leaf_numbers(footer, find_columns(footer.schema.to_arrow_schema(), whole.reading, whole.file.location))[0]
-    groups = map(footer.row_group, range(footer.num_row_groups))
+    paths = find_columns(footer.schema.to_arrow_schema(), whole.view, whole.file.location)
+    leaf = _leaf_numbers(footer, [paths.text])[0]
     return group_into_units(
         whole, [(group.num_rows, group.column(leaf).total_uncompressed_size) for group in groups], target
     )
@@ -63,8 +66,8 @@ def _batches(file: Any, unit: Unit, leaves: list[int]) -> Iterator[Any]:
 
 def read(unit: Unit) -> Iterator[Rows]:
     footer, remote = _footer(unit.file), unit.file.location.remote
-    paths = find_columns(footer.schema.to_arrow_schema(), unit.reading, unit.file.location)
-    at_once = remote and unit.size <= STREAMED_BYTES and unit.max_documents is None
+    paths = find_columns(footer.schema.to_arrow_schema(), unit.view, unit.file.location)
+    at_once = remote and unit.size <= STREAMED_BYTES and unit.max_documents is None and unit.max_rows is None
     with _opened(unit.file, unit) as source:
         file = pq.ParquetFile(
             source,
@@ -74,4 +77,4 @@ def read(unit: Unit) -> Iterator[Rows]:
             binary_type=pa.large_binary(),
             page_checksum_verification=True,
         )
-        yield from rows_of(_batches(file, unit, list(dict.fromkeys(_leaf_numbers(footer, paths)))), paths, unit)
+        yield from rows_of(_batches(file, unit, _leaf_numbers(footer, paths.all)), paths, unit)

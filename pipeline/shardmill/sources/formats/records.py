@@ -1,15 +1,17 @@
 """Rows that Python parses one at a time, gathered into batches."""
 
+import itertools
 import json
 import re
 from collections import Counter
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError, choices
-from shardmill.sources.documents import NOT_UTF8, mend
+from shardmill.errors import ShardmillError, choices, first_line
+from shardmill.sources.documents import NOT_UTF8, repair_utf8
 from shardmill.sources.units import Rows, Unit
 from shardmill.texts import from_bytes
 
@@ -32,10 +34,16 @@ class Gatherer:
         self.texts: list[bytes | None] = []
         self.ids: list[bytes | None] = []
         self.places: list[tuple[int, int]] = []
+        self.others: dict[str, list[Any]] = {name: [] for name in self.unit.view.columns}
         self.broken: dict[int, str] = {}
-        self.mended: dict[int, Counter[str]] = {}
+        self.repaired: dict[int, Counter[str]] = {}
 
-    def add(self, number: int, line: int, text: bytes | None, name: bytes | None = None) -> None:
+    def add(
+        self, number: int, line: int, text: bytes | None, name: bytes | None = None, others: Sequence[Any] = ()
+    ) -> None:
+        """`others` are the values of the view's columns."""
+        for values, value in itertools.zip_longest(self.others.values(), others):
+            values.append(value)
         self.texts.append(text)
         self.ids.append(name)
         self.places.append((number, line))
@@ -43,6 +51,14 @@ class Gatherer:
     def add_broken(self, number: int, line: int, problem: str) -> None:
         self.broken[len(self.texts)] = problem
         self.add(number, line, None)
+
+    def _column(self, name: str, values: list[Any]) -> Any:
+        try:
+            return pa.array(values)
+        except (pa.ArrowException, OverflowError, UnicodeError) as error:
+            raise ShardmillError(
+                f"{self.unit.file.location}: the values of {name!r} are not of one type ({first_line(error)})."
+            ) from error
 
     def take(self, next_number: int) -> Rows:
         numbers, lines = np.array(self.places, np.int64).reshape(-1, 2).T
@@ -55,7 +71,8 @@ class Gatherer:
             ids,
             lines,
             self.broken,
-            self.mended,
+            self.repaired,
+            {name: self._column(name, values) for name, values in self.others.items()},
         )
         self._start()
         return rows
@@ -68,6 +85,15 @@ def _field(record: dict[str, Any], name: str) -> Any:
     for key in name.split("."):
         value = value.get(key, ABSENT) if isinstance(value, dict) else ABSENT
     return value
+
+
+def _with_numbers(value: Any) -> Any:
+    """A value as `json.loads` would give it, and None for one that is absent."""
+    if isinstance(value, dict):
+        return {key: _with_numbers(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_with_numbers(item) for item in value]
+    return json.loads(value) if isinstance(value, bytes) else None if value is ABSENT else value
 
 
 def _kind(value: Any) -> str:
@@ -90,9 +116,9 @@ class JsonGatherer(Gatherer):
             try:
                 text = raw.decode()
             except UnicodeDecodeError:
-                if (mended := mend(raw, self.unit.reading, notes)) is None:
+                if (repaired := repair_utf8(raw, self.unit.reading, notes)) is None:
                     return self.add_broken(number, line, NOT_UTF8)
-                text, self.mended[len(self.texts)] = mended.decode(), notes
+                text, self.repaired[len(self.texts)] = repaired.decode(), notes
             value = DECODER.decode(text.removeprefix("\ufeff"))  # files that were joined keep their marks
         except json.JSONDecodeError as error:
             return self.add_broken(
@@ -115,14 +141,15 @@ class JsonGatherer(Gatherer):
             return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text")
         name = _field(record, reading.id_column) if reading.id_column else None
         name = name.encode(errors="replace") if isinstance(name, str) else name if isinstance(name, bytes) else None
-        return self.add(number, line, self._utf8(text) if isinstance(text, str) else None, name)
+        others = [_with_numbers(_field(record, column)) for column in self.others]
+        return self.add(number, line, self._utf8(text) if isinstance(text, str) else None, name, others)
 
     def _utf8(self, text: str) -> bytes:
         try:
             return text.encode()
         except UnicodeEncodeError:
             text, count = SURROGATE.subn("\ufffd", text)
-            self.mended.setdefault(len(self.texts), Counter())["lone_surrogates"] += count
+            self.repaired.setdefault(len(self.texts), Counter())["lone_surrogates"] += count
             return text.encode()
 
     def _look_for_columns(self, record: dict[str, Any]) -> None:

@@ -5,13 +5,22 @@ from collections.abc import Iterator
 import numpy as np
 import pyarrow as pa
 
+from shardmill.errors import ShardmillError
 from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds
 from shardmill.sources.units import Rows, Unit
 from shardmill.texts import from_buffers, take
 
 BLANKS = b" \t"
 
-cut = cut_at_lines
+
+def refuse_columns(unit: Unit) -> None:
+    if unit.view.columns:
+        raise ShardmillError(f"{unit.file.location} is plain text, and has no column {unit.view.columns[0]!r}.")
+
+
+def cut(whole: Unit, target: int) -> list[Unit]:
+    refuse_columns(whole)
+    return cut_at_lines(whole, target)
 
 
 def read(unit: Unit) -> Iterator[Rows]:

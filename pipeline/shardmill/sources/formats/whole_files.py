@@ -1,18 +1,28 @@
 """Plain text with one document in each file. A unit is a group of files, and a row is a file's place in it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 
+from shardmill.sources.formats.text import refuse_columns
 from shardmill.sources.streams import file_chunks
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
 from shardmill.storage import Entry
-from shardmill.texts import MAX_DOCUMENT_BYTES, from_bytes
+from shardmill.texts import MAX_DOCUMENT_BYTES, from_bytes, spans, starts_of
+
+
+def group(like: Unit, files: Sequence[Entry], first: int) -> Unit:
+    return replace(like, files=tuple(files), file_number=first, size=sum(file.size for file in files), rows=len(files))
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:
-    return [whole]
+    refuse_columns(whole)
+    if whole.size < 2 * target:
+        return [whole]
+    edges = spans(starts_of([file.size for file in whole.files]), target)
+    return [group(whole, whole.files[first:stop], whole.file_number + first) for first, stop in edges]
 
 
 def _document(entry: Entry, encoding: str) -> bytes:

@@ -6,11 +6,12 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
 from shardmill.errors import ShardmillError, choices
+from shardmill.hashing import fingerprint
 from shardmill.storage import Access
 from shardmill.tokenizer import documents
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.bytelevel import ALPHABET
-from shardmill.tokenizer.loading import load_spec
+from shardmill.tokenizer.loading import USUAL_SETTINGS, load_spec
 from shardmill.tokenizer.spec import Document, Spec, config_file, is_byte_level, json_file, notes_file, usual_roles
 from shardmill.tokenizer.steps import Steps
 from shardmill.tokenizer.training.patterns import training_pattern
@@ -38,6 +39,10 @@ class Blueprint:
     @property
     def reserved(self) -> list[str]:
         return [token["content"] for token in self.document["added_tokens"]]
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.document, dict(self.roles), dict(self.settings))
 
     def finish(self, model: Document, multiple: int | None) -> Spec:
         """The tokenizer with a learnt model. Added tokens that the model lacks, then padding, take the next ids."""
@@ -71,7 +76,7 @@ def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
     else:
         model |= {"vocab": {}} | ({"merges": []} if kind == "BPE" else {})
     plain = kind == "BPE" and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
-    settings = {key: value for key, value in spec.config.items() if key.removesuffix("_token") not in spec.roles}
+    settings = {key: value for key, value in spec.config.items() if key in ("tokenizer_class", *USUAL_SETTINGS)}
     return Blueprint(
         trainer="bytes" if plain and is_byte_level(spec.document) else "library",
         document=spec.document | {"added_tokens": added, "model": model, "truncation": None, "padding": None},

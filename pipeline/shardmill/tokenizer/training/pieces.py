@@ -6,6 +6,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from shardmill.hashing import fingerprint
 from shardmill.texts import Texts, from_bytes
 from shardmill.tokenizer.bytelevel import unspell
 from shardmill.tokenizer.pattern.syntax import Unsupported
@@ -27,6 +28,10 @@ class PieceFinder:
                 self.cutting = cutting_of(blueprint.document)
             except Unsupported as reason:
                 self.slow_reason = str(reason)
+
+    @property
+    def key(self) -> str:
+        return fingerprint(self.trainer, self.pipeline, self.steps.to_json())
 
     def prepare(self, texts: Texts, notes: Counter[str]) -> Texts:
         """Runs the text steps, and cuts their markers out, since those take part in no merge."""

@@ -4,7 +4,6 @@ A slice is a run of whole documents of one source. Documents are numbered throug
 their place in the source's tokens, so the result does not depend on files, formats or units.
 """
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -14,26 +13,30 @@ from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.hashing import permutation
+from shardmill.mixture.targets import shortage
 
 SLICE = np.dtype([("first", "<i8"), ("documents", "<u4"), ("tokens", "<u4")])
 SLICES_PER_SHARD = 256
-SEARCHED_SLICES = 32  # for documents that fill the last of a source's target
+SEARCHED = 32  # slices, or single documents, that are searched for those that fill the last of a target
 
 Slices = NDArray[Any]
+Seed = tuple[int | str, ...]
 Lengths = Callable[[int, int], NDArray[np.int64]]  # the tokens of each of `count` documents from `first`
 
 
 class Share(NamedTuple):
     name: str
-    slices: Slices  # in the source's order
+    passes: list[Slices]  # each in the source's order. A later one uses documents again
     target: int
-    max_epochs: float = 1
+    spare: Slices  # if they lack some of an exact target, one more document that is longer than that
+    max_epochs: float | None = None  # if given, the one pass is all that the source has, and is to be repeated
 
 
 class Stream(NamedTuple):
     slices: Slices  # the last document may reach past `tokens`, and is then cut
     tokens: int
-    documents: list[int]  # of each source, repeats included
+    repeats: list[int]  # for each source, the documents that were added by repeating its pass
+    spares_used: list[bool]
 
 
 def total(slices: Slices, field: str = "tokens") -> int:
@@ -65,19 +68,26 @@ def _joined(singles: Slices) -> Slices:
     return joined
 
 
+def first_fit(lengths: NDArray[np.int64], room: int) -> NDArray[np.bool_]:
+    """Takes, in turn, each document that still fits."""
+    fits = np.zeros(len(lengths), bool)
+    for number, tokens in enumerate(lengths.tolist()):
+        if tokens <= room:
+            fits[number], room = True, room - tokens
+    return fits
+
+
 def _fit(slices: Slices, target: int, lengths: Lengths) -> tuple[Slices, Slices]:
     """Whole documents, from the front, that come as near to `target` as they can without passing it; and some that
     were passed over, which hold more than is still lacking."""
     whole = int(np.searchsorted(_ends(slices), target, "right"))
     lacking, kept, spare = target - total(slices[:whole]), [slices[:whole]], [slices[:0]]
-    for at in range(whole, min(len(slices), whole + SEARCHED_SLICES)):
+    for at in range(whole, min(len(slices), whole + SEARCHED)):
         if not lacking:
             break
         singles = _singles(slices[at : at + 1], lengths)
-        fits = np.zeros(len(singles), bool)
-        for number, tokens in enumerate(singles["tokens"].tolist()):
-            fits[number] = tokens <= lacking
-            lacking -= tokens * int(fits[number])
+        fits = first_fit(singles["tokens"], lacking)
+        lacking -= total(singles[fits])
         kept.append(_joined(singles[fits]))
         spare.append(singles[~fits])
     return kept[0] if len(kept) == 1 else np.concatenate(kept), np.concatenate(spare)
@@ -90,10 +100,6 @@ class _Lane:
     share: Share
     slices: Slices
     placed: int = 0  # tokens that already stand in the stream, before these slices
-
-    @property
-    def repeats(self) -> bool:
-        return total(self.share.slices) < self.share.target
 
     def places(self, shuffle: bool, number: int) -> NDArray[np.float64]:
         """How far through its own target each slice's middle lies. Sorting by this spreads every source evenly."""
@@ -109,7 +115,7 @@ def _interleave(lanes: Sequence[_Lane], shuffle: bool) -> NDArray[np.int64]:
     return np.argsort(np.concatenate([lane.places(shuffle, at) for at, lane in enumerate(lanes)]), kind="stable")
 
 
-def _set_aside(lanes: Sequence[_Lane], edge: int, shuffle: bool, lengths: Lengths) -> list[tuple[int, Slices]]:
+def _set_aside(lanes: Sequence[_Lane], edge: int, shuffle: bool, lengths: Lengths) -> list[Slices]:
     """Takes the documents that begin before `edge` off their lanes, so that no later epoch repeats them."""
     if not edge:
         return []
@@ -124,66 +130,64 @@ def _set_aside(lanes: Sequence[_Lane], edge: int, shuffle: bool, lengths: Length
         rest = [_joined(last[early:])] if at == owners[-1] else []
         lane.slices = np.concatenate([*rest, lane.slices[int((owners == at).sum()) :]])
         lane.placed = total(head[owners == at])
-    return [(int(owner), head[at : at + 1]) for at, owner in enumerate(owners)]
+    return [head[at : at + 1] for at in range(len(head))]
 
 
-def _repeat(lane: _Lane, number: int, shuffle: bool, seed: int) -> None:
-    name, slices, target, max_epochs = lane.share
+def _repeat(lane: _Lane, number: int, shuffle: bool, seed: Seed) -> None:
+    name, (slices,), target, _, max_epochs = lane.share
     pool, have = lane.slices, total(slices)
-    if target > have + (max_epochs - 1) * total(pool):
-        if total(pool):
-            needed = math.ceil(100 * (1 + (target - have) / total(pool))) / 100
-            fix = f"Set its max_epochs to {needed:g} or more, or lower its weight or total_tokens."
-        else:
-            fix = (
-                "None lie outside the validation shards to repeat. Lower its weight, total_tokens or validation_shards."
-            )
-        raise ShardmillError(f"Source {name} has {have:,} tokens, and the mixture needs {target:,} of it. {fix}")
+    if problem := shortage(name, target, have, have - total(pool), max_epochs or 1):
+        raise ShardmillError(problem)
     epochs = range(1, 1 - (have - target) // total(pool))
     lane.slices = np.concatenate(
-        [pool, *(pool[permutation(len(pool), "epoch", seed, number, epoch)] if shuffle else pool for epoch in epochs)]
+        [pool, *(pool[permutation(len(pool), "epoch", *seed, number, epoch)] if shuffle else pool for epoch in epochs)]
     )
+
+
+def _first_order(share: Share, number: int, shuffle: bool, seed: Seed) -> Slices:
+    passes = [
+        slices[permutation(len(slices), "slices", *seed, number, *([at] if at else []))] if shuffle else slices
+        for at, slices in enumerate(share.passes)
+    ]
+    return passes[0] if len(passes) == 1 else np.concatenate([np.zeros(0, SLICE), *passes])
 
 
 def order_slices(
-    shares: Sequence[Share], lengths: Lengths, *, shuffle: bool, seed: int, edge: int, exact: bool
+    shares: Sequence[Share], lengths: Lengths, *, shuffle: bool, seed: Seed, edge: int, exact: bool
 ) -> Stream:
     """`edge` is where the validation shards end. If `exact`, the stream has just the sum of the targets."""
-    lanes, spares = [], {}
-    for number, share in enumerate(shares):
-        order = permutation(len(share.slices), "slices", seed, number) if shuffle else slice(None)
-        lanes.append(lane := _Lane(share, share.slices[order]))
-        if not lane.repeats:
-            lane.slices, spares[number] = _fit(lane.slices, share.target, lengths)
-    head = (
-        _set_aside(lanes, edge, shuffle, lengths)
-        if any(lane.repeats for lane in lanes) and any(len(lane.slices) for lane in lanes)
-        else []
-    )
-    for number, lane in enumerate(lanes):
-        if lane.repeats:
-            _repeat(lane, number, shuffle, seed)
-            lane.slices, spares[number] = _fit(lane.slices, lane.share.target - lane.placed, lengths)
+    lanes = [_Lane(share, _first_order(share, number, shuffle, seed)) for number, share in enumerate(shares)]
+    repeated = [number for number, share in enumerate(shares) if share.max_epochs]
+    head = _set_aside(lanes, edge, shuffle, lengths) if repeated and any(len(lane.slices) for lane in lanes) else []
+    spares = [share.spare for share in shares]
+    repeats, spares_used = [0] * len(shares), [False] * len(shares)
+    for number in repeated:
+        lane = lanes[number]
+        once = total(lane.slices, "documents")
+        _repeat(lane, number, shuffle, seed)
+        lane.slices, spares[number] = _fit(lane.slices, lane.share.target - lane.placed, lengths)
+        repeats[number] = total(lane.slices, "documents") - once
 
     # Each source now lacks less than any of its spare documents. One from each of the neediest makes up the total.
     lacks = [lane.share.target - lane.placed - total(lane.slices) for lane in lanes]
-    lacking, tail = sum(lacks) * exact, []
+    lacking, tail = sum(lacks) if exact else 0, []
     for number in sorted(range(len(lanes)), key=lambda number: -lacks[number]):
         if lacking > 0:
             spare = spares[number][[spares[number]["tokens"].argmin()]]
             lacking -= total(spare)
+            if number in repeated:
+                repeats[number] += 1
+            else:
+                spares_used[number] = True
             if lacking < 0:
-                tail.append((number, spare))
+                tail.append(spare)
             else:
                 lanes[number].slices = np.concatenate([lanes[number].slices, spare])
 
-    documents = [total(lane.slices, "documents") for lane in lanes]
-    for owner, slices in (*head, *tail):
-        documents[owner] += total(slices, "documents")
     order, body = _interleave(lanes, shuffle), np.concatenate([lane.slices for lane in lanes])
     lanes.clear()  # at tens of millions of slices, each copy counts
     stream = np.empty(len(head) + len(body) + len(tail), SLICE)
     np.take(body, order, out=stream[len(head) : len(head) + len(body)], mode="clip")
-    for at, (_, slices) in (*enumerate(head), *enumerate(tail, len(head) + len(body))):
+    for at, slices in (*enumerate(head), *enumerate(tail, len(head) + len(body))):
         stream[at] = slices[0]
-    return Stream(stream, total(stream) + min(0, lacking), documents)
+    return Stream(stream, total(stream) + min(0, lacking), repeats, spares_used)

@@ -87,11 +87,3 @@ FORMATS = {
     ),
     "olmo": Format(".npy", sidecars={".csv.gz": _olmo_table}),
 }
-
-
-def shard_stem(name: str, number: int, validation_shards: int) -> str:
-    return f"{name}_{split_of(number, validation_shards)}_{number:06}"
-
-
-def split_of(number: int, validation_shards: int) -> str:
-    return "val" if number < validation_shards else "train"

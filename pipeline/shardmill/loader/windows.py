@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.hashing import LazyPermutation
-from shardmill.shards.scores import window_scores
-from shardmill.shards.stream import TokenStream
+from shardmill.loader.scores import window_scores
+from shardmill.loader.stream import TokenStream
 
 IGNORED = -100  # the label that PyTorch's cross-entropy skips
 BLOCK_PER_GAP = 32  # of overlapping windows, about one in this many is given up to keep splits apart

@@ -12,7 +12,7 @@ from shardmill.cache import cached_array
 from shardmill.engines.base import cores
 from shardmill.errors import ShardmillError, choices
 from shardmill.hashing import fingerprint
-from shardmill.shards.stream import TokenStream
+from shardmill.loader.stream import TokenStream
 
 FORMAT_VERSION = 1
 NAMES = ("rarity", "entropy")

@@ -4,9 +4,10 @@ import os
 from typing import Any
 
 from shardmill.errors import ShardmillError
-from shardmill.shards.sampler import WindowSampler
-from shardmill.shards.stream import TokenStream, open_shards
-from shardmill.shards.windows import Windows
+from shardmill.loader.sampler import WindowSampler
+from shardmill.loader.shards import open_shards
+from shardmill.loader.stream import TokenStream
+from shardmill.loader.windows import Windows
 
 
 def data_loader(

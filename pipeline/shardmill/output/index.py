@@ -7,9 +7,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.storage import Location
+from shardmill.output.folder import OutputFolder, index_path
 
-FOLDER = "index"
 FORMAT_VERSION = b"1"
 SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("source", "file")]
@@ -17,10 +16,6 @@ SCHEMA = pa.schema(
     + [(name, pa.int64()) for name in ("shard", "offset", "length")],
     metadata={b"shardmill.format_version": FORMAT_VERSION},
 )
-
-
-def index_name(shard: int) -> str:
-    return f"{FOLDER}/{shard:06}.parquet"
 
 
 def index_bytes(tables: Iterable[Any]) -> bytes:
@@ -31,8 +26,8 @@ def index_bytes(tables: Iterable[Any]) -> bytes:
     return sink.getvalue().to_pybytes()
 
 
-def read_index(folder: Location, shard: int, columns: Sequence[str] | None = None) -> Any:
-    location = folder / index_name(shard)
+def read_index(folder: OutputFolder, shard: int, columns: Sequence[str] | None = None) -> Any:
+    location = folder / index_path(shard)
     try:
         return pq.ParquetFile(pa.BufferReader(location.read())).read(columns, use_threads=False)
     except (pa.ArrowException, OSError) as error:

@@ -1,0 +1,37 @@
+"""Compares two configs, as stored in JSON, by the keys that decide the output."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from pydantic import BaseModel
+from pydantic_core import to_jsonable_python
+
+from shardmill.config.schema import Config, Inert, section_in
+
+
+def _deciding(stored: Mapping[str, Any], model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    """Dotted keys and their values. A key that the storing release did not have takes its default."""
+    for name, field in model.model_fields.items():
+        if Inert in field.metadata:
+            continue
+        value = stored[name] if name in stored else to_jsonable_python(field.get_default(call_default_factory=True))
+        section = section_in(field.annotation)
+        if section and isinstance(value, list):
+            yield prefix + name, [item["name"] for item in value]
+            for item in value:
+                yield from _deciding(item, section, f"{prefix}{name}.{item['name']}.")
+        elif section and value is not None:
+            yield prefix + name, "given"
+            yield from _deciding(value, section, f"{prefix}{name}.")
+        else:
+            yield prefix + name, value
+
+
+def changed_keys(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, str]:
+    """For each dotted key that differs, a clause that says how. A section that only one has is named once."""
+    before, after = dict(_deciding(old, Config)), dict(_deciding(new, Config))
+    return {
+        key: f"{key} was {value!r} and is now {after[key]!r}"
+        for key, value in before.items()
+        if key in after and value != after[key]
+    }

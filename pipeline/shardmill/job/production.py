@@ -1,0 +1,126 @@
+"""Hands each stage what it needs of the job, and stores what must outlast a crash before the next one starts."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardmill.errors import ShardmillError
+from shardmill.job import separators, tokenizers
+from shardmill.job.ownership import Ownership
+from shardmill.job.setting import Job
+from shardmill.job.summary import summarize, summarize_tokenizer
+from shardmill.log import log
+from shardmill.output.files import File
+from shardmill.output.folder import LAYOUT
+from shardmill.output.manifest import Manifest, Shard
+from shardmill.stages.assemble import ShardWriter
+from shardmill.stages.catalog import Catalog
+from shardmill.stages.encode import EncodeStage
+from shardmill.stages.lay_out import LayoutBuilder, Parts, count_dropped
+from shardmill.stages.layout import Account, Layout
+from shardmill.stages.layout_file import save_layout
+from shardmill.stages.part_maker import PartMaker
+from shardmill.stages.runner import retry_if_corrupt
+from shardmill.stages.write import WriteStage
+from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.exports import complete
+
+
+class Production:
+    tokenizer: tokenizers.JobTokenizer
+    tokenizer_files: list[File]
+
+    def __init__(self, job: Job, owner: Ownership, catalogs: Sequence[Catalog]) -> None:
+        self.job, self.owner, self.record, self.out = job, owner, owner.record, job.out
+        self.catalogs = [
+            catalog if catalog.input.recorded == one.recorded else Catalog(job.runner, one)
+            for catalog, one in zip(catalogs, owner.inputs, strict=True)
+        ]
+        self.damaged = self.out.damaged(owner.manifest) if owner.manifest else set()
+        if self.damaged:
+            log.info(f"Mending {len(self.damaged):,} damaged file(s).")
+            self.out.note_damage(self.damaged)  # so that they stay in doubt until this run has ended well
+
+    def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> EncodeStage:
+        self.tokenizer = tokenizers.get_tokenizer(self.job, self.catalogs, recipe, self.record.tokenizer)
+        spec = self.tokenizer.spec
+        encoder = Encoder(spec, self.job.runner.engine.cores_per_process)
+        if spec is recipe:
+            complete(encoder)
+        if encoder.slow_reason:
+            log.info(f"This tokenizer runs on `{spec.library}`, which is slower, because {encoder.slow_reason}.")
+        self.record.separators = self.record.separators or separators.find_separators(self.job.config.output, spec)
+        separators.announce(self.record.separators, spec)
+        if not self.owner.is_waiting:
+            self._install_tokenizer()
+        return EncodeStage(
+            self.job.runner, PartMaker(encoder, self.record.separators, self.job.work.parts), self.catalogs
+        )
+
+    def _install_tokenizer(self) -> None:
+        self.tokenizer_files = tokenizers.install(self.out, self.tokenizer, self.record.tokenizer)
+        self.record.tokenizer = self.tokenizer.spec.identity
+        self.record.write(self.out)
+
+    def lay_out(self, encode: EncodeStage) -> Parts:
+        if layout := self.owner.layout:
+            parts = Parts(layout, encode)
+            if layout.from_release_1 and not self.owner.manifest:
+                count_dropped(layout.sections[0], parts)
+            return parts
+        parts = retry_if_corrupt(lambda: self._new_layout(encode))
+        if not self.owner.manifest:  # else it was lost, and is stored once it has proved to give the same shards
+            was_waiting = self.owner.is_waiting
+            self.owner.begin_writing(parts.layout)
+            if was_waiting:
+                self._install_tokenizer()
+            save_layout(parts.layout, self.out / LAYOUT)
+        elif (parts.layout.shards, parts.layout.shard_tokens) != (self.record.shards, self.owner.manifest.shard_tokens):
+            raise self._cannot_mend()
+        return parts
+
+    def _new_layout(self, encode: EncodeStage) -> Parts:
+        config = self.job.config
+        parts = Parts(Layout(config.output.shard_tokens or 0, [Account() for _ in self.catalogs]), encode)
+        LayoutBuilder(self.catalogs, config.output, parts).add(self.job.mixture, (config.seed,))
+        return parts
+
+    def _cannot_mend(self) -> ShardmillError:
+        return ShardmillError(
+            f"{self.out / LAYOUT} is lost, and this release lays the job out in another way, so single shards cannot "
+            "be made again. Restore that file, or start anew with --overwrite."
+        )
+
+    def write_shards(self, parts: Parts) -> list[Shard]:
+        config, earlier = self.job.config, self.owner.manifest.shards if self.owner.manifest else []
+        writer = ShardWriter(
+            out=self.out.location,
+            receipts=self.job.work.receipts(self.record.run),
+            naming=self.record.naming,
+            dtype=config.output.dtype,
+            seed=config.seed if config.output.shuffle else None,
+            sources=[source.name for source in config.sources],
+        )
+        kept = {at: one for at, one in enumerate(earlier) if self.damaged.isdisjoint(file.path for file in one.files)}
+        shards = WriteStage(writer, parts, self.owner.inputs).run(kept)
+        if earlier and not self.owner.layout:
+            if [shard.tokens_file for shard in shards] != [shard.tokens_file for shard in earlier]:
+                raise self._cannot_mend()
+            save_layout(parts.layout, self.out / LAYOUT)
+        if not any(shard.split == "train" for shard in shards):
+            log.warning(
+                f"There is no train shard: all {sum(shard.tokens for shard in shards):,} tokens fit in the validation "
+                "shards. Lower output.shard_tokens or output.validation_shards."
+            )
+        return shards
+
+    def write_manifest(self, parts: Parts, shards: list[Shard]) -> Manifest:
+        earlier = self.owner.manifest
+        tokenizer = summarize_tokenizer(self.tokenizer, self.tokenizer_files, parts.encode.maker, parts.layout)
+        if earlier and parts.layout.from_release_1:  # whose layout lacks some of the counts
+            manifest = replace(earlier, shards=shards, tokenizer=replace(earlier.tokenizer, files=tokenizer.files))
+        else:
+            seconds = earlier.seconds if earlier else self.job.runner.seconds  # mending keeps the first run's
+            manifest = summarize(self.record, parts.layout, shards, tokenizer, seconds)
+        self.job.runner.check_claim()
+        self.out.write_manifest(manifest)
+        return manifest

@@ -1,0 +1,58 @@
+"""What every command that reads a config's sources starts from."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from shardmill.config.schema import Config
+from shardmill.engines import Engine
+from shardmill.mixture.targets import Mixture
+from shardmill.output.folder import WORK, OutputFolder
+from shardmill.output.work import WorkFolder
+from shardmill.sources.inputs import resolve
+from shardmill.stages.catalog import Catalog
+from shardmill.stages.runner import Runner
+from shardmill.storage import locate
+from shardmill.storage.claims import claim
+
+
+@dataclass
+class Job:
+    config: Config
+    runner: Runner
+    out: OutputFolder
+    work: WorkFolder
+
+    @classmethod
+    def of(cls, config: Config, engine: Engine) -> "Job":
+        out, named = OutputFolder(locate(config.output.path, config.output.access)), config.execution.work_dir
+        work = WorkFolder(locate(named, config.output.access) if named else out / WORK, out, is_named=bool(named))
+        return cls(config, Runner(engine), out, work)
+
+    @property
+    def mixture(self) -> Mixture:
+        weights = [source.weight or 0 for source in self.config.sources]
+        return Mixture(self.config.output.total_tokens, weights if any(weights) else None)
+
+    def open_catalogs(self, commits: Mapping[str, str] | None = None) -> list[Catalog]:
+        """Resolves each source, and opens its first file, so that a wrong path or column is reported at once.
+
+        `commits` pins Hub sources, by name.
+        """
+        catalogs = []
+        for source in self.config.sources:
+            if hasattr(source.dataset, "map_batches"):
+                self.runner.engine.start()  # before the dataset starts a Ray of its own
+            catalogs.append(Catalog(self.runner, resolve(source, self.work, (commits or {}).get(source.name))))
+            catalogs[-1].check_first_file()
+        return catalogs
+
+    @contextmanager
+    def claimed(self, catalogs: Sequence[Catalog], packages: Sequence[str]) -> Iterator[None]:
+        """Keeps other runs off the output, and has every worker check that it sees what the driver sees."""
+        with claim(self.out.location) as self.runner.check_claim, self.work.probed() as probes:
+            inputs = [one.input.files[0] for one in catalogs if one.input.files and not one.source.hub]
+            self.runner.engine.require([*probes, *inputs], packages)
+            self.out.tidy()
+            self.work.tidy()
+            yield

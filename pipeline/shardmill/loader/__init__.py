@@ -1,0 +1,1 @@
+"""Reads shards for training. Imports neither Ray nor Numba."""

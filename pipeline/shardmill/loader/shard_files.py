@@ -1,0 +1,116 @@
+"""One shard's tokens and index, behind caches that all streams of a process share."""
+
+import functools
+import mmap
+import resource
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.errors import ShardmillError
+from shardmill.output.files import File
+from shardmill.output.folder import OutputFolder
+from shardmill.output.formats import FORMATS
+from shardmill.output.manifest import Manifest
+
+MOST_MAPS = 1024
+BLOCK_TOKENS = 1 << 16
+CACHED_BLOCKS = 512
+CACHED_INDEXES = 128
+
+
+def damaged(folder: OutputFolder, file: File, problem: str) -> ShardmillError:
+    return ShardmillError(f"{folder / file.path}: {problem}. Run `shardmill verify`, then the job again.")
+
+
+class ShardFiles:
+    def __init__(self, folder: OutputFolder, manifest: Manifest, number: int) -> None:
+        self.folder, self.manifest, self.number = folder, manifest, number
+        self.entry = manifest.shards[number]
+        self.dtype = np.dtype(manifest.dtype).newbyteorder("<")
+
+    @property
+    def header_bytes(self) -> int:
+        return len(FORMATS[self.manifest.format].header(0, self.dtype.itemsize))
+
+    def fetch(self, start: int, stop: int) -> NDArray[Any]:
+        file, width = self.entry.tokens_file, self.dtype.itemsize
+        data = (self.folder / file.path).read(self.header_bytes + start * width, self.header_bytes + stop * width)
+        if len(data) != (stop - start) * width:
+            raise damaged(self.folder, file, "it is cut short")
+        return np.frombuffer(data, self.dtype)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        """A short remote read fetches whole blocks, which serve the reads that follow it."""
+        if not self.folder.location.remote:
+            return mapped(self)[start:stop]
+        if stop - start > BLOCK_TOKENS:
+            return self.fetch(start, stop)
+        first, last = start // BLOCK_TOKENS, (stop - 1) // BLOCK_TOKENS
+        blocks = _block(self, first) if first == last else np.concatenate([_block(self, first), _block(self, last)])
+        return blocks[start - first * BLOCK_TOKENS : stop - first * BLOCK_TOKENS]
+
+    def index(self, columns: list[str] | None = None) -> Any:
+        from shardmill.output.index import read_index  # here, since it imports pyarrow
+
+        return read_index(self.folder, self.number, columns)
+
+
+def _most_maps() -> int:
+    """Each map holds a file descriptor, and the program needs most of those for itself."""
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return MOST_MAPS if limit == resource.RLIM_INFINITY else min(MOST_MAPS, limit // 4)
+
+
+@functools.lru_cache(_most_maps())
+def mapped(shard: ShardFiles) -> NDArray[Any]:
+    file = shard.entry.tokens_file
+    location = shard.folder / file.path
+    if problem := file.size_problem(location.stat()):
+        raise damaged(shard.folder, file, problem)
+    with open(location.url, "rb") as opened:
+        # A plain array over the map slices several times faster than np.memmap does.
+        memory = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)
+    return np.frombuffer(memory, shard.dtype, offset=shard.header_bytes)
+
+
+@functools.lru_cache(CACHED_BLOCKS)
+def _block(shard: ShardFiles, block: int) -> NDArray[Any]:
+    return shard.fetch(block * BLOCK_TOKENS, min((block + 1) * BLOCK_TOKENS, shard.entry.tokens))
+
+
+class Stretches(NamedTuple):
+    """A shard's documents, or the stretches of them that lie in it. The first may have begun in an earlier shard."""
+
+    bounds: NDArray[np.int64]
+    sources: NDArray[np.int32]  # numbers, in the manifest's order
+    carried: int  # 1 if the first began earlier
+
+
+@functools.lru_cache(CACHED_INDEXES)
+def stretches_of(shard: ShardFiles) -> Stretches:
+    index, names = shard.index(["source", "offset"]), list(shard.manifest.sources)
+    coded = index["source"].combine_chunks().dictionary_encode()
+    sources = np.array([names.index(name) for name in coded.dictionary.to_pylist()], np.int32)[coded.indices.to_numpy()]
+    bounds = np.append(index["offset"].to_numpy(), shard.entry.tokens)
+    if not bounds[0]:
+        return Stretches(bounds, sources, 0)
+    listed = np.bincount(sources, np.diff(bounds), len(names))
+    owner = next(name for name, amount in shard.entry.sources.items() if amount.tokens > listed[names.index(name)])
+    return Stretches(np.append(0, bounds), np.append(np.int32(names.index(owner)), sources), 1)
+
+
+class SourceRuns(NamedTuple):
+    """Where one source's stretches lie: in the shard, and among that source's tokens there."""
+
+    offsets: NDArray[np.int64]
+    starts: NDArray[np.int64]  # one more than there are runs
+    carried: int
+
+
+@functools.lru_cache(CACHED_INDEXES)
+def runs_of(shard: ShardFiles, source: str) -> SourceRuns:
+    bounds, sources, carried = stretches_of(shard)
+    own = sources == list(shard.manifest.sources).index(source)
+    return SourceRuns(bounds[:-1][own], np.append(0, np.cumsum(np.diff(bounds)[own])), carried if own[0] else 0)

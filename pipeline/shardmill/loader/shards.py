@@ -1,0 +1,217 @@
+"""Finished outputs' shards as one sequence of tokens."""
+
+import bisect
+import functools
+import itertools
+import operator
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.errors import ShardmillError, choices
+from shardmill.hashing import fingerprint
+from shardmill.loader.shard_files import ShardFiles, damaged, mapped, runs_of, stretches_of
+from shardmill.loader.stream import Phase, TokenStream
+from shardmill.output.folder import TOKENIZER, OutputFolder
+from shardmill.output.manifest import Manifest
+from shardmill.records import to_json
+from shardmill.storage import Access, locate
+
+if TYPE_CHECKING:
+    from shardmill.tokenizer.api import Tokenizer
+
+FETCHES = 32  # at a time
+
+Path = str | os.PathLike[str]
+
+
+class Output(NamedTuple):
+    folder: OutputFolder
+    manifest: Manifest
+
+
+class Range(NamedTuple):
+    shard: ShardFiles
+    start: int
+    stop: int
+
+
+class ShardStream(TokenStream):
+    def __init__(
+        self, outputs: Sequence[Output], split: str, source: str | None = None, phase: str | None = None
+    ) -> None:
+        """Use `open_shards`."""
+        self._outputs, self._source = outputs, source
+        self._shards = [
+            ShardFiles(folder, manifest, number)
+            for folder, manifest in outputs
+            for number in manifest.shards_of(split)
+            if phase in (None, manifest.shards[number].phase) and source in (None, *manifest.shards[number].sources)
+        ]
+        sizes = (one.entry.sources[source].tokens if source else one.entry.tokens for one in self._shards)
+        self._starts = list(itertools.accumulate(sizes, initial=0))
+        self._length = self._starts[-1]
+        self.dtype = np.result_type(*(manifest.dtype for _, manifest in outputs)).newbyteorder("<")
+        self.vocab_size = outputs[0].manifest.tokenizer.vocab_size
+        self.identity = fingerprint([one.entry.tokens_file.sha256 for one in self._shards], *filter(None, [source]))
+        self._is_local = not any(folder.location.remote for folder, _ in outputs)
+        self._is_plain = self._is_local and not source and all(one.dtype == self.dtype for one in self._shards)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in ("manifest", "tokenizer")}
+
+    @functools.cached_property
+    def manifest(self) -> dict[str, Any]:
+        """The first output's."""
+        return to_json(self._outputs[0].manifest)
+
+    @functools.cached_property
+    def tokenizer(self) -> "Tokenizer":
+        from shardmill.tokenizer.api import Tokenizer
+        from shardmill.tokenizer.loading import read_spec
+
+        folder, manifest = self._outputs[0]
+        for file in manifest.tokenizer.files:
+            if problem := file.problem(folder.location):
+                raise damaged(folder, file, problem)
+        return Tokenizer(read_spec(folder / TOKENIZER))
+
+    @property
+    def pad_id(self) -> int:
+        roles = self.tokenizer.roles
+        return roles.get("pad", roles.get("eos", 0))
+
+    @property
+    def phases(self) -> list[Phase]:
+        groups = itertools.groupby(range(len(self._shards)), lambda at: self._shards[at].entry.phase)
+        numbered = [(name, list(numbers)) for name, numbers in groups]
+        return [
+            Phase(name, self._starts[ats[0]], self._starts[ats[-1] + 1]) for name, ats in numbered
+        ] or super().phases
+
+    def _by_shard(self, start: int, stop: int) -> Iterator[tuple[ShardFiles, int, int, int]]:
+        """Each shard that the range touches; where its tokens start in the stream; and the range among them."""
+        for at in range(bisect.bisect_right(self._starts, start) - 1, bisect.bisect_left(self._starts, stop)):
+            first, after = self._starts[at : at + 2]
+            yield self._shards[at], first, max(start, first) - first, min(stop, after) - first
+
+    def _ranges(self, start: int, stop: int) -> Iterator[Range]:
+        for shard, _, low, high in self._by_shard(start, stop):
+            if self._source is None:
+                yield Range(shard, low, high)
+                continue
+            offsets, starts, _ = runs_of(shard, self._source)
+            for run in range(int(np.searchsorted(starts, low, "right")) - 1, int(np.searchsorted(starts, high))):
+                shift = int(offsets[run] - starts[run])
+                yield Range(shard, max(low, int(starts[run])) + shift, min(high, int(starts[run + 1])) + shift)
+
+    def _joined(self, pieces: Sequence[NDArray[Any]]) -> NDArray[Any]:
+        return (
+            pieces[0].astype(self.dtype, copy=False) if len(pieces) == 1 else np.concatenate(pieces, dtype=self.dtype)
+        )
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        at = bisect.bisect_right(self._starts, start)
+        if self._is_plain and stop <= self._starts[at]:  # the usual case, which a training loop waits for
+            first = self._starts[at - 1]
+            return mapped(self._shards[at - 1])[start - first : stop - first]
+        return self._joined([shard.read(low, high) for shard, low, high in self._ranges(start, stop)])
+
+    def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
+        if self._is_local:
+            return [self.read(start, stop) for start, stop in ranges]
+        wanted = [list(self._ranges(start, stop)) for start, stop in ranges]
+        tokens = _fetch_all([one for pieces in wanted for one in pieces])
+        return [self._joined([tokens[one] for one in pieces]) for pieces in wanted]
+
+    def document_starts(self, start: int, tokens: NDArray[Any]) -> NDArray[np.int64]:
+        marks = self._outputs[0].manifest.tokenizer
+        if len(self._outputs) == 1 and marks.separators_reserved and marks.begin_token != marks.end_token:
+            if marks.begin_token is not None:
+                return np.flatnonzero(tokens == marks.begin_token)
+            if self._outputs[0].manifest.format_version == 1:  # else a cut document, with no end, may lie inside
+                return np.flatnonzero(tokens[:-1] == marks.end_token) + 1
+        found = []
+        for shard, first, low, high in self._by_shard(start, start + len(tokens)):
+            if self._source is None:
+                bounds, _, carried = stretches_of(shard)
+            else:
+                _, bounds, carried = runs_of(shard, self._source)
+            begun = bounds[carried:-1]
+            found.append(begun[slice(*np.searchsorted(begun, [low, high]))] + first - start)
+        return np.concatenate(found)
+
+    def _stretch_at(self, position: int) -> tuple[ShardFiles, int]:
+        if not 0 <= (position := operator.index(position)) < self._length:
+            raise ShardmillError(f"The stream has {self._length:,} tokens, counted from 0. {position:,} is not one.")
+        shard, offset, _ = next(self._ranges(position, position + 1))
+        return shard, int(np.searchsorted(stretches_of(shard).bounds, offset, "right")) - 1
+
+    def source_at(self, position: int) -> str:
+        if self._source:
+            return self._source
+        shard, stretch = self._stretch_at(position)
+        return list(shard.manifest.sources)[stretches_of(shard).sources[stretch]]
+
+    def document_at(self, position: int) -> dict[str, Any]:
+        """The index's row for the document that holds this token: its source, file, row and id, and where it lies."""
+        shard, stretch = self._stretch_at(position)
+        row = stretch - stretches_of(shard).carried
+        while row < 0:
+            shard = ShardFiles(shard.folder, shard.manifest, shard.number - 1)
+            row = shard.entry.documents - 1
+        return shard.index().slice(row, 1).to_pylist()[0]
+
+
+def _fetch_all(ranges: Sequence[Range]) -> dict[Range, NDArray[Any]]:
+    """In parallel. Ranges that touch share a request."""
+    groups: list[list[Range]] = []
+    stops: list[int] = []
+    for one in sorted(set(ranges), key=lambda one: (id(one.shard), one.start)):
+        if groups and groups[-1][0].shard is one.shard and one.start <= stops[-1]:
+            groups[-1].append(one)
+            stops[-1] = max(stops[-1], one.stop)
+        else:
+            groups.append([one])
+            stops.append(one.stop)
+    with ThreadPoolExecutor(FETCHES) as pool:
+        fetched = pool.map(lambda group, stop: group[0].shard.fetch(group[0].start, stop), groups, stops)
+        return {
+            one: tokens[one.start - group[0].start : one.stop - group[0].start]
+            for group, tokens in zip(groups, fetched, strict=True)
+            for one in group
+        }
+
+
+def _check_name(kind: str, name: str | None, known: Sequence[str]) -> None:
+    if name is not None and name not in known:
+        raise ShardmillError(f"There is no {kind} {name!r}. {choices(name, dict.fromkeys(known))}")
+
+
+def open_shards(
+    path: Path | Sequence[Path],
+    split: str = "train",
+    *,
+    source: str | None = None,
+    phase: str | None = None,
+    storage: Mapping[str, Any] | None = None,
+) -> ShardStream:
+    """The tokens of a finished job, local or on s3://, or of several that share a tokenizer, one after another.
+
+    `split` is "train", "val" or "all". With `source` or `phase`, only its tokens. `storage` is as in a config.
+    """
+    paths = [path] if isinstance(path, str | os.PathLike) else list(path)
+    if not paths:
+        raise ShardmillError("open_shards was given an empty list. Give it at least one output.")
+    folders = [OutputFolder(locate(one, Access(**storage or {}))) for one in paths]
+    outputs = [Output(folder, folder.read_manifest()) for folder in folders]
+    for folder, manifest in outputs:
+        if manifest.tokenizer.identity != outputs[0].manifest.tokenizer.identity:
+            raise ShardmillError(f"{folder} and {folders[0]} have different tokenizers, so their ids cannot be mixed.")
+    _check_name("source", source, [name for _, manifest in outputs for name in manifest.sources])
+    _check_name("phase", phase, [shard.phase for _, manifest in outputs for shard in manifest.shards if shard.phase])
+    return ShardStream(outputs, split, source, phase)

@@ -1,0 +1,22 @@
+"""How many shards a number of tokens makes."""
+
+from shardmill.errors import ShardmillError
+
+DEFAULT_SHARD_TOKENS = 100_000_000
+MAX_SHARDS = 1_000_000
+
+
+def auto_shard_tokens(tokens: int) -> int:
+    """100M, or the largest power of ten that gives at least ten shards."""
+    size = DEFAULT_SHARD_TOKENS
+    while size > 1 and tokens <= 9 * size:
+        size //= 10
+    return size
+
+
+def check_shard_count(tokens: int, shard_tokens: int, earlier_shards: int = 0) -> None:
+    if tokens > (MAX_SHARDS - earlier_shards) * shard_tokens:
+        raise ShardmillError(
+            f"{tokens:,} tokens in shards of {shard_tokens:,} make over {MAX_SHARDS:,} shards. Raise "
+            "output.shard_tokens."
+        )

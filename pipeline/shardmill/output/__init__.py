@@ -1,0 +1,1 @@
+"""What a job leaves: the output and work folders, the manifest, the shard formats and the index."""

@@ -1,0 +1,144 @@
+"""The output folder: the names of its files, the states that it can be in, and what may be deleted there."""
+
+import itertools
+import re
+from collections.abc import Collection, Iterable, Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from shardmill.errors import ShardmillError
+from shardmill.output.formats import FORMATS
+from shardmill.output.manifest import Manifest
+from shardmill.output.versioned import read_versioned, write_versioned
+from shardmill.storage import Entry, Location, delete_all
+
+MANIFEST_VERSION = 1
+MANIFEST = "manifest.json"
+REPORT = "report.html"
+INDEX = "index"
+TOKENIZER = "tokenizer"
+RECORD = "_job.json"  # which job owns the folder
+LAYOUT = "_layout"
+TOKENIZER_NOTE = "_tokenizer.json"  # the hashes of the tokenizer's files, and what it was trained on
+COUNTS = "_counts"
+DAMAGE_NOTE = "_damaged.json"  # left by a failed `verify` for the next run
+WORK = "_work"
+
+# For readers of folders that may hold an output: one of these marks it, and the pattern fits what any job leaves.
+MARKS = (RECORD, TOKENIZER_NOTE)
+ANY_JOBS_FILE = re.compile(
+    rf"_\w+\.json|{LAYOUT}|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
+    rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|[^/]*_(train|val)_\d{{6}}\.[^/]*"
+)
+
+
+def index_path(shard: int) -> str:
+    return f"{INDEX}/{shard:06}.parquet"
+
+
+class Naming(NamedTuple):
+    """What a job's shards and index files are called."""
+
+    name: str
+    format: str
+    shards: int | None = None  # how many there are, if that is known
+
+    def stem(self, number: int, split: str) -> str:
+        return f"{self.name}_{split}_{number:06}"
+
+    def fits(self, path: str) -> bool:
+        suffixes = "|".join(map(re.escape, FORMATS[self.format].suffixes))
+        found = re.fullmatch(
+            rf"{re.escape(self.name)}_(?:train|val)_(\d{{6}})(?:{suffixes})|{INDEX}/(\d{{6}})\.parquet", path
+        )
+        return found is not None and (self.shards is None or int(found[1] or found[2]) < self.shards)
+
+
+@dataclass(frozen=True)
+class _DamageNote:
+    files: list[str]
+
+
+@dataclass(frozen=True)
+class OutputFolder:
+    location: Location
+
+    def __str__(self) -> str:
+        return self.location.url
+
+    def __truediv__(self, path: str) -> Location:
+        return self.location / path
+
+    def find_manifest(self) -> Manifest | None:
+        """There is one only if the job is finished."""
+        return read_versioned(self / MANIFEST, Manifest, MANIFEST_VERSION)
+
+    def read_manifest(self) -> Manifest:
+        if manifest := self.find_manifest():
+            return manifest
+        if (self / MANIFEST).stat():
+            raise ShardmillError(
+                f"{self / MANIFEST} is damaged, or is not shardmill's. Run the job again to write it anew."
+            )
+        raise ShardmillError(
+            f"{self} has no {MANIFEST}, so it holds no finished job. Check the path, or run the job to its end."
+        )
+
+    def write_manifest(self, manifest: Manifest) -> None:
+        write_versioned(self / MANIFEST, manifest, manifest.format_version)
+        self.note_damage([])
+
+    def note_damage(self, paths: Collection[str]) -> None:
+        """Tells the next run which files to make again."""
+        if paths:
+            write_versioned(self / DAMAGE_NOTE, _DamageNote(sorted(paths)))
+        elif (self / DAMAGE_NOTE).stat():
+            (self / DAMAGE_NOTE).delete()
+
+    def damaged(self, manifest: Manifest) -> set[str]:
+        """The files that `verify` has named, and those that a listing shows to be wrong."""
+        present = self._listing(INDEX, TOKENIZER)
+        note = read_versioned(self / DAMAGE_NOTE, _DamageNote) or _DamageNote([])
+        return {*note.files, *(file.path for file in manifest.files() if file.size_problem(present.get(file.path)))}
+
+    def _listing(self, *subfolders: str) -> dict[str, Entry]:
+        folders = [self.location, *(self / name for name in subfolders)]
+        return {self.location.relative(entry.location): entry for folder in folders for entry in folder.walk(1)}
+
+    def shard_paths(self, naming: Naming) -> list[str]:
+        """The files here that are named like that job's shards and index."""
+        return sorted(filter(naming.fits, self._listing(INDEX)))
+
+    def check_room(self, new: Naming, old: Naming | None) -> None:
+        """Refuses to write where that would replace, or mix with, a file that the `old` job did not write."""
+        strangers = [path for path in self.shard_paths(new._replace(shards=None)) if old is None or not old.fits(path)]
+        if old is None and (self / MANIFEST).stat():
+            strangers.append(MANIFEST)
+        if strangers:
+            raise ShardmillError(
+                f"{self / strangers[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose "
+                "another output.path."
+            )
+
+    def delete_job(self, naming: Naming) -> None:
+        """The manifest goes first, so that no reader takes what is left for a finished job."""
+        for name in (MANIFEST, DAMAGE_NOTE, LAYOUT):
+            (self / name).delete()
+        delete_all(self / path for path in self.shard_paths(naming))
+        if (report := self / REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
+            report.delete()
+
+    def _backups(self) -> Iterator[Location]:
+        return (self / f"{TOKENIZER}.backup-{number}" for number in itertools.count(1))
+
+    def new_backup(self) -> Location:
+        return next(folder for folder in self._backups() if not any(folder.walk(1)))
+
+    def tidy(self, namings: Iterable[Naming] = ()) -> None:
+        """Removes the half-written files that a kill leaves."""
+        known = list(namings)
+        self.location.tidy(lambda name: any(naming.fits(name) for naming in known))
+        if not self.location.remote:  # the others are too small to be uploaded in parts
+            backups = itertools.takewhile(lambda folder: any(folder.walk(1)), self._backups())
+            for folder in (self / INDEX, self / TOKENIZER, *backups):
+                folder.tidy(lambda name: False)

@@ -1,0 +1,148 @@
+"""The manifest: written last, it says what a finished output holds. docs/shards.md describes its keys."""
+
+import bisect
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from shardmill.errors import ShardmillError, choices
+from shardmill.output.files import File
+
+SPLITS = ("train", "val", "all")
+
+
+@dataclass(frozen=True, slots=True)
+class Amount:
+    tokens: int
+    documents: int
+    bytes: int
+
+
+@dataclass(frozen=True, slots=True)
+class Shard:
+    split: str
+    tokens: int
+    documents: int  # that begin here
+    ends_with_cut: bool
+    sources: dict[str, Amount]
+    files: list[File]  # the tokens, then any sidecars, then the index
+    phase: str | None = None
+
+    @property
+    def tokens_file(self) -> File:
+        return self.files[0]
+
+
+@dataclass(frozen=True)
+class SourceSummary:
+    rows: int
+    documents: int
+    bytes: int
+    tokens: int
+    target_tokens: int
+    repeats: int
+    skipped: dict[str, int]
+    mended: dict[str, int]
+    altered: dict[str, int] = field(default_factory=dict)  # what the tokenizer did to the text
+
+    @property
+    def unaccounted(self) -> int:
+        """Rows that are neither in the output nor counted under a reason. It must be 0."""
+        return self.rows + self.repeats - self.documents - sum(self.skipped.values())
+
+
+@dataclass(frozen=True)
+class TokenizerSummary:
+    identity: str
+    vocab_size: int
+    begin_token: int | None
+    end_token: int | None
+    separators_reserved: bool  # whether there are separators, and none stands inside a document
+    library: str
+    versions: dict[str, str]
+    fast_path: bool
+    slow_reason: str | None
+    training: dict[str, Any] | None
+    files: list[File]
+    begin_text: str | None = None
+    end_text: str | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class InputFile:
+    path: str
+    size: int
+    version: str
+
+
+@dataclass(frozen=True)
+class InputFiles:
+    commit: str | None
+    files: list[InputFile]
+
+
+class Place(NamedTuple):
+    shard: int
+    offset: int
+
+
+@dataclass(frozen=True)
+class Manifest:
+    """A position counts tokens through all shards, in their order."""
+
+    format_version: int
+    shardmill: str
+    seconds: dict[str, float]
+    format: str
+    dtype: str
+    shard_tokens: int
+    tokens: int
+    dropped_tokens: int
+    documents: int
+    cut_documents: int
+    sources: dict[str, SourceSummary]
+    tokenizer: TokenizerSummary
+    config: dict[str, Any]
+    inputs: dict[str, InputFiles]
+    shards: list[Shard]
+
+    def files(self) -> Iterator[File]:
+        yield from self.tokenizer.files
+        for shard in self.shards:
+            yield from shard.files
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(itertools.accumulate((shard.tokens for shard in self.shards), initial=0))
+
+    def locate(self, position: int) -> Place:
+        shard = bisect.bisect_right(self._starts, position) - 1
+        return Place(shard, position - self._starts[shard])
+
+    def position(self, shard: int, offset: int = 0) -> int:
+        return self._starts[shard] + offset
+
+    def shards_of(self, split: str) -> list[int]:
+        if split not in SPLITS:
+            raise ShardmillError(f"There is no split {split!r}. {choices(split, SPLITS)}")
+        return [number for number, shard in enumerate(self.shards) if split in ("all", shard.split)]
+
+    def tokens_of(self, split: str) -> int:
+        return sum(self.shards[number].tokens for number in self.shards_of(split))
+
+    def locate_in_split(self, split: str, position: int) -> Place:
+        """For a position that counts only that split's tokens."""
+        offset = position
+        for number in self.shards_of(split):
+            if 0 <= offset < self.shards[number].tokens:
+                return Place(number, offset)
+            offset -= self.shards[number].tokens
+        raise ShardmillError(
+            f"The split {split} has {self.tokens_of(split):,} tokens, counted from 0. {position:,} is not one."
+        )
+
+    def position_in_split(self, place: Place) -> int:
+        split = self.shards[place.shard].split
+        return place.offset + sum(shard.tokens for shard in self.shards[: place.shard] if shard.split == split)

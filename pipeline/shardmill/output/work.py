@@ -1,0 +1,82 @@
+"""The work folder. It may hold other jobs' work and other people's files, so only known names are ever deleted."""
+
+import re
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+
+from shardmill.errors import ShardmillError
+from shardmill.hashing import fingerprint
+from shardmill.output.folder import WORK, OutputFolder
+from shardmill.storage import Entry, Location, delete_all
+
+RESULT = re.compile(r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|counts|lengths|sums|kept|arrow)")
+RECEIPT = re.compile(r"\d+\.json")
+RECEIPTS = re.compile(r"receipts-[0-9a-f]{32}")
+PROBE = re.compile(r"probe-[0-9a-f]{32}")
+
+
+def _clear(folder: Location, ours: re.Pattern[str]) -> None:
+    delete_all(entry.location for entry in folder.walk(1) if ours.fullmatch(entry.location.name))
+    folder.tidy(lambda name: bool(ours.fullmatch(name)))
+    folder.prune()
+
+
+@dataclass(frozen=True)
+class WorkFolder:
+    location: Location
+    out: OutputFolder
+    is_named: bool  # by the user, and so kept
+
+    @property
+    def parts(self) -> Location:
+        return self.location / "parts"
+
+    @property
+    def counts(self) -> Location:
+        return self.location / "counts"
+
+    @property
+    def inputs(self) -> Location:
+        return self.location / "inputs"
+
+    def receipts(self, run: str) -> Location:
+        return self.location / f"receipts-{run}"
+
+    def delete_receipts(self, run: str) -> None:
+        _clear(self.receipts(run), RECEIPT)
+
+    @contextmanager
+    def probed(self) -> Iterator[list[Entry]]:
+        """Proves that this and the output can be written, and gives files that every worker must be able to see."""
+        prefix = f"probe-{fingerprint(self.out.location.url)[:16]}"  # so that we know those of our killed runs
+        folders = {self.location, self.out / WORK}
+        try:
+            probes = [folder / f"{prefix}{uuid.uuid4().hex[:16]}" for folder in folders]
+            for probe in probes:
+                probe.write(b"shardmill\n")
+            yield [entry for probe in probes if (entry := probe.stat())]
+        finally:
+            with suppress(ShardmillError):
+                for folder in folders:
+                    delete_all(entry.location for entry in folder.walk(1) if entry.location.name.startswith(prefix))
+                (self.out / WORK).prune()
+
+    def tidy(self) -> None:
+        """Removes the half-written files that a kill leaves. In a named folder on S3, uploads may be another job's."""
+        for folder in (self.location, self.parts, self.counts, self.inputs):
+            folder.tidy(lambda name: not self.is_named and bool(RESULT.fullmatch(name)))
+
+    def clear(self) -> None:
+        """Removes the work in the default folder, even if this run names another."""
+        self.tidy()
+        default = WorkFolder(self.out / WORK, self.out, is_named=False)
+        if self.is_named and self.location == default.location:
+            return
+        for folder in (default.parts, default.counts, default.inputs):
+            _clear(folder, RESULT)
+        for folder in {entry.location.parent for entry in default.location.walk(2)}:
+            if RECEIPTS.fullmatch(folder.name):
+                _clear(folder, RECEIPT)
+        _clear(default.location, PROBE)

@@ -1,1 +1,0 @@
-"""Shards: their formats, their index, and reading them for training. Imports neither Ray nor Numba."""

@@ -1,0 +1,74 @@
+"""A view says how a source's rows become documents: how its files are read, and which steps the rows then pass.
+
+Sampling, encoding, `plan`, `compare` and `verify` all see a source through its view, with `read_documents`.
+"""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from types import MappingProxyType
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.hashing import fingerprint
+from shardmill.records import to_json
+from shardmill.texts import Texts, take
+
+
+@dataclass(frozen=True, slots=True)
+class Reading:
+    """The settings of a source that decide which rows a file gives."""
+
+    column: str = "text"
+    id_column: str | None = None
+    delimiter: str | None = None
+    quoted: bool = True
+    encoding: str = "utf-8"
+    on_invalid_text: str = "fail"
+    on_bad_rows: str = "fail"
+
+
+class Documents(NamedTuple):
+    texts: Texts  # valid UTF-8; none null or empty
+    rows: NDArray[np.int64]  # counted from the unit's start
+    ids: Texts | None
+    columns: Mapping[str, Any] = MappingProxyType({})  # Arrow arrays, for the view's `columns`
+
+    def take(self, places: NDArray[np.int64]) -> "Documents":
+        """`places` rise."""
+        if len(places) == len(self.rows):
+            return self
+        columns = {name: take(values, places) for name, values in self.columns.items()}
+        ids = None if self.ids is None else take(self.ids, places)
+        return Documents(take(self.texts, places), self.rows[places], ids, columns)
+
+
+class Step(Protocol):
+    """Maps a batch to a batch. It knows no files and no engine, and must be hashable and picklable."""
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        """Those that it reads, besides the text."""
+
+    @property
+    def key(self) -> str:
+        """Changes with anything that changes its result."""
+
+    def __call__(self, batch: Documents, removed: Counter[str]) -> Documents:
+        """Counts each document that it leaves out in `removed`, under a reason."""
+
+
+@dataclass(frozen=True, slots=True)
+class View:
+    reading: Reading = Reading()
+    steps: tuple[Step, ...] = ()
+
+    @property
+    def columns(self) -> list[str]:
+        return list(dict.fromkeys(name for step in self.steps for name in step.columns))
+
+    @property
+    def key(self) -> str:
+        return fingerprint(to_json(self.reading), [step.key for step in self.steps])

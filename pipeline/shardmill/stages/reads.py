@@ -1,0 +1,40 @@
+"""Units as rows of numbers, for storing; and the record of what a job read, by which it knows its input again."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from shardmill.sources.units import Unit
+
+if TYPE_CHECKING:
+    from shardmill.sources.inputs import Input
+
+# Both are part of the stored format: add only at their ends.
+FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text", "files")
+FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "skip_rows", "max_rows")
+WIDTH = 4 + len(FIELDS)
+
+
+def unit_to_row(source: int, unit: Unit) -> list[int]:
+    numbers = [-1 if (value := getattr(unit, name)) is None else value for name in FIELDS]
+    return [source, FORMATS.index(unit.format), unit.file_number, len(unit.files), *numbers]
+
+
+def unit_from_row(row: Sequence[int], inputs: Sequence["Input"]) -> tuple[int, Unit]:
+    source, kind, first, count, *numbers = row
+    fields: dict[str, Any] = {name: None if value < 0 else value for name, value in zip(FIELDS, numbers, strict=True)}
+    own = inputs[source]
+    files = tuple(own.files[first : first + count])
+    return source, Unit(own.view, FORMATS[kind], files, first, seed=own.seeds[first], **fields)
+
+
+class Read(NamedTuple):
+    source: int
+    unit: Unit
+    digest: int
+
+    def to_row(self) -> list[int]:
+        return [*unit_to_row(self.source, self.unit), self.digest]
+
+    @classmethod
+    def from_row(cls, row: Sequence[int], inputs: Sequence["Input"]) -> "Read":
+        return cls(*unit_from_row(row[:-1], inputs), row[-1])
