@@ -1,7 +1,8 @@
 # An on-demand head that only drives, and spot workers that come and go with the work.
 #   ray up cluster/aws.yaml
 #   ray dashboard cluster/aws.yaml      # forwards port 8265, for `ray job submit`
-# The nodes need an IAM role that may read and write your buckets.
+# First make the instance profile `shardmill`, whose role may read and write your buckets. The head starts the workers,
+# so its role, `shardmill-head`, also needs EC2's rights, and iam:PassRole for the workers' role.
 cluster_name: shardmill
 max_workers: 16
 upscaling_speed: 4.0
@@ -25,6 +26,7 @@ available_node_types:
     resources: {CPU: 0}
     node_config:
       InstanceType: r6i.2xlarge # the merge loop and the layout run here
+      IamInstanceProfile: {Name: shardmill-head}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}
   worker:
@@ -33,6 +35,7 @@ available_node_types:
     resources: {}
     node_config:
       InstanceType: m6a.8xlarge
+      IamInstanceProfile: {Name: shardmill} # Ray gives its default role to the head alone
       InstanceMarketOptions: {MarketType: spot}
       BlockDeviceMappings:
         - {DeviceName: /dev/sda1, Ebs: {VolumeSize: 150, VolumeType: gp3}}

@@ -15,9 +15,11 @@ spec:
     env_vars:
       PYTHONPATH: pipeline
     pip:
+      - backports.zstd==1.9.0
       - boto3==1.45.8
       - datasets==5.2.0
       - huggingface_hub==2.8.0
+      - isal==1.9.1
       - jinja2==3.1.6
       - matplotlib==3.11.2
       - numba==0.68.1
@@ -33,6 +35,7 @@ spec:
       - xxhash==4.1.0
   rayClusterSpec:
     rayVersion: "2.61.0"
+    authOptions: {mode: token} # Ray wants a token, and KubeRay 1.5.1 or later then supplies one
     enableInTreeAutoscaling: true
     headGroupSpec:
       rayStartParams:

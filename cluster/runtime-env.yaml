@@ -6,9 +6,11 @@ excludes: [.git, .tools, .venv*, demo-out, docs, out, tests]
 env_vars:
   PYTHONPATH: pipeline
 pip: # as in constraints.txt; for python-bpe.yaml add black and autopep8
+  - backports.zstd==1.9.0
   - boto3==1.45.8
   - datasets==5.2.0
   - huggingface_hub==2.8.0
+  - isal==1.9.1
   - jinja2==3.1.6
   - matplotlib==3.11.2
   - numba==0.68.1

@@ -60,8 +60,17 @@ def s3(minio_server, monkeypatch, tmp_path):
     """An empty s3:// folder, with the environment set for it."""
     for name, value in minio_server.environment.items():
         monkeypatch.setenv(name, value)
-    monkeypatch.setattr("shardmill.storage.base.FIRST_DELAY", 0.002)
+    monkeypatch.setattr("shardmill.storage.retrying.FIRST_DELAY", 0.002)
     return f"s3://{minio_server.bucket}/{tmp_path.name}"
+
+
+@pytest.fixture
+def proxy(minio_server, s3, monkeypatch):
+    from support.servers import FaultyProxy
+
+    with FaultyProxy(minio_server.port) as proxy:
+        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
+        yield proxy
 
 
 @pytest.fixture(scope="session")

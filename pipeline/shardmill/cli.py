@@ -4,13 +4,13 @@ import atexit
 import gc
 import json
 import os
-import signal
 import sys
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
+from shardmill import stopping
 from shardmill.errors import DEBUG, ShardmillError, first_line
 from shardmill.log import always_printed, log
 
@@ -106,10 +106,9 @@ def _size(text: str, option: str) -> int:
 def _run(config: "Config", overwrite: bool, as_json: bool) -> None:
     from shardmill import job
     from shardmill.commands import display, inspect
-    from shardmill.records import to_json
 
-    manifest = job.run_job(config, overwrite)
-    _show(to_json(manifest) if as_json else inspect.summary(manifest), as_json, display.output)
+    result = job.run(config, overwrite=overwrite) if as_json else inspect.summary(job.run_job(config, overwrite))
+    _show(result, as_json, display.output)
 
 
 @app.callback(invoke_without_command=True)
@@ -246,7 +245,7 @@ def inspect(
     elif name is not None:
         places = inspector.named(name)
     else:
-        return _show(inspect.summary(manifest), as_json, display.output)
+        return _show(inspect.summary(Output(folder, manifest)), as_json, display.output)
     return _show({"places": places}, as_json, display.places)
 
 
@@ -321,19 +320,8 @@ def push(
     )
 
 
-class _Stopped(BaseException):
-    """Unlike KeyboardInterrupt, no library between the handler and `main` treats this as its own."""
-
-
-def _stop(number: int, _: object) -> None:
-    for stopping in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(stopping, signal.SIG_DFL)  # a second one ends the process at once
-    raise _Stopped(number)
-
-
 def main() -> None:
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _stop)
+    stopping.stop_on_signals()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and nothing here needs them
     gc.set_threshold(100_000)  # spares a quarter of the time that imports take
     atexit.register(gc.freeze)  # and a last search of all that they made
@@ -341,9 +329,8 @@ def main() -> None:
     log.propagate = False
     try:
         app(prog_name="shardmill")
-    except _Stopped as stopped:
-        log.info("Stopped. Finished work is kept: run the same command to resume.")
-        os._exit(128 + stopped.args[0])  # without waiting for threads that are inside a task
+    except stopping.Stopped as stopped:
+        stopping.leave(stopped.args[0])
     except Exception as error:
         if os.environ.get(DEBUG):
             raise

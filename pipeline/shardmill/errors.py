@@ -1,13 +1,14 @@
 """The errors that users see, and help with wording them."""
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import TypeVar
 
 T = TypeVar("T")
 
 DEBUG = "SHARDMILL_DEBUG"  # set it in the environment for tracebacks
 MAX_CHOICES_SHOWN = 30
+MAX_COLUMNS_SHOWN = 500
 
 
 class ShardmillError(Exception):
@@ -32,15 +33,26 @@ def raise_if_error(outcome: T | ShardmillError) -> T:
     return outcome
 
 
+def _nearest(wrong: str, names: Iterable[str]) -> str:
+    folded = {name.lower(): name for name in names}
+    near = difflib.get_close_matches(wrong.lower(), folded, n=1)
+    return f"Did you mean {folded[near[0]]!r}? " if near else ""
+
+
+def _listed(items: list[str], most: int) -> str:
+    more = f" and {len(items) - most} more" if len(items) > most else ""
+    return f"The choices are: {', '.join(items[:most]) or 'none'}{more}."
+
+
 def choices(wrong: str, options: Iterable[str]) -> str:
     """A sentence or two that offer the nearest option and list the others."""
     names = list(options)
-    folded = {name.lower(): name for name in names}
-    near = difflib.get_close_matches(wrong.lower(), folded, n=1)
-    listed = ", ".join(names[:MAX_CHOICES_SHOWN]) or "none"
-    if len(names) > MAX_CHOICES_SHOWN:
-        listed += f" and {len(names) - MAX_CHOICES_SHOWN} more"
-    return (f"Did you mean {folded[near[0]]!r}? " if near else "") + f"The choices are: {listed}."
+    return _nearest(wrong, names) + _listed(names, MAX_CHOICES_SHOWN)
+
+
+def column_choices(wrong: str, types: Mapping[str, object]) -> str:
+    """As `choices`, for all of a file's columns, each with its type."""
+    return _nearest(wrong, types) + _listed([f"{name} ({kind})" for name, kind in types.items()], MAX_COLUMNS_SHOWN)
 
 
 def first_line(error: BaseException) -> str:

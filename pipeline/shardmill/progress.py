@@ -2,12 +2,14 @@
 
 import logging
 import sys
+import threading
 import time
 from typing import Any, Self
 
 from shardmill.log import is_printed, log
 
 PLAIN_INTERVAL = 10.0
+SILENCE = 30.0  # seconds without progress, after which the log says so
 
 
 def brief(number: float, units: tuple[str, ...] = ("", "k", "M", "B", "T")) -> str:
@@ -39,7 +41,9 @@ class Meter:
         self._bar: Any = None
 
     def __enter__(self) -> Self:
-        self._began = self._shown = time.monotonic()
+        self._began = self._shown = self._advanced = time.monotonic()
+        self._over = threading.Event()
+        threading.Thread(target=self._tell_of_waits, daemon=True).start()
         if sys.stderr.isatty() and is_printed() and log.isEnabledFor(logging.INFO):
             from rich.console import Console
             from rich.progress import BarColumn, Progress, TextColumn
@@ -50,7 +54,13 @@ class Meter:
             self._bar.start()
         return self
 
+    def _tell_of_waits(self) -> None:
+        while not self._over.wait(SILENCE):
+            if (idle := time.monotonic() - self._advanced) >= SILENCE:
+                log.info(f"{self.stage:<7} nothing has finished for {duration(idle)}, as a task or its storage is slow")
+
     def __exit__(self, kind: type | None, *_: object) -> None:
+        self._over.set()
         if self._bar:
             self._bar.stop()
         elapsed = time.monotonic() - self._began
@@ -70,7 +80,7 @@ class Meter:
         self._done += done
         self._bytes += size
         self._tokens += tokens
-        now = time.monotonic()
+        now = self._advanced = time.monotonic()
         if self._first is None:  # the wait for workers to start says nothing about the time left
             self._first, self._shown = (now, self._done), now
         if now - self._shown < (0.1 if self._bar else PLAIN_INTERVAL):

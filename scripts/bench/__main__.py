@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import encoding, jobs, loading, scale, shuffling, training
+from bench import encoding, jobs, loading, memory, scale, shuffling, training
 from bench.common import DOCS, Bench
 
 SECTIONS = {
@@ -16,6 +16,7 @@ SECTIONS = {
     "shuffle": shuffling.measure,
     "scale": scale.growth,
     "scheduling": scale.scheduling,
+    "memory": memory.measure,
     "loader": loading.measure,
 }
 

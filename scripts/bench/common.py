@@ -1,6 +1,7 @@
 """What the sections share: the corpus, timed processes, and tables."""
 
 import json
+import math
 import os
 import shutil
 import subprocess
@@ -35,8 +36,8 @@ def peak_of(pid: int) -> float:
     return 0
 
 
-def timed(*command: Any, **environment: str) -> Timed:
-    """Runs Python on the first CORES cores, from its start to its exit."""
+def timed(*command: Any, cap: float = math.inf, status: int = 0, **environment: str) -> Timed:
+    """Runs Python on the first CORES cores, from its start to its exit with `status`. Kills it past `cap` MB."""
     chosen = sorted(os.sched_getaffinity(0))[:CORES]
     os.sync()  # so that no earlier run's writes are paid for by this one
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
@@ -55,6 +56,8 @@ def timed(*command: Any, **environment: str) -> Timed:
             if process.poll() is not None:
                 break
             own = max(own, peak_of(process.pid)) if tick % 5 == 0 else own
+            if own > cap:
+                process.kill()
             if tick % 50 == 0:
                 with suppress(psutil.Error):
                     workers = max(
@@ -64,8 +67,8 @@ def timed(*command: Any, **environment: str) -> Timed:
         seconds = time.monotonic() - began
         output.seek(0)
         errors.seek(0)
-        if process.returncode:
-            raise SystemExit(f"{command} failed:\n{errors.read()[-3000:]}")
+        if process.returncode != status:
+            raise SystemExit(f"{command} failed, at a peak of {own:.0f} MB:\n{errors.read()[-3000:]}")
         return Timed(seconds, output.read(), own, workers)
 
 

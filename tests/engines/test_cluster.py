@@ -121,6 +121,7 @@ def test_the_aws_launcher_file_fits_rays_schema():
         name: node["node_config"].get("InstanceMarketOptions") for name, node in config["available_node_types"].items()
     }
     assert markets == {"head": None, "worker": {"MarketType": "spot"}}
+    assert all("IamInstanceProfile" in node["node_config"] for node in config["available_node_types"].values())
 
 
 def test_the_shell_scripts_pass_shellcheck():

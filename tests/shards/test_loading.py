@@ -153,3 +153,13 @@ def test_the_example_learns(job):
     losses = [float(loss) for loss in re.findall(r"step .* loss (\S+)", done.stdout)]
     assert losses[-1] < losses[0] - 0.7, done.stderr
     assert len(example.read_text().splitlines()) < 80
+
+
+def test_many_shards_fit_a_low_limit_on_open_files(job):
+    job.run("output.shard_tokens=700")
+    program = f"""
+import resource, shardmill
+resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))
+print({{int(shardmill.open_shards({str(job.out)!r})[:].sum()) for _ in range(3)}})"""
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True)
+    assert done.stdout == f"{{{shardmill.open_shards(job.out)[:].sum()}}}\n"

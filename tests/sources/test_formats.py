@@ -208,15 +208,15 @@ FATAL = {
     },
     "cut.parquet": (parquet(["a"])[:-5], "cut.parquet is not parquet, or is cut short"),
     "cut.arrow": (arrow(["a"] * 50, pa.ipc.new_stream)[:-8], "cut short"),
-    "cut.json": (b'[{"text": "a"},\n{"text": "b"}', "line 2: .*ends inside the array"),
+    "cut.json": (b'[{"text": "a"},\n{"text": "b"}', "line 2: .*ends inside an array"),
     "quote.csv": (b'id,text\n1,"a\n2,b\n3,c\n', "line 2: the quotes do not match"),
     "key.jsonl": (b'{"Text": "a"}\n', "has no key 'text'.*Did you mean 'Text'"),
-    "header.csv": (b"id,body\n1,a\n", "no column 'text'.*id, body"),
-    "cell.csv": (b"id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "no column 'text'.*id, type, body"),
+    "header.csv": (b"id,body\n1,a\n", "no column 'text'.*id .text., body"),
+    "cell.csv": (b"id,type,body\n1,image,a\n2,text,b\n3,video,c\n", "no column 'text'.*id .text., type .text., body"),
     "unnamed.csv": (b",body\n0,Text\n1,a\n", "no column 'text'"),
     "single.csv": (b"body\ntext\na\n", "no column 'text'.*body"),
-    "inner.csv": (b"id,body\n1,a;text\n2,b\n", "no column 'text'.*id, body"),
-    "wrapped.json": (b'{"data": [{"text": "a"}]}', "'data' is a list.*a row for each text"),
+    "inner.csv": (b"id,body\n1,a;text\n2,b\n", "no column 'text'.*id .text., body"),
+    "wrapped.json": (b'{"data": [{"text": "a"}]}', "'data' is a list.*`field: data`"),
     "a.jsonl.tar.gz": (gzip.compress(GOOD), "Unpack it"),
     "numbers.parquet": (parquet([1, 2]), "holds int64, not text"),
     "what.dat": (b"a", "does not tell its format"),
@@ -246,7 +246,7 @@ def test_too_many_bad_rows(job, tmp_path):
         job.read(tmp_path / "a.jsonl", on_bad_rows="skip")
 
 
-@pytest.mark.parametrize("limit", ["documents.MAX_DOCUMENT_BYTES", "streams.MAX_ROW_BYTES"])
+@pytest.mark.parametrize("limit", ["documents.MAX_DOCUMENT_BYTES", "units.MAX_ROW_BYTES"])
 def test_a_document_past_the_limit(job, tmp_path, monkeypatch, limit):
     monkeypatch.setattr(f"shardmill.sources.{limit}", 1000)
     monkeypatch.setattr("shardmill.sources.streams.BATCH_BYTES", 100)

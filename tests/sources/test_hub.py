@@ -11,7 +11,7 @@ import pytest
 
 from shardmill import ShardmillError
 from support.hub import TOKEN, Hub
-from support.jobs import command, hashes, snapshot
+from support.jobs import command, hashes, result, snapshot, texts_of
 from support.servers import every
 
 CARD = b"""---
@@ -50,7 +50,7 @@ def hub(monkeypatch, documents, tmp_path):
         monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hf"))
         monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
         monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path / "hf-datasets")
-        monkeypatch.setattr("shardmill.storage.base.FIRST_DELAY", 0.002)
+        monkeypatch.setattr("shardmill.storage.retrying.FIRST_DELAY", 0.002)
         HfFileSystem.clear_instance_cache()
         yield hub
 
@@ -119,3 +119,29 @@ def test_push_and_load_back(hub, job):
     assert done.returncode == 0, done.stderr
     assert hub.commits["team/tokenizer"][json.loads(done.stdout)["commit"]] == snapshot(job.tokenizer)
     assert hashes(job.run(tokenizer="team/tokenizer")) == hashes(job.run())
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "options"),
+    [
+        ("a.csv", "title\n1|a,b\n2|c\n", "sep: '|', column_names: [id, text], skiprows: 1"),
+        ("a.tsv", 'id\ttext\n1\t"a\n2\tb"\n', "quoting: 3"),
+        ("a.json", '{"data": [{"text": "a"}, {"text": "b"}]}', "field: data"),
+        ("a.txt", "a\nb", "sample_by: document"),
+    ],
+)
+def test_a_cards_options_give_the_rows_of_datasets(hub, job, name, content, options):
+    import datasets
+
+    card = f"---\nconfigs:\n- {{config_name: default, data_files: {name}, {options}}}\n---\n"
+    hub.commit("team/options", {"README.md": card.encode(), name: content.encode()})
+    job.run("output.shuffle=false", sources={"hub": "team/options"})
+    assert texts_of(job.out) == [row["text"] for row in datasets.load_dataset("team/options", streaming=True)["train"]]
+    assert result("verify", job.out, "--against-source", 9)["ok"]
+
+
+def test_an_option_that_cannot_be_followed_is_refused(hub, job):
+    card = CARD.replace(b"small\n", b"small\n  filters: [[text, '==', a]]\n")
+    hub.commit("team/corpus", hub.files | {"README.md": card})
+    with pytest.raises(ShardmillError, match="has the option `filters: "):
+        job.run(sources=SMALL)

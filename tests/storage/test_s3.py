@@ -10,19 +10,12 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.storage import claims, locate
 from support.jobs import command, hashes
-from support.servers import SECRET_KEY, FaultyProxy, every
+from support.servers import SECRET_KEY, every
 
 
 def upload(folder, place):
     for file in folder.iterdir():
         locate(f"{place}/{file.name}").write(file.read_bytes())
-
-
-@pytest.fixture
-def proxy(minio_server, s3, monkeypatch):
-    with FaultyProxy(minio_server.port) as proxy:
-        monkeypatch.setenv("AWS_ENDPOINT_URL", proxy.url)
-        yield proxy
 
 
 def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_units):

@@ -108,6 +108,7 @@ class Server:
                 pass
 
         self.server = ThreadingHTTPServer(("127.0.0.1", 0), Handler, bind_and_activate=False)
+        self.server.block_on_close = False
         self.server.request_queue_size = 128
         self.server.server_bind()
         self.server.server_activate()

@@ -72,7 +72,7 @@ def compare_with_source(output: Output, runner: Runner, count: int) -> tuple[int
         if settings[name]["dataset"]:
             log.warning(f"Source {name} was given from Python, so its documents cannot be read again.")
             continue
-        source, documents = Source.model_validate(settings[name]), list(group)
+        source, documents = Source.model_validate(settings[name] | manifest.inputs[name].settings), list(group)
         recorded = entry_of(source, last_seen[name, path])
         entry = recorded if source.hub else recorded.location.stat()
         if entry is None or entry.size != recorded.size:

@@ -64,7 +64,8 @@ def output(summary: dict[str, Any]) -> str:
         lines.append(f"The short last shard, of {summary['dropped_tokens']:,} tokens, was dropped.")
     if summary["cut_documents"]:
         lines.append("The last document is cut.")
-    return "\n".join([*lines, *_words(tokenizer["training"] or {})])
+    pasted = [*[""] * bool(summary["lines_to_paste"]), *map(printable, summary["lines_to_paste"])]
+    return "\n".join([*lines, *_words(tokenizer["training"] or {}), *pasted])
 
 
 def _words(report: dict[str, Any]) -> list[str]:

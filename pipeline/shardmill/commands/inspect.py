@@ -9,6 +9,7 @@ from shardmill.errors import ShardmillError
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.output.index import read_index
 from shardmill.output.manifest import Manifest, Place
+from shardmill.output.trainers import lines_to_paste
 from shardmill.records import to_json
 from shardmill.tokenizer.spec import Spec
 
@@ -21,19 +22,20 @@ def token_texts(spec: Spec, ids: Iterable[int]) -> list[str]:
     return [decoder.decode(spec.token_bytes[token]) if token < spec.size else f"<no id {token}>" for token in ids]
 
 
-def summary(manifest: Manifest) -> dict[str, Any]:
+def summary(output: Output) -> dict[str, Any]:
     """The manifest without its long lists."""
+    folder, manifest = output
     short = to_json(replace(manifest, config={}, inputs={}, shards=[]))
     del short["config"], short["inputs"], short["shards"], short["tokenizer"]["files"]
     splits = {
         one: {"shards": len(manifest.shards_of(one)), "tokens": manifest.tokens_of(one)} for one in ("val", "train")
     }
-    return short | {"splits": splits}
+    return short | {"splits": splits, "lines_to_paste": lines_to_paste(str(folder), manifest)}
 
 
 def place_in_shard(manifest: Manifest, shard: str, offset: int) -> Place:
     """`shard` is a number or a file's name."""
-    names = [one.tokens_file.path for one in manifest.shards]
+    names = [one.tokens_file.path.rpartition("/")[2] for one in manifest.shards]
     name = shard.rpartition("/")[2]
     number = int(shard) if shard.isdecimal() else names.index(name) if name in names else len(names)
     if number >= len(names):

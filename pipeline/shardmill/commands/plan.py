@@ -15,6 +15,7 @@ from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
 from shardmill.job.ownership import check_recipe
 from shardmill.job.setting import Job
+from shardmill.job.trainers import fitted
 from shardmill.mixture.sharding import auto_shard_tokens
 from shardmill.mixture.targets import epochs_needed, in_validation, shortage, targets
 from shardmill.stages.catalog import Catalog
@@ -53,7 +54,7 @@ def _samples(catalogs: Sequence[Catalog], fast: bool) -> Iterator[list[UnitSampl
         yield sample_units(catalog, int(part * read), int(part * kept) + 1)
 
 
-def _estimates(job: Job, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe) -> tuple[list[Estimate], Encoder]:
+def _estimates(job: Job, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe) -> list[Estimate]:
     if isinstance(recipe, Spec):
         encoder = Encoder(recipe)
         samples = list(_samples(catalogs, fast=encoder.plan is not None and not recipe.steps))
@@ -62,18 +63,20 @@ def _estimates(job: Job, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe)
         encoder = Encoder(_stand_in(job.config, recipe, samples))
     encoder.encode(from_bytes([b"loads the kernels, which is no part of the rate"]))
     separators = sum(token is not None for token in (job.config.output.begin_token, job.config.output.end_token))
-    return [estimate(*pair, encoder, separators) for pair in zip(catalogs, samples, strict=True)], encoder
+    return [estimate(*pair, encoder, separators) for pair in zip(catalogs, samples, strict=True)]
 
 
 def plan(config: Config) -> dict[str, Any]:
-    job, output = Job.of(config, InlineEngine()), config.output
+    job = Job.of(config, InlineEngine())
     recipe = tokenizers.read_recipe(job)
+    job.config = fitted(config, tokenizers.vocab_size(config, recipe))
+    output = job.config.output
     check_recipe(job, recipe)
     catalogs = job.open_catalogs()
     if isinstance(recipe, Blueprint) and (saved := tokenizers.saved_tokenizer(job.out)):
         recipe = saved.spec if saved.note.training == tokenizers.train_stage(job, catalogs, recipe).key else recipe
     stand_in = isinstance(recipe, Blueprint)
-    estimates, encoder = _estimates(job, catalogs, recipe)
+    estimates = _estimates(job, catalogs, recipe)
 
     def sizes() -> list[float]:
         pairs = zip(catalogs, estimates, strict=True)
@@ -84,7 +87,7 @@ def plan(config: Config) -> dict[str, Any]:
     if not any(supplies):
         raise ShardmillError("The sample of the sources holds no documents. Check `path` and `column`.")
     tokens = sum(used)
-    shard_tokens = output.shard_tokens or auto_shard_tokens(tokens)
+    shard_tokens = output.shard_tokens or auto_shard_tokens(tokens, output.least_shard_tokens)
     validation = in_validation(used, supplies, output.validation_shards * shard_tokens, output.shuffle)
 
     sources, warnings, seconds, encoded, documents = {}, [], 0.0, 0.0, 0.0
@@ -112,7 +115,6 @@ def plan(config: Config) -> dict[str, Any]:
     if shards <= output.validation_shards:
         warnings.append("There will be no train shard. Lower output.shard_tokens or output.validation_shards.")
     written, workers = tokens * np.dtype(output.dtype).itemsize, config.execution.workers or cores()
-    vocab_size = config.tokenizer.train.vocab_size if config.tokenizer.train else encoder.spec.size
     start_up = RAY_SECONDS if config.execution.engine == "ray" else 0
     return {
         "sources": sources,
@@ -121,7 +123,9 @@ def plan(config: Config) -> dict[str, Any]:
         "shard_tokens": shard_tokens,
         "shards": shards,
         "output_bytes": round(written + documents * INDEX_BYTES),
-        "work_bytes": round(encoded * narrowest(vocab_size).itemsize + documents * TABLE_BYTES),
+        "work_bytes": round(
+            encoded * narrowest(tokenizers.vocab_size(config, recipe)).itemsize + documents * TABLE_BYTES
+        ),
         "workers": workers,
         "seconds": round((seconds + written / WRITE_BYTES_PER_SECOND) / workers + start_up, 1),
         "warnings": warnings,

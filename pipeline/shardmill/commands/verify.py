@@ -167,7 +167,8 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
     folder, runner = OutputFolder(location), Runner(engine)
     manifest = folder.read_manifest()
     output, listed = Output(folder, manifest), {file.path for file in manifest.files()}
-    problems = {file.path: problem for file in manifest.tokenizer.files if (problem := file.problem(location))}
+    others = [*manifest.tokenizer.files, *manifest.joined_files]
+    problems = {file.path: problem for file in others if (problem := file.problem(location))}
     findings = _check_shards(output, runner)
     for found in findings:
         problems |= found.problems
@@ -176,7 +177,7 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
     problems |= dict.fromkeys(
         _joint_problems(manifest, findings), "it does not go on from where the shard before it ends"
     )
-    for path in set(folder.shard_paths(Naming(manifest.config["name"], manifest.format))) - listed:
+    for path in set(folder.shard_paths(Naming.of(manifest.config))) - listed:
         problems[path] = "it is named like this job's files but is none of them; remove it"
     compared = 0
     if against_source and not problems:

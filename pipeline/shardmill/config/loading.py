@@ -3,7 +3,9 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+import unicodedata
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import yaml
@@ -18,8 +20,21 @@ MAX_BYTES = 4 << 20
 MAX_DEPTH = 20
 MAX_VALUES = 500_000  # with aliases expanded
 NULLS = ("", "~", "null", "Null", "NULL")
+ODD_SPACE = re.compile("[\u00a0\u2000-\u200b\u202f\u205f\u2060\u3000]")
+QUOTED_OR_COMMENT = re.compile(r"""'[^']*'|"[^"]*"|(^| )#.*""")
 # An override of one of these is text even if it starts with a bracket.
-TEXT_KEYS = ("pattern", "begin_token", "end_token", "bos", "eos", "pad", "unk", "delimiter")
+TEXT_KEYS = (
+    "pattern",
+    "begin_token",
+    "end_token",
+    "bos",
+    "eos",
+    "pad",
+    "unk",
+    "delimiter",
+    "escape",
+    "document_separator",
+)
 # An override of a key removes the settings that it stands in place of.
 RIVALS = {
     "path": ("hub", "config", "revision", "dataset"),
@@ -33,7 +48,7 @@ class _Tree:
     """YAML as dicts, lists and strings. The schema gives values their types, so `no` and `0123` stay as written."""
 
     def __init__(self, text: str, origin: str) -> None:
-        self.origin = origin
+        self.origin, self.text = origin, text
         self.lines: dict[Place, int] = {}
         self._values = 0
         try:
@@ -78,6 +93,21 @@ class _Tree:
         return inherited | own
 
 
+@contextmanager
+def _odd_spaces_named(text: str, origin: str) -> Iterator[None]:
+    """They come with text that was copied from a web page, and no other message would show them."""
+    try:
+        yield
+    except ShardmillError:
+        for number, line in enumerate(text.split("\n"), 1):
+            if found := ODD_SPACE.search(QUOTED_OR_COMMENT.sub("", line)):
+                raise ShardmillError(
+                    f"{origin}, line {number}: it holds a {unicodedata.name(found[0]).lower()} "
+                    f"(U+{ord(found[0]):04X}), which YAML does not take for a space. Type an ordinary one."
+                ) from None
+        raise
+
+
 def _read(path: str) -> _Tree:
     data = locate(path).read(0, MAX_BYTES + 1)
     if len(data) > MAX_BYTES:
@@ -89,9 +119,10 @@ def _read(path: str) -> _Tree:
         raise ShardmillError(f"{path}, line {line}: this is not UTF-8. Save the file as UTF-8.") from None
     if text.lstrip().startswith("{"):  # JSON may be indented with tabs, which YAML refuses
         text = re.sub(r"(?m)^\t+", " ", text)
-    tree = _Tree(text, path)
-    if not isinstance(tree.value, dict):
-        raise ShardmillError(f"{path} holds no settings. A config has `sources`, `tokenizer` and `output`.")
+    with _odd_spaces_named(text, path):
+        tree = _Tree(text, path)
+        if not isinstance(tree.value, dict):
+            raise ShardmillError(f"{path} holds no settings. A config has `sources`, `tokenizer` and `output`.")
     return tree
 
 
@@ -154,6 +185,7 @@ def load_config(config: "str | os.PathLike[str] | Mapping[str, Any] | Config", *
         return f", line {tree.lines[known[0]]}" if tree and known else ""
 
     checked = Config.__new__(Config)
-    with explained(tree.origin if tree else "The config", settings, locate_key):
+    origin = tree.origin if tree else "The config"
+    with _odd_spaces_named(tree.text if tree else "", origin), explained(origin, settings, locate_key):
         BaseModel.__init__(checked, **settings)
     return checked

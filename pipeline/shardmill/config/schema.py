@@ -13,6 +13,7 @@ from shardmill.config.sizes import parse_size
 from shardmill.storage import Access
 
 MAX_SHARD_TOKENS = 2**31 - 1  # the llmc header and Megatron's index count in int32
+BLANK_LINE = "blank_line"
 MAX_VOCABULARY = 2_000_000
 MAX_PIECE_BYTES = 2_000_000_000  # the merge loop numbers twice as many pairs in uint32
 
@@ -33,6 +34,15 @@ def _tokens(value: Any) -> Any:
 
 def _tab(value: Any) -> Any:
     return "\t" if value in ("\\t", "tab") else value
+
+
+def _separator(value: Any) -> Any:
+    if not isinstance(value, str):
+        return value
+    line = re.sub(r"^(\s|\\[rn])+|(\s|\\[rn])+$", "", value)
+    if "\n" in line:
+        raise ValueError(f"give the one line that stands between documents, or {BLANK_LINE}")
+    return BLANK_LINE if re.fullmatch(r"((blank|empty)([ _-]lines?)?)?", line) else line
 
 
 def _share(value: Any) -> Any:
@@ -64,6 +74,7 @@ class Storage(Section):
     endpoint_url: Text | None = None
     profile: Text | None = None
     anonymous: bool = False
+    requester_pays: bool = False
 
     @field_validator("endpoint_url")
     @classmethod
@@ -106,6 +117,11 @@ class Source(Stored):
     document_per: Literal["line", "file"] = "line"
     delimiter: Annotated[str, Field(min_length=1, max_length=1), BeforeValidator(_tab)] | None = None
     quoted: bool = True
+    escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
+    column_names: Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    skip_rows: Size = 0
+    field: Text | None = None
+    document_separator: Annotated[str, BeforeValidator(_separator)] | None = None
     encoding: Text = "utf-8"
     on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
     on_bad_rows: Literal["fail", "skip"] = "fail"
@@ -124,6 +140,10 @@ class Source(Stored):
             raise ValueError(f"{name!r} is no text encoding. Give one like utf-8, shift_jis or cp1252") from None
         return codecs.lookup(name).name.removesuffix("-sig")
 
+    @property
+    def separating_line(self) -> str | None:
+        return "" if self.document_separator == BLANK_LINE else self.document_separator
+
     @field_serializer("dataset")
     def _dataset_kind(self, dataset: Any) -> str | None:
         return None if dataset is None else type(dataset).__module__.partition(".")[0]
@@ -135,7 +155,11 @@ class Source(Stored):
         if self.dataset is not None and not hasattr(self.dataset, "iter_batches") and not hasattr(self.dataset, "iter"):
             raise ValueError("`dataset` takes a datasets.Dataset or a ray.data.Dataset. For a Hub name, use `hub`")
         if not self.hub:
-            self._refuse(("config", "revision"), "applies only to a `hub` source")
+            self._refuse(("revision",), "applies only to a `hub` source")
+        if self.dataset is not None:
+            self._refuse(("config",), "applies only to a Hub dataset")
+        if self.escape and self.escape in (self.delimiter, "\n", "\r"):
+            raise ValueError("`escape` cannot be the delimiter or a line's end. It is usually a backslash")
         return self
 
 
@@ -167,7 +191,12 @@ class Train(Section):
     layout_tokens: bool = True
     sample_bytes: Positive | None = 4_000_000_000
     max_document_bytes: Positive | None = None
+    max_token_bytes: Positive | None = None
     max_piece_bytes: Annotated[Positive, Field(le=MAX_PIECE_BYTES)] = 250_000_000
+
+    @property
+    def padded_size(self) -> int:
+        return self.vocab_size + -self.vocab_size % (self.pad_to_multiple_of or 1)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -221,6 +250,9 @@ class TokenizerConfig(Stored):
 
 class Output(Stored):
     path: Annotated[Path, Inert]
+    trainer: (
+        Literal["olmo-core", "llm.c", "llm.c-llama3", "modded-nanogpt", "nanogpt", "megatron", "nanotron"] | None
+    ) = None
     shard_tokens: Annotated[Positive, Field(le=MAX_SHARD_TOKENS)] | None = None  # written `auto`
     format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo"] = "llmc"
     dtype: Literal["uint32", "uint16"] = "uint32"
@@ -230,6 +262,10 @@ class Output(Stored):
     shuffle: bool = True
     total_tokens: Positive | None = None
     drop_last: bool = False
+
+    @property
+    def least_shard_tokens(self) -> int:
+        return 12_000_000 if self.trainer == "modded-nanogpt" else 1  # which validates on one shard
 
     @field_validator("shard_tokens", mode="before")
     @classmethod

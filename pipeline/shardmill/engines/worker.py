@@ -16,13 +16,13 @@ from typing import Any
 from shardmill.engines.base import attempt, in_threads
 from shardmill.errors import ShardmillError
 from shardmill.storage import Entry
+from shardmill.storage.s3 import has_credentials
 
 MAX_CRASHES = 8
 # A worker on another node has not inherited these. They travel with the work, and are never logged or stored.
+CREDENTIALS = ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN")
 FORWARDED = (
-    "AWS_ACCESS_KEY_ID",
-    "AWS_SECRET_ACCESS_KEY",
-    "AWS_SESSION_TOKEN",
+    *CREDENTIALS,
     "AWS_ENDPOINT_URL",
     "AWS_ENDPOINT_URL_S3",
     "AWS_REGION",
@@ -60,8 +60,16 @@ class Setting:
     versions: dict[str, str]
     files: tuple[Entry, ...]
 
+    def _adopt_environment(self) -> None:
+        """A session token expires, so it gives way to credentials of the node's own, such as a role's."""
+        keys = {name: value for name, value in self.environment.items() if name in CREDENTIALS}
+        os.environ.update({name: value for name, value in self.environment.items() if name not in keys})
+        if keys and not ("AWS_SESSION_TOKEN" in keys and has_credentials()):
+            os.environ.pop("AWS_SESSION_TOKEN", None)
+            os.environ.update(keys)
+
     def adopt(self, node: str) -> None:
-        os.environ.update(self.environment)
+        self._adopt_environment()
         os.environ.update(RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # a worker has one core
         for name, mine in versions_of(self.versions.keys() - {"shardmill"}).items():
             if mine != self.versions[name]:

@@ -10,8 +10,10 @@ from shardmill.job import changes
 from shardmill.job.record import Record
 from shardmill.job.separators import check_before_training, find_separators, separators_of_release_1
 from shardmill.job.setting import Job
-from shardmill.job.tokenizers import Recipe, read_note, saved_tokenizer
+from shardmill.job.tokenizers import Recipe, read_note, saved_tokenizer, vocab_size
+from shardmill.job.trainers import warn_of_bare_format
 from shardmill.log import log
+from shardmill.mixture.sharding import check_shard_count
 from shardmill.output.folder import LAYOUT, OutputFolder
 from shardmill.output.manifest import Manifest
 from shardmill.sources.inputs import Input
@@ -37,6 +39,9 @@ def check_recipe(job: Job, recipe: Recipe) -> None:
     name = job.config.name
     if job.config.output.format == "npy" and ("train" in name or "val" in name):
         log.warning(f"build-nanogpt takes any file with 'train' or 'val' in its name for that split, as {name!r} has.")
+    warn_of_bare_format(job.config.output, vocab_size(job.config, recipe))
+    if job.config.output.shard_tokens:
+        check_shard_count(job.mixture.tokens or 0, job.config.output.shard_tokens)
     if isinstance(recipe, Spec):
         find_separators(job.config.output, recipe)
     else:

@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from shardmill.errors import ShardmillError
-from shardmill.job import separators, tokenizers
+from shardmill.job import separators, tokenizers, trainers
 from shardmill.job.ownership import Ownership
 from shardmill.job.setting import Job
-from shardmill.job.summary import summarize, summarize_tokenizer
+from shardmill.job.summary import summarize, summarize_tokenizer, warn_of_harm
 from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.folder import LAYOUT
@@ -15,6 +15,7 @@ from shardmill.output.manifest import Manifest, Shard
 from shardmill.stages.assemble import ShardWriter
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.encode import EncodeStage
+from shardmill.stages.join import join_shards
 from shardmill.stages.lay_out import LayoutBuilder, Parts, count_dropped
 from shardmill.stages.layout import Account, Layout
 from shardmill.stages.layout_file import save_layout
@@ -50,6 +51,7 @@ class Production:
             log.info(f"This tokenizer runs on `{spec.library}`, which is slower, because {encoder.slow_reason}.")
         self.record.separators = self.record.separators or separators.find_separators(self.job.config.output, spec)
         separators.announce(self.record.separators, spec)
+        trainers.check_separators(self.job.config.output, self.record.separators, spec)
         if not self.owner.is_waiting:
             self._install_tokenizer()
         return EncodeStage(
@@ -82,6 +84,8 @@ class Production:
         config = self.job.config
         parts = Parts(Layout(config.output.shard_tokens or 0, [Account() for _ in self.catalogs]), encode)
         LayoutBuilder(self.catalogs, config.output, parts).add(self.job.mixture, (config.seed,))
+        validation = parts.layout.validation_sizes()
+        trainers.check_shards(config.output, validation, parts.layout.shards - len(validation))
         return parts
 
     def _cannot_mend(self) -> ShardmillError:
@@ -89,6 +93,17 @@ class Production:
             f"{self.out / LAYOUT} is lost, and this release lays the job out in another way, so single shards cannot "
             "be made again. Restore that file, or start anew with --overwrite."
         )
+
+    def _tokenizer_name(self) -> str | None:
+        if self.owner.manifest:
+            return self.owner.manifest.tokenizer.name
+        return tokenizers.public_name(self.job) if self.job.config.output.trainer == "nanotron" else None
+
+    def _joined_files(self, shards: Sequence[Shard]) -> list[File]:
+        earlier = self.owner.manifest.joined_files if self.owner.manifest else []
+        if earlier and self.damaged.isdisjoint(file.path for file in earlier):
+            return earlier
+        return join_shards(self.job.runner, self.out.location, self.record.naming.joined, shards)
 
     def write_shards(self, parts: Parts) -> list[Shard]:
         config, earlier = self.job.config, self.owner.manifest.shards if self.owner.manifest else []
@@ -99,6 +114,7 @@ class Production:
             dtype=config.output.dtype,
             seed=config.seed if config.output.shuffle else None,
             sources=[source.name for source in config.sources],
+            tokenizer=self._tokenizer_name(),
         )
         kept = {at: one for at, one in enumerate(earlier) if self.damaged.isdisjoint(file.path for file in one.files)}
         shards = WriteStage(writer, parts, self.owner.inputs).run(kept)
@@ -116,11 +132,14 @@ class Production:
     def write_manifest(self, parts: Parts, shards: list[Shard]) -> Manifest:
         earlier = self.owner.manifest
         tokenizer = summarize_tokenizer(self.tokenizer, self.tokenizer_files, parts.encode.maker, parts.layout)
+        tokenizer = replace(tokenizer, name=self._tokenizer_name())
         if earlier and parts.layout.from_release_1:  # whose layout lacks some of the counts
             manifest = replace(earlier, shards=shards, tokenizer=replace(earlier.tokenizer, files=tokenizer.files))
         else:
             seconds = earlier.seconds if earlier else self.job.runner.seconds  # mending keeps the first run's
-            manifest = summarize(self.record, parts.layout, shards, tokenizer, seconds)
+            manifest = summarize(self.record, self.owner.inputs, parts.layout, shards, tokenizer, seconds)
+        manifest = replace(manifest, joined_files=self._joined_files(shards))
+        warn_of_harm(manifest)
         self.job.runner.check_claim()
         self.out.write_manifest(manifest)
         return manifest

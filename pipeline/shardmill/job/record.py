@@ -55,7 +55,7 @@ class Record:
 
     @property
     def naming(self) -> Naming:
-        return Naming(self.config["name"], self.config["output"]["format"], self.shards)
+        return Naming.of(self.config, self.shards)
 
     def last_seen(self, source: str) -> InputFiles:
         return self.moved.get(source) or self.inputs[source]

@@ -14,19 +14,23 @@ from shardmill.job.ownership import Ownership, check_recipe
 from shardmill.job.production import Production
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
+from shardmill.job.trainers import fitted
+from shardmill.loader.shards import Output
 from shardmill.log import log
 from shardmill.output.folder import TOKENIZER
 from shardmill.output.manifest import Manifest
+from shardmill.output.trainers import lines_to_paste
 from shardmill.records import to_json
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
-def run_job(config: Config, overwrite: bool = False) -> Manifest:
+def run_job(config: Config, overwrite: bool = False) -> Output:
     with make_engine(config.execution.engine, config.execution.workers) as engine:
         job = Job.of(config, engine)
         earlier = None if overwrite else Record.read(job.out, job.out.find_manifest())
         recipe = tokenizers.read_recipe(job, earlier)
+        job.config = fitted(config, tokenizers.vocab_size(config, recipe))
         if earlier is None or earlier.may_change:
             check_recipe(job, recipe)
         catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
@@ -41,7 +45,7 @@ def run_job(config: Config, overwrite: bool = False) -> Manifest:
             job.out.tidy([owner.record.naming])
             job.work.delete_receipts(owner.record.run)
             job.work.clear()
-            return manifest
+            return Output(job.out, manifest)
 
 
 def _produce(production: Production, recipe: tokenizers.Recipe) -> Manifest:
@@ -57,7 +61,10 @@ def run(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict[st
 
     Running it again resumes the job, or mends what `verify` found damaged. Returns the manifest, as a dict.
     """
-    return to_json(run_job(load_config(config, *overrides), overwrite))
+    folder, manifest = run_job(load_config(config, *overrides), overwrite)
+    if lines := lines_to_paste(str(folder), manifest):
+        log.info("\n".join(lines))
+    return to_json(manifest)
 
 
 def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:

@@ -85,7 +85,7 @@ def separators_of_release_1(output: Output, spec: Spec) -> Separators:
 
 def check_before_training(output: Output, train: Train, blueprint: Blueprint) -> None:
     """What `find_separators` will ask of the tokenizer."""
-    _check_width(output, train.vocab_size + -train.vocab_size % (train.pad_to_multiple_of or 1))
+    _check_width(output, train.padded_size)
     for key in AUTO_ROLES:
         given = getattr(output, key)
         token = given and _text_or_id(key, given, blueprint.roles, blueprint.reserved)

@@ -14,6 +14,7 @@ from shardmill.stages.catalog import Catalog
 from shardmill.stages.runner import Runner
 from shardmill.storage import locate
 from shardmill.storage.claims import claim
+from shardmill.storage.retrying import forget_outages
 
 
 @dataclass
@@ -25,6 +26,7 @@ class Job:
 
     @classmethod
     def of(cls, config: Config, engine: Engine) -> "Job":
+        forget_outages()
         out, named = OutputFolder(locate(config.output.path, config.output.access)), config.execution.work_dir
         work = WorkFolder(locate(named, config.output.access) if named else out / WORK, out, is_named=bool(named))
         return cls(config, Runner(engine), out, work)

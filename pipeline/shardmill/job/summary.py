@@ -7,11 +7,13 @@ from shardmill import __version__
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.tokenizers import JobTokenizer
+from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.manifest import Manifest, Shard, SourceSummary, TokenizerSummary
+from shardmill.sources.inputs import Input
 from shardmill.stages.layout import Layout
 from shardmill.stages.part_maker import NO_TOKENS, PartMaker
-from shardmill.tokenizer.encoder import SEPARATOR_INSIDE
+from shardmill.tokenizer.harm import SEPARATOR_INSIDE, WARNINGS
 from shardmill.tokenizer.steps import UNFORMATTED
 
 
@@ -19,7 +21,8 @@ def _sorted(counts: Counter[str]) -> dict[str, int]:
     return {reason: count for reason, count in sorted(counts.items()) if count}
 
 
-def _source(name: str, number: int, layout: Layout, shards: Sequence[Shard]) -> SourceSummary:
+def _source(resolved: Input, number: int, layout: Layout, shards: Sequence[Shard]) -> SourceSummary:
+    name = resolved.name
     account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
     skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
     skipped.update({NO_TOKENS: noted.pop(NO_TOKENS, 0)})
@@ -35,6 +38,7 @@ def _source(name: str, number: int, layout: Layout, shards: Sequence[Shard]) -> 
         skipped=_sorted(skipped),
         mended=_sorted(mended),
         altered=_sorted(noted),
+        files_passed_over=_sorted(resolved.passed_over),
     )
     if summary.unaccounted or min(skipped.values()) < 0:
         raise ShardmillError(
@@ -43,6 +47,12 @@ def _source(name: str, number: int, layout: Layout, shards: Sequence[Shard]) -> 
             "fault in shardmill: please report it with the config."
         )
     return summary
+
+
+def warn_of_harm(manifest: Manifest) -> None:
+    for name, source in manifest.sources.items():
+        if harms := [f"{source.altered[kind]:,} {what}" for kind, what in WARNINGS.items() if kind in source.altered]:
+            log.warning(f"The tokenizer changes the text of source {name}: {'; '.join(harms)}.")
 
 
 def summarize_tokenizer(
@@ -57,7 +67,7 @@ def summarize_tokenizer(
         vocab_size=spec.size,
         begin_token=separators.begin,
         end_token=separators.end,
-        separators_reserved=bool(separators.ids) and (none_inside or encoder.never_gives(separators)),
+        separators_reserved=bool(separators.ids) and (none_inside or encoder.harm.never_gives(separators.ids)),
         library=spec.library,
         versions=spec.versions,
         fast_path=encoder.plan is not None,
@@ -70,9 +80,13 @@ def summarize_tokenizer(
 
 
 def summarize(
-    record: Record, layout: Layout, shards: list[Shard], tokenizer: TokenizerSummary, seconds: dict[str, float]
+    record: Record,
+    inputs: Sequence[Input],
+    layout: Layout,
+    shards: list[Shard],
+    tokenizer: TokenizerSummary,
+    seconds: dict[str, float],
 ) -> Manifest:
-    names = [source["name"] for source in record.config["sources"]]
     return Manifest(
         format_version=1,
         shardmill=__version__,
@@ -84,7 +98,7 @@ def summarize(
         dropped_tokens=sum(section.dropped_tokens for section in layout.sections),
         documents=sum(shard.documents for shard in shards),
         cut_documents=sum(shard.ends_with_cut for shard in shards),
-        sources={name: _source(name, number, layout, shards) for number, name in enumerate(names)},
+        sources={one.name: _source(one, number, layout, shards) for number, one in enumerate(inputs)},
         tokenizer=tokenizer,
         config=record.config,
         inputs=record.inputs,

@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from shardmill.config.schema import Config
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
@@ -18,7 +19,7 @@ from shardmill.stages.sample import SamplePlan
 from shardmill.stages.train import TrainStage
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
-from shardmill.tokenizer.loading import is_named, load_spec, read_spec, save_spec
+from shardmill.tokenizer.loading import TIKTOKEN_NAME, is_named, load_spec, read_spec, save_spec
 from shardmill.tokenizer.spec import CHAT_TEMPLATE, CONFIG, FILE_NAMES, NOTES, RANKS, Spec
 from shardmill.tokenizer.training.blueprint import Blueprint, make_blueprint
 
@@ -62,6 +63,20 @@ def read_recipe(job: Job, earlier: Record | None = None) -> Recipe:
     if resumed and is_named(settings.load) and (saved := saved_tokenizer(job.out)):
         return saved.spec
     return load_spec(settings.load, access)
+
+
+def vocab_size(config: Config, recipe: Recipe) -> int:
+    """The most that it can be, for a tokenizer that is still to be trained."""
+    if isinstance(recipe, Spec):
+        return recipe.size
+    assert config.tokenizer.train is not None
+    return config.tokenizer.train.padded_size
+
+
+def public_name(job: Job) -> str:
+    """One that `AutoTokenizer` loads the job's tokenizer by."""
+    name = job.config.tokenizer.load
+    return name if name and is_named(name) and not TIKTOKEN_NAME.fullmatch(name) else (job.out / TOKENIZER).url
 
 
 def packages_of(recipe: Recipe) -> list[str]:

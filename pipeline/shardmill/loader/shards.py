@@ -119,7 +119,10 @@ class ShardStream(TokenStream):
         if self._is_plain and stop <= self._starts[at]:  # the usual case, which a training loop waits for
             first = self._starts[at - 1]
             return mapped(self._shards[at - 1])[start - first : stop - first]
-        return self._joined([shard.read(low, high) for shard, low, high in self._ranges(start, stop)])
+        tokens, filled = np.empty(stop - start, self.dtype), 0
+        for shard, low, high in self._ranges(start, stop):  # one at a time, since a view keeps its file open
+            tokens[filled : (filled := filled + high - low)] = shard.read(low, high)
+        return tokens
 
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
         if self._is_local:

@@ -6,12 +6,12 @@ DEFAULT_SHARD_TOKENS = 100_000_000
 MAX_SHARDS = 1_000_000
 
 
-def auto_shard_tokens(tokens: int) -> int:
+def auto_shard_tokens(tokens: int, least: int = 1) -> int:
     """100M, or the largest power of ten that gives at least ten shards."""
     size = DEFAULT_SHARD_TOKENS
     while size > 1 and tokens <= 9 * size:
         size //= 10
-    return size
+    return max(size, least)
 
 
 def check_shard_count(tokens: int, shard_tokens: int, earlier_shards: int = 0) -> None:

@@ -2,13 +2,14 @@
 
 import itertools
 import re
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
 from shardmill.output.formats import FORMATS
 from shardmill.output.manifest import Manifest
+from shardmill.output.trainers import JOINED
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.storage import Entry, Location, delete_all
 
@@ -27,8 +28,8 @@ WORK = "_work"
 # For readers of folders that may hold an output: one of these marks it, and the pattern fits what any job leaves.
 MARKS = (RECORD, TOKENIZER_NOTE)
 ANY_JOBS_FILE = re.compile(
-    rf"_\w+\.json|{LAYOUT}|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
-    rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|[^/]*_(train|val)_\d{{6}}\.[^/]*"
+    rf"_\w+\.json|_claim|{LAYOUT}|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
+    rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|((train|val)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
 )
 
 
@@ -42,14 +43,32 @@ class Naming(NamedTuple):
     name: str
     format: str
     shards: int | None = None  # how many there are, if that is known
+    trainer: str | None = None
+
+    @classmethod
+    def of(cls, config: Mapping[str, Any], shards: int | None = None) -> Self:
+        return cls(config["name"], config["output"]["format"], shards, config["output"].get("trainer"))
+
+    @property
+    def folders(self) -> tuple[str, ...]:
+        """nanotron reads all of a folder, so there each split has its own."""
+        return ("train", "val") if self.trainer == "nanotron" else ()
+
+    @property
+    def joined(self) -> Mapping[str, str]:
+        """By split: the file that holds all of it."""
+        return JOINED if self.trainer == "nanogpt" else {}
 
     def stem(self, number: int, split: str) -> str:
-        return f"{self.name}_{split}_{number:06}"
+        return f"{split}/" * bool(self.folders) + f"{self.name}_{split}_{number:06}"
 
     def fits(self, path: str) -> bool:
+        if path in self.joined.values():
+            return self.shards != 0
+        folder = "(?:train|val)/" if self.folders else ""
         suffixes = "|".join(map(re.escape, FORMATS[self.format].suffixes))
         found = re.fullmatch(
-            rf"{re.escape(self.name)}_(?:train|val)_(\d{{6}})(?:{suffixes})|{INDEX}/(\d{{6}})\.parquet", path
+            rf"{folder}{re.escape(self.name)}_(?:train|val)_(\d{{6}})(?:{suffixes})|{INDEX}/(\d{{6}})\.parquet", path
         )
         return found is not None and (self.shards is None or int(found[1] or found[2]) < self.shards)
 
@@ -97,7 +116,7 @@ class OutputFolder:
 
     def damaged(self, manifest: Manifest) -> set[str]:
         """The files that `verify` has named, and those that a listing shows to be wrong."""
-        present = self._listing(INDEX, TOKENIZER)
+        present = self._listing(INDEX, TOKENIZER, *Naming.of(manifest.config).folders)
         note = read_versioned(self / DAMAGE_NOTE, _DamageNote) or _DamageNote([])
         return {*note.files, *(file.path for file in manifest.files() if file.size_problem(present.get(file.path)))}
 
@@ -107,7 +126,7 @@ class OutputFolder:
 
     def shard_paths(self, naming: Naming) -> list[str]:
         """The files here that are named like that job's shards and index."""
-        return sorted(filter(naming.fits, self._listing(INDEX)))
+        return sorted(filter(naming.fits, self._listing(INDEX, *naming.folders)))
 
     def check_room(self, new: Naming, old: Naming | None) -> None:
         """Refuses to write where that would replace, or mix with, a file that the `old` job did not write."""
@@ -125,6 +144,8 @@ class OutputFolder:
         for name in (MANIFEST, DAMAGE_NOTE, LAYOUT):
             (self / name).delete()
         delete_all(self / path for path in self.shard_paths(naming))
+        for name in naming.folders:
+            (self / name).prune()
         if (report := self / REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
             report.delete()
 
@@ -138,6 +159,8 @@ class OutputFolder:
         """Removes the half-written files that a kill leaves."""
         known = list(namings)
         self.location.tidy(lambda name: any(naming.fits(name) for naming in known))
+        for inner in {name for naming in known for name in naming.folders}:
+            (self / inner).tidy(lambda name: any(naming.fits(f"train/{name}") for naming in known))
         if not self.location.remote:  # the others are too small to be uploaded in parts
             backups = itertools.takewhile(lambda folder: any(folder.walk(1)), self._backups())
             for folder in (self / INDEX, self / TOKENIZER, *backups):

@@ -4,10 +4,10 @@ Where a format indexes documents, one that crosses a shard's end is listed in ea
 """
 
 import csv
-import gzip
 import io
 import struct
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,15 +23,16 @@ NPY_HEADER_BYTES = 128
 class Contents(NamedTuple):
     """The documents, or stretches of them, in one shard."""
 
-    bounds: NDArray[np.int64]  # from 0 to the shard's number of tokens
+    bounds: NDArray[np.uint32]  # from 0 to the shard's number of tokens
     width: int  # bytes per token
-    describe: Callable[[], Any]  # gives an Arrow table with the index's columns
+    describe: Callable[[], Iterable[Any]]  # gives Arrow tables with the index's columns
+    tokenizer: str | None  # its name
 
 
 class Format(NamedTuple):
     suffix: str
     header: Callable[[int, int], bytes] = lambda tokens, width: b""
-    sidecars: Mapping[str, Callable[[Contents], bytes]] = {}
+    sidecars: Mapping[str, Callable[[Contents], Iterable[Any]]] = {}
 
     @property
     def suffixes(self) -> list[str]:
@@ -50,27 +51,27 @@ def _npy_header(tokens: int, width: int) -> bytes:
     ) + b"\n"
 
 
-def _megatron_index(contents: Contents) -> bytes:
+def _megatron_index(contents: Contents) -> Iterator[Any]:
     count = len(contents.bounds) - 1
-    arrays = (
-        np.diff(contents.bounds).astype("<i4"),
-        (contents.bounds[:-1] * contents.width).astype("<i8"),
-        np.arange(count + 1, dtype="<i8"),
-    )
-    header = b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, MEGATRON_TYPES[contents.width], count, count + 1)
-    return header + b"".join(array.tobytes() for array in arrays)
+    yield b"MMIDIDX\0\0" + struct.pack("<QBQQ", 1, MEGATRON_TYPES[contents.width], count, count + 1)
+    yield np.diff(contents.bounds).astype("<i4")
+    yield contents.bounds[:-1].astype("<i8") * contents.width
+    yield np.arange(count + 1, dtype="<i8")
 
 
-def _datatrove_metadata(contents: Contents) -> bytes:
-    tokens = int(contents.bounds[-1])
-    return f"tokenizer/tokenizer.json|{contents.width}\n{tokens}\n{brief(tokens, (' T', ' kT', ' MT', ' GT'))}".encode()
+def _datatrove_metadata(contents: Contents) -> Iterator[bytes]:
+    tokens, name = int(contents.bounds[-1]), contents.tokenizer or "tokenizer/tokenizer.json"
+    yield f"{name}|{contents.width}\n{tokens}\n{brief(tokens, (' T', ' kT', ' MT', ' GT'))}".encode()
 
 
-def _olmo_table(contents: Contents) -> bytes:
-    text, bounds = io.StringIO(), contents.bounds.tolist()
-    files, rows, ids = (contents.describe()[name].to_pylist() for name in ("file", "row", "id"))
-    csv.writer(text).writerows(zip(bounds[:-1], bounds[1:], ids, files, (row + 1 for row in rows), strict=True))
-    return gzip.compress(text.getvalue().encode(), 6, mtime=0)
+def _olmo_table(contents: Contents) -> Iterator[bytes]:
+    first, gzip = 0, zlib.compressobj(6, wbits=31)
+    for table in contents.describe():
+        text, bounds = io.StringIO(), contents.bounds[first : (first := first + len(table)) + 1].tolist()
+        files, rows, ids = (table[name].to_pylist() for name in ("file", "row", "id"))
+        csv.writer(text).writerows(zip(bounds[:-1], bounds[1:], ids, files, (row + 1 for row in rows), strict=True))
+        yield gzip.compress(text.getvalue().encode())
+    yield gzip.flush()
 
 
 FORMATS = {
@@ -81,7 +82,7 @@ FORMATS = {
     "datatrove": Format(
         ".ds",
         sidecars={
-            ".ds.index": lambda contents: contents.bounds[1:].astype("<u8").tobytes(),
+            ".ds.index": lambda contents: [contents.bounds[1:].astype("<u8")],
             ".ds.metadata": _datatrove_metadata,
         },
     ),

@@ -1,6 +1,7 @@
 """The index: a parquet file for each shard, with a row for each document that begins there."""
 
-from collections.abc import Iterable, Sequence
+import io
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import pyarrow as pa
@@ -18,12 +19,21 @@ SCHEMA = pa.schema(
 )
 
 
-def index_bytes(tables: Iterable[Any]) -> bytes:
-    sink = pa.BufferOutputStream()
-    with pq.ParquetWriter(sink, SCHEMA, compression="zstd", use_dictionary=["source", "file", "shard"]) as writer:
+class _Outlet(io.BytesIO):
+    def drain(self) -> bytes:
+        data = self.getvalue()
+        self.seek(0)
+        self.truncate()
+        return data
+
+
+def index_chunks(tables: Iterable[Any]) -> Iterator[bytes]:
+    outlet = _Outlet()
+    with pq.ParquetWriter(outlet, SCHEMA, compression="zstd", use_dictionary=["source", "file", "shard"]) as writer:
         for table in tables:
             writer.write_table(table)
-    return sink.getvalue().to_pybytes()
+            yield outlet.drain()
+    yield outlet.drain()
 
 
 def read_index(folder: OutputFolder, shard: int, columns: Sequence[str] | None = None) -> Any:

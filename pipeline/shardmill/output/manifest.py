@@ -46,6 +46,7 @@ class SourceSummary:
     skipped: dict[str, int]
     mended: dict[str, int]
     altered: dict[str, int] = field(default_factory=dict)  # what the tokenizer did to the text
+    files_passed_over: dict[str, int] = field(default_factory=dict)
 
     @property
     def unaccounted(self) -> int:
@@ -68,6 +69,7 @@ class TokenizerSummary:
     files: list[File]
     begin_text: str | None = None
     end_text: str | None = None
+    name: str | None = None  # for `AutoTokenizer`, where the shards' own files name it
 
 
 @dataclass(frozen=True, slots=True)
@@ -81,6 +83,7 @@ class InputFile:
 class InputFiles:
     commit: str | None
     files: list[InputFile]
+    settings: dict[str, Any] = field(default_factory=dict)  # keys of the source that its dataset's card set
 
 
 class Place(NamedTuple):
@@ -107,9 +110,11 @@ class Manifest:
     config: dict[str, Any]
     inputs: dict[str, InputFiles]
     shards: list[Shard]
+    joined_files: list[File] = field(default_factory=list)  # each split in one file, for a trainer that needs it
 
     def files(self) -> Iterator[File]:
         yield from self.tokenizer.files
+        yield from self.joined_files
         for shard in self.shards:
             yield from shard.files
 

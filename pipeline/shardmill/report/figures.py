@@ -118,7 +118,7 @@ def gather(output: Output) -> dict[str, Any]:
     steps = range(0, len(stream), STEP_TOKENS)
     counts = count_tokens(stream, steps[:: -(-len(steps) // MOST_COUNTED_STEPS)])
     text_bytes = sum(source.bytes for source in manifest.sources.values()) * counts.sum() / len(stream)
-    return summary(manifest) | {
+    return summary(output) | {
         "name": manifest.config["name"],
         "mixture": _mixture(manifest),
         "lengths": _lengths(output),

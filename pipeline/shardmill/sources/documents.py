@@ -42,12 +42,17 @@ def _valid(rows: Rows, reading: Reading) -> Rows:
     return rows._replace(texts=from_bytes(texts, pa.large_binary()), broken=broken, repaired=repaired)
 
 
-def _place(unit: Unit, rows: Rows, at: int) -> str:
-    if rows.lines is not None:
-        return line_place(unit, int(rows.lines[at]))
+def row_place(unit: Unit, number: int) -> str:
+    """Names a row that is counted from the unit's start."""
+    if unit.format in ("jsonl", "text"):
+        return line_place(unit, number)
     if unit.format == "files":
-        return unit.files[rows.numbers[at]].location.url
-    return f"{unit.file.location}, row {(unit.first_row or 0) + rows.numbers[at]} (from 0)"
+        return unit.files[number].location.url
+    return f"{unit.file.location}, row {(unit.first_row or 0) + number} (from 0)"
+
+
+def _place(unit: Unit, rows: Rows, at: int) -> str:
+    return row_place(unit, int(rows.numbers[at])) if rows.lines is None else line_place(unit, int(rows.lines[at]))
 
 
 def _unchanged_rows(unit: Unit) -> Generator[Rows, None, None]:
@@ -71,8 +76,12 @@ def _documents(rows: Rows, unit: Unit, tally: Tally) -> Documents:
     """Counts the rows in the tally. Those outside the unit's window, or past its cap, are not counted or blamed."""
     absent = nulls(rows.texts)
     lengths = np.where(absent, 0, sizes(rows.texts))
-    first = int(np.searchsorted(rows.numbers, unit.skip_rows))
-    stop = len(lengths) if unit.max_rows is None else int(np.searchsorted(rows.numbers, unit.skip_rows + unit.max_rows))
+    first = int(np.searchsorted(rows.numbers, unit.window_start))
+    stop = (
+        len(lengths)
+        if unit.window_rows is None
+        else int(np.searchsorted(rows.numbers, unit.window_start + unit.window_rows))
+    )
     kept = first + np.flatnonzero(lengths[first:stop])
     if unit.max_documents is not None and len(kept) >= (wanted := unit.max_documents - tally.documents_read):
         kept = kept[:wanted]
@@ -82,7 +91,8 @@ def _documents(rows: Rows, unit: Unit, tally: Tally) -> Documents:
     if broken and unit.reading.on_bad_rows == "fail":
         raise ShardmillError(
             f"{_place(unit, rows, broken[0])}: {rows.broken[broken[0]]}. "
-            "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
+            f"{'Or' if unit.format == 'files' else 'Correct the row, or'} set `on_bad_rows: skip` to count such rows "
+            "and go on."
         )
     if lengths[kept].max(initial=0) > MAX_DOCUMENT_BYTES:
         raise too_large(_place(unit, rows, int(kept[lengths[kept].argmax()])))
@@ -130,7 +140,7 @@ def read_documents(unit: Unit, tally: Tally) -> Generator[Documents, None, None]
             if len(batch.rows):
                 digest.add(batch)
                 yield batch
-            past_window = unit.max_rows is not None and rows.next_number >= unit.skip_rows + unit.max_rows
+            past_window = unit.window_rows is not None and rows.next_number >= unit.window_start + unit.window_rows
             if past_window or tally.documents_read == unit.max_documents:
                 break
     tally.digest = digest.result()

@@ -1,11 +1,13 @@
 """Resolves a Hub dataset to its files at one commit. Only the driver does this: look-ups from workers earn 429s."""
 
+import dataclasses
 import os
 import posixpath
 from typing import TYPE_CHECKING, Any
 
 from shardmill.errors import ShardmillError, choices, first_line
-from shardmill.sources.files import format_of
+from shardmill.sources.cards import follow_card
+from shardmill.sources.files import Found, format_of
 from shardmill.storage import Entry
 from shardmill.storage.hub import HubLocation, ask_hub
 
@@ -13,7 +15,13 @@ if TYPE_CHECKING:
     from shardmill.config.schema import Source
 
 
-def _data_files(repository: str, config: str | None, commit: str) -> Any:
+def _options(config: Any) -> dict[str, Any]:
+    """Those that differ from the builder's defaults."""
+    given = {field: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return {field.name: value for field, value in given.items() if repr(value) != repr(field.default)}
+
+
+def _builder_config(repository: str, config: str | None, commit: str) -> Any:
     os.environ.setdefault("HF_UPDATE_DOWNLOAD_COUNTS", "0")
     import datasets
 
@@ -23,9 +31,7 @@ def _data_files(repository: str, config: str | None, commit: str) -> Any:
     shown = not datasets.utils.are_progress_bars_disabled()
     datasets.disable_progress_bars()
     try:
-        return ask_hub(
-            what, lambda: datasets.load_dataset_builder(repository, config, revision=commit).config.data_files
-        )
+        return ask_hub(what, lambda: datasets.load_dataset_builder(repository, config, revision=commit).config)
     except (ValueError, OSError, RuntimeError) as error:
         names = []
         if isinstance(error, ValueError):
@@ -39,8 +45,8 @@ def _data_files(repository: str, config: str | None, commit: str) -> Any:
             datasets.enable_progress_bars()
 
 
-def resolve_hub(source: "Source", pinned: str | None) -> tuple[list[Entry], str]:
-    """The split's files, and the commit: `pinned` if given, else the one that `revision` names now."""
+def resolve_hub(source: "Source", pinned: str | None) -> Found:
+    """The split's files, at the commit `pinned` if given, else the one that `revision` names now."""
     from huggingface_hub import HfApi
 
     assert source.hub is not None
@@ -49,7 +55,10 @@ def resolve_hub(source: "Source", pinned: str | None) -> tuple[list[Entry], str]
     commit = str(info.sha)
     if info.gated:
         ask_hub(what, lambda: api.auth_check(repository, repo_type="dataset"))
-    splits = {str(name): files for name, files in (_data_files(repository, source.config, commit) or {}).items()}
+    config = _builder_config(repository, source.config, commit)
+    settings = follow_card(source, _options(config), what)
+    source = source.model_copy(update=settings)
+    splits = {str(name): files for name, files in (config.data_files or {}).items()}
     if source.split not in splits:
         raise ShardmillError(f"{what} has no split {source.split!r}. Set `split`. {choices(source.split, splits)}")
 
@@ -65,4 +74,4 @@ def resolve_hub(source: "Source", pinned: str | None) -> tuple[list[Entry], str]
     )
     sizes = {item.path: getattr(item, "size", 0) for item in tree}
     root = HubLocation(f"hf://datasets/{info.id}@{commit}", api.endpoint)
-    return [Entry(root / path, sizes[path], commit) for path in paths], commit
+    return Found([Entry(root / path, sizes[path], commit) for path in paths], commit, settings)

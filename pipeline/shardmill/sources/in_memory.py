@@ -8,7 +8,7 @@ import numpy as np
 import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.sources.formats.columns import binary_at, find_columns, values_at
+from shardmill.sources.formats.columns import binary_at, find_columns, ids_at, values_at
 from shardmill.sources.units import UNIT_BYTES
 from shardmill.sources.view import View
 from shardmill.storage import Entry, Location
@@ -26,7 +26,7 @@ class _Store:
 
     def columns(self, table: Any) -> Any:
         paths = find_columns(table.schema, self.view, f"The dataset of source {self.name}")
-        ids = {ID: binary_at(table, paths.id)} if paths.id else {}
+        ids = {ID: ids_at(table, paths.id)} if paths.id else {}
         others = {name: values_at(table, path) for name, path in paths.others.items()}
         return pa.table(others | {TEXT: binary_at(table, paths.text)} | ids)
 

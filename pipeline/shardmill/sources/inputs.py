@@ -2,17 +2,18 @@
 
 from collections import Counter
 from collections.abc import Iterator
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from xxhash import xxh3_64_intdigest
 
+from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.output.work import WorkFolder
 from shardmill.records import to_json
-from shardmill.sources.files import find_files, format_of
+from shardmill.sources.files import Found, find_files, format_of
 from shardmill.sources.formats.whole_files import group
 from shardmill.sources.units import UNIT_BYTES, Unit
 from shardmill.sources.view import Reading, View
@@ -23,6 +24,14 @@ if TYPE_CHECKING:
     from shardmill.config.schema import Source
 
 FILES_PER_GROUP = 256
+# A key that only some formats have must not be given in vain.
+FORMATS_WITH_KEY = {
+    "field": ("json", "jsonl"),
+    "skip_rows": ("csv", "tsv", "jsonl", "json", "text"),
+    "column_names": ("csv", "tsv"),
+    "escape": ("csv", "tsv"),
+    "document_separator": ("text",),
+}
 
 
 @dataclass(frozen=True)
@@ -31,6 +40,8 @@ class Input:
     view: View
     files: list[Entry]
     commit: str | None = None
+    settings: dict[str, Any] = field(default_factory=dict)  # from a card. `source` already has them
+    passed_over: Counter[str] = field(default_factory=Counter)  # files, by reason
     first_seen: InputFiles | None = None  # the same content, as the job found it before it was moved or touched
 
     @property
@@ -41,7 +52,8 @@ class Input:
     def current(self) -> InputFiles:
         if self.source.dataset is not None:  # its files are named by content, in a folder that may move
             return InputFiles(None, [InputFile(file.location.name, file.size, "") for file in self.files])
-        return InputFiles(self.commit, [InputFile(file.location.url, file.size, file.version) for file in self.files])
+        files = [InputFile(file.location.url, file.size, file.version) for file in self.files]
+        return InputFiles(self.commit, files, self.settings)
 
     @property
     def recorded(self) -> InputFiles:
@@ -97,19 +109,43 @@ def entry_of(source: "Source", file: InputFile) -> Entry:
 
 
 def view_of(source: "Source") -> View:
-    return View(Reading(**{field.name: getattr(source, field.name) for field in fields(Reading)}))
+    reading = Reading(**{one.name: getattr(source, one.name) for one in fields(Reading)})
+    names = tuple(source.column_names) if source.column_names else None
+    return View(replace(reading, column_names=names, document_separator=source.separating_line))
 
 
-def resolve(source: "Source", work: WorkFolder, commit: str | None = None) -> Input:
-    view = view_of(source)
+def _check_keys(resolved: Input) -> None:
+    for key, formats in FORMATS_WITH_KEY.items():
+        misfits = (whole for whole in resolved.wholes if whole.format not in formats)
+        if getattr(resolved.source, key) and (misfit := next(misfits, None)):
+            raise ShardmillError(
+                f"Source {resolved.name}: `{key}` applies to the formats {', '.join(formats)}, and not to how "
+                f"{misfit.file.location} is read. Remove it, or give such files a source of their own."
+            )
+    if resolved.source.field and resolved.source.skip_rows:
+        raise ShardmillError(f"Source {resolved.name} has `field` and `skip_rows`, which do not go together. Keep one.")
+
+
+def _found(source: "Source", work: WorkFolder, commit: str | None) -> Found:
     if source.hub:
         from shardmill.sources.hub import resolve_hub
 
-        return Input(source, view, *resolve_hub(source, commit))
+        return resolve_hub(source, commit)
     if source.dataset is not None:
-        from shardmill.sources import in_memory
+        from shardmill.sources.in_memory import store_dataset
 
-        files = in_memory.store_dataset(source.dataset, source.name, view, work.inputs, source.max_documents)
-        reading = replace(view.reading, column=in_memory.TEXT, id_column=source.id_column and in_memory.ID)
-        return Input(source, replace(view, reading=reading), files)
-    return Input(source, view, find_files(source, work.out.location))
+        return Found(store_dataset(source.dataset, source.name, view_of(source), work.inputs, source.max_documents))
+    return find_files(source, work.out.location)
+
+
+def resolve(source: "Source", work: WorkFolder, commit: str | None = None) -> Input:
+    found = _found(source, work, commit)
+    source = source.model_copy(update=found.settings)
+    view = view_of(source)
+    if source.dataset is not None:
+        from shardmill.sources.in_memory import ID, TEXT
+
+        view = replace(view, reading=replace(view.reading, column=TEXT, id_column=source.id_column and ID))
+    resolved = Input(source, view, found.files, found.commit, found.settings, Counter(found.passed_over.values()))
+    _check_keys(resolved)
+    return resolved

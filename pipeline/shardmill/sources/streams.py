@@ -1,29 +1,24 @@
 """The bytes of a text file as UTF-8, whatever its compression and encoding, in blocks of whole lines."""
 
-import bz2
 import codecs
-import gzip
 import io
 import itertools
-import lzma
-import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.sources.units import BATCH_BYTES, MAX_ROW_BYTES, Unit, too_large
+from shardmill.signatures import not_text
+from shardmill.sources import compression
+from shardmill.sources.units import BATCH_BYTES, RowSize, Unit, too_large
 from shardmill.storage import Entry
 
 HEAD_BYTES = 1 << 18
 USUAL_RATIO = 4
 NEWLINE = ord("\n")
-COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF32_LE, "utf-32"),
     (codecs.BOM_UTF32_BE, "utf-32"),
@@ -31,33 +26,40 @@ BYTE_ORDER_MARKS = (
     (codecs.BOM_UTF16_BE, "utf-16"),
     (codecs.BOM_UTF8, "utf-8"),
 )
-ARCHIVE_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException)
 
 # A byte that is wrong in a legacy encoding comes out as 0xFF, which is wrong in UTF-8, so one rule serves both.
 codecs.register_error("shardmill", lambda error: ("\udcff" * (error.end - error.start), error.end))
 
 
-def _decompressor(head: bytes) -> Callable[[Any], Any] | None:
-    """By content, since names lie. Each reads several members or frames, and fails on a cut one."""
-    if head.startswith(b"\x1f\x8b"):
-        return gzip.open
-    if head.startswith(b"\x28\xb5\x2f\xfd") or (head[1:4] == b"\x2a\x4d\x18" and head[0] >> 4 == 5):
-        return lambda raw: pa.CompressedInputStream(raw, "zstd")
-    if head.startswith(b"BZh") and head[4:10] in (b"1AY&SY", b"\x17rE8P\x90"):
-        return bz2.open
-    return lzma.open if head.startswith(b"\xfd7zXZ\x00") else None
+class NotText(ShardmillError):
+    def __init__(self, url: str, what: str) -> None:
+        super().__init__(url, what)
+        self.what = what
+
+    def __str__(self) -> str:
+        return f"{self.args[0]} {self.what}."
+
+
+def _check_is_text(entry: Entry, head: bytes) -> None:
+    if what := not_text(head):
+        raise NotText(entry.location.url, what)
+
+
+def check_content(entry: Entry) -> None:
+    """Raises NotText for a file of a known kind that is no text, whether or not it is compressed."""
+    _check_is_text(entry, next(_stored_chunks(entry), b""))
 
 
 def _stored_chunks(entry: Entry) -> Iterator[bytes]:
     with io.BufferedReader(entry.location.open(entry), max(16, min(entry.size, 2 * BATCH_BYTES))) as raw:  # type: ignore[type-var]
-        decompressor = _decompressor(raw.peek(16)[:16])
+        decompressor = compression.decompressor(raw.peek(16)[:16])
         stream, lines = decompressor(raw) if decompressor else raw, 0
         size = BATCH_BYTES if decompressor else min(BATCH_BYTES, entry.size + 1)
         try:
             while chunk := stream.read(size):
                 lines += chunk.count(b"\n") if decompressor else 0
                 yield chunk
-        except ARCHIVE_ERRORS as error:
+        except compression.ERRORS as error:
             raise ShardmillError(
                 f"{entry.location}, after line {lines:,}: the file is cut short or damaged ({first_line(error)}). "
                 "Fetch or write it again."
@@ -90,6 +92,7 @@ def file_chunks(entry: Entry, encoding: str) -> Iterator[bytes]:
     head = next(stored, b"")
     if not head:
         return
+    _check_is_text(entry, head)
     encoding = _encoding_of(head, encoding)
     if encoding == "utf-8" and len(head) >= 8 and not (any(head[1:64:2]) and any(head[0:64:2])) and any(head[:64]):
         raise ShardmillError(
@@ -123,27 +126,37 @@ def _range_chunks(unit: Unit) -> Iterator[bytes]:
 
 
 def line_blocks(unit: Unit) -> Iterator[bytes]:
-    """The unit's text in blocks that each end with a line feed."""
+    """The unit's text after its `skip_rows` lines, in blocks that each end with a line feed."""
+    skipped = unit.reading.skip_rows
+    for block in _line_blocks(unit):
+        if skipped:
+            *passed, block = block.split(b"\n", skipped)
+            skipped -= len(passed)
+        if block:
+            yield block
+
+
+def _line_blocks(unit: Unit) -> Iterator[bytes]:
     encoding = unit.reading.encoding
     chunks = (
         file_chunks(unit.file, encoding) if unit.stop is None else _as_utf8(_range_chunks(unit), encoding, unit.file)
     )
     held: list[bytes | memoryview] = []
-    size = done = 0
+    size, done = RowSize(), 0
     old_mac = None
     for chunk in chunks:
         old_mac = unit.stop is None and _ends_lines_with_cr(chunk) if old_mac is None else old_mac
         chunk = chunk.replace(b"\r", b"\n") if old_mac else chunk
         if end := chunk.rfind(b"\n") + 1:
             yield b"".join([*held, memoryview(chunk)[:end]])
-            held, size, done = [], 0, done + 1
-        held.append(chunk[end:])
-        size += len(chunk) - end
-        if size > MAX_ROW_BYTES:
+            held, size, done = [], RowSize(), done + 1
+        held.append(rest := chunk[end:])
+        size.add(rest)
+        if size.is_too_large:
             held.clear()
-            before = sum(block.count(b"\n") for block in itertools.islice(line_blocks(unit), done))
+            before = sum(block.count(b"\n") for block in itertools.islice(_line_blocks(unit), done))
             raise too_large(line_place(unit, before))
-    if size:
+    if size.stored:
         yield b"".join([*held, b"\n"])
 
 
@@ -171,20 +184,23 @@ def sized(whole: Unit, target: int) -> tuple[Unit, bool]:
     entry, encoding = whole.file, whole.reading.encoding
     if (
         entry.size <= HEAD_BYTES
-        and not entry.location.name.lower().endswith(COMPRESSED_SUFFIXES)
+        and not entry.location.name.lower().endswith(compression.SUFFIXES)
         and entry.size <= target
     ):
         return whole, False
     head = entry.location.read(0, HEAD_BYTES, entry.version)
-    if decompressor := _decompressor(head):
+    if decompressor := compression.decompressor(head):
         stream, size = decompressor(io.BytesIO(head)), 0
-        with suppress(*ARCHIVE_ERRORS):
+        with suppress(*compression.ERRORS):
             while size < 64 * HEAD_BYTES and (chunk := stream.read(1 << 14)):
                 size += len(chunk)
         return replace(whole, size=entry.size * size // len(head) or entry.size * USUAL_RATIO), False
+    _check_is_text(entry, head)
     stateless = not encoding.startswith(("iso2022", "hz", "utf-7")) and "\n".encode(encoding) == b"\n"
     plain = (
         stateless
+        and not whole.reading.skip_rows
+        and whole.reading.document_separator is None
         and _encoding_of(head, encoding) == encoding
         and not _ends_lines_with_cr(head)
         and b"\0" not in head[:64]

@@ -18,6 +18,7 @@ from shardmill.texts import MAX_DOCUMENT_BYTES, Texts
 UNIT_BYTES = 32 << 20
 BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 3 * MAX_DOCUMENT_BYTES  # as stored: JSON may spell a character with three times its bytes
+OTHER_COLUMNS_SHARE = 8  # beside the largest document, a row may hold an eighth as much again
 ALL_FILES = -1  # stands for a file's number where each file is a row
 
 
@@ -26,10 +27,10 @@ class Place(NamedTuple):
 
     file_number: int
     start: int
-    skip_rows: int
+    window_start: int
     files: int
     stop: int
-    max_rows: int
+    window_rows: int
 
 
 class RowRange(NamedTuple):
@@ -51,8 +52,8 @@ class Unit:
     stop_row: int | None = None  # None at the file's end, or until its own lines have been counted
     rows: int | None = None  # where the file says
     max_documents: int | None = None
-    skip_rows: int = 0  # with `max_rows`, a window on a unit that cannot be divided
-    max_rows: int | None = None
+    window_start: int = 0  # with `window_rows`, a window on a unit that cannot be divided
+    window_rows: int | None = None
     seed: int = 0  # its file's, for its documents' keys in a draw
 
     @property
@@ -65,7 +66,9 @@ class Unit:
 
     @property
     def place(self) -> Place:
-        return Place(self.file_number, self.start, self.skip_rows, len(self.files), self.stop or 0, self.max_rows or 0)
+        return Place(
+            self.file_number, self.start, self.window_start, len(self.files), self.stop or 0, self.window_rows or 0
+        )
 
     @property
     def row_range(self) -> RowRange:
@@ -78,7 +81,7 @@ class Unit:
     @property
     def shape_key(self) -> str:
         """All that decides its documents, except what its files hold."""
-        bounds = (self.start, self.stop, self.max_documents, self.skip_rows, self.max_rows)
+        bounds = (self.start, self.stop, self.max_documents, self.window_start, self.window_rows)
         return fingerprint(self.view.key, self.format, [file.size for file in self.files], bounds)
 
     @property
@@ -150,6 +153,24 @@ class Tally:
             total.removed += tally.removed
             total.mended += tally.mended
         return total
+
+
+class RowSize:
+    """Of a row that is still being read, so that one that is too large is refused before it is parsed."""
+
+    def __init__(self) -> None:
+        self.stored = self._unescaped = 0
+
+    def add(self, chunk: bytes) -> None:
+        # JSON spells a character of one, two or three bytes with six, and one of four with twelve.
+        saved = {b"\\": 1, b"\\u": 2, b"\\u0": 1, b"\\u00": 1, b"\\ud": 1, b"\\uD": 1} if b"\\" in chunk else {}
+        self.stored += len(chunk)
+        self._unescaped += len(chunk) - sum(chunk.count(escape) * size for escape, size in saved.items())
+
+    @property
+    def is_too_large(self) -> bool:
+        most = MAX_DOCUMENT_BYTES + MAX_DOCUMENT_BYTES // OTHER_COLUMNS_SHARE
+        return self.stored > MAX_ROW_BYTES or self._unescaped > most
 
 
 def too_large(place: str) -> ShardmillError:

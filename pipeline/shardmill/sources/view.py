@@ -28,6 +28,11 @@ class Reading:
     encoding: str = "utf-8"
     on_invalid_text: str = "fail"
     on_bad_rows: str = "fail"
+    escape: str | None = None
+    column_names: tuple[str, ...] | None = None
+    skip_rows: int = 0
+    field: str | None = None
+    document_separator: str | None = None  # a line's text, which is empty for a blank line
 
 
 class Documents(NamedTuple):

@@ -9,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.engines import Load
+from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.sources.units import Tally
 from shardmill.stages.runner import Runner, UnitTask
@@ -17,6 +18,7 @@ from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_array, read_footer
 from shardmill.storage.store import get_or_make
 from shardmill.texts import Texts, buffers, from_buffers, sizes, starts_of
+from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.training.pieces import PieceFinder
 
 if TYPE_CHECKING:
@@ -113,7 +115,10 @@ class SampleCounter(Sampler):
                         writer.write(data[offsets[0] : offsets[-1]])
                     yield texts
 
-            _store(writer, self.finder.count(prepared()))
+            try:
+                _store(writer, self.finder.count(prepared()))
+            except TextRefused as error:
+                raise ShardmillError(f"{sampled.unit}: {error}") from error
             footer["tally"] = tally.to_json()
         return footer
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from shardmill.engines import Load
+from shardmill.mixture.sharding import check_shard_count
 from shardmill.progress import Meter
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.part_maker import Done, EncodeTask, LengthsTask, PartMaker, PartTask, choice_key
@@ -48,8 +49,12 @@ class EncodeStage:
         return replace(task, orphans=tuple(name for key in namesakes_first[:MOST_ORPHANS] for name in by_files[key]))
 
     @contextmanager
-    def waves(self) -> Iterator[RunWave]:
-        """Shows the progress of the waves that are run inside."""
+    def waves(self, shard_tokens: int = 0) -> Iterator[RunWave]:
+        """Shows the progress of the waves that are run inside.
+
+        Give `shard_tokens` if all that is encoded will be written, so that too many shards are refused early.
+        """
+        tokens = 0
         encoded: set[tuple[Any, ...]] = set()
         seen: set[tuple[Any, ...]] = set()
 
@@ -61,6 +66,9 @@ class EncodeStage:
             meter.total += sum(task.unit.size for task in tasks)
 
             def on_result(number: int, done: Done) -> Any:
+                nonlocal tokens
+                if shard_tokens and tasks[number].unit.max_documents is None:
+                    check_shard_count(tokens := tokens + done.result.tokens, shard_tokens)
                 shape, files = done.unit_key
                 self._stored[shape].setdefault(files, set()).update(done.names)
                 unit = tasks[number].unit

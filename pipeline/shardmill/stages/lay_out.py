@@ -110,7 +110,8 @@ class LayoutBuilder:
 
     def add(self, mixture: Mixture, seed: Seed) -> None:
         """Encodes what the mixture needs, and adds its section."""
-        with self.parts.encode.waves() as run_wave:
+        takes_all = mixture.tokens is None and mixture.weights is None
+        with self.parts.encode.waves(self.layout.shard_tokens if takes_all else 0) as run_wave:
             draws = select([Drawer(catalog, {}) for catalog in self.catalogs], mixture, run_wave)
         for source, draw in enumerate(draws):
             self._count_reads(source, draw.passes[0] if draw.passes else Pass())
@@ -171,7 +172,7 @@ class LayoutBuilder:
 
     def _order(self, draws: Sequence[Draw], seed: Seed, validation_shards: int, exact: bool) -> Section:
         layout, targets = self.layout, [draw.target for draw in draws]
-        layout.shard_tokens = layout.shard_tokens or auto_shard_tokens(sum(targets))
+        layout.shard_tokens = layout.shard_tokens or auto_shard_tokens(sum(targets), self.output.least_shard_tokens)
         check_shard_count(sum(targets), layout.shard_tokens, layout.shards)
         shares, use_starts = self._shares(draws), layout.use_starts()
         stream = order_slices(

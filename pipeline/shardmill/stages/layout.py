@@ -84,6 +84,23 @@ class Layout:
     def shards(self) -> int:
         return sum(map(self.shards_in, self.sections))
 
+    def validation_sizes(self) -> list[int]:
+        """The tokens of each validation shard."""
+        return [
+            min(self.shard_tokens, section.tokens - number * self.shard_tokens)
+            for section in self.sections
+            for number in range(min(section.validation_shards, self.shards_in(section)))
+        ]
+
+    def most_documents(self) -> int:
+        """That one shard has to look at."""
+        most = 0
+        for section in self.sections:
+            edges = np.searchsorted(section.slice_starts, np.arange(0, section.tokens, self.shard_tokens), "right") - 1
+            counts = np.add.reduceat(section.slices["documents"], edges, dtype=np.int64)
+            most = max(most, int(counts.max()) + int(section.slices["documents"].max()))
+        return most
+
     def use_starts(self) -> NDArray[np.int64]:
         return starts_of([use.documents for use in self.uses])
 

@@ -45,7 +45,7 @@ class Numbering:
 
     def learn(self, unit: Unit, tally: Tally) -> None:
         """From a unit that was read, so that its lines need not be counted again."""
-        if _unknown_edges(unit) and unit.stop and unit.max_documents is None and unit.max_rows is None:
+        if _unknown_edges(unit) and unit.stop and unit.max_documents is None and unit.window_rows is None:
             self._ranges[unit.file][unit.start] = (unit.stop, tally.next_number)
 
     def _steps(self, file: Entry, wanted: set[int]) -> list[LineCount]:

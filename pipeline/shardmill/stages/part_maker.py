@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.errors import DamagedFile
+from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.mixture.grid import EVERYTHING, Grid
 from shardmill.records import to_json
-from shardmill.sources.documents import read_documents, tally_of
+from shardmill.sources.documents import read_documents, row_place, tally_of
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import Documents
 from shardmill.stages import parts
@@ -23,7 +23,9 @@ from shardmill.storage import Location
 from shardmill.storage.checked import create_checked
 from shardmill.storage.store import get_or_make
 from shardmill.texts import from_buffers, sizes
-from shardmill.tokenizer.encoder import Encoder, Notes, Separators
+from shardmill.tokenizer.encoder import Encoder, Separators
+from shardmill.tokenizer.failures import TextRefused
+from shardmill.tokenizer.harm import Notes
 
 NO_TOKENS = "no_tokens"
 BINS = 256
@@ -129,7 +131,10 @@ class PartMaker:
             writer = PartWriter(file, self.encoder.dtype)
             chosen = (batch.take(np.flatnonzero(choice.holds(batch.rows))) for batch in batches)
             for number, batch in enumerate(batch for batch in chosen if len(batch.rows)):
-                self._add(batch, writer, task.opening, check=number % CHECKED_BATCHES == 0)
+                try:
+                    self._add(batch, writer, task.opening, check=number % CHECKED_BATCHES == 0)
+                except TextRefused as error:
+                    raise ShardmillError(f"{row_place(task.unit, int(batch.rows[error.number]))}: {error}") from error
                 if task.opening and writer.tokens >= task.opening:
                     break
             return writer.finish(location, tally, choice)

@@ -14,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.errors import ShardmillError
 from shardmill.mixture.grid import EVERYTHING, Grid, document_keys
 from shardmill.records import to_json
 from shardmill.sources.units import Tally
@@ -80,6 +81,8 @@ class Part:
     tokens: int
     table_at: int
     ids_at: int
+    id_bytes: int
+    last_row: int
     noted: Mapping[str, Noted]
     tally: Tally  # of the whole unit
     choice: Choice
@@ -145,12 +148,34 @@ def open_part(location: Location, check_all: bool = False) -> Part:
     return _from_footer(location, read_footer(location, check_all))
 
 
+class _Spool:
+    """A unit can be a huge file, so what comes after its tokens may not stay in memory."""
+
+    def __init__(self) -> None:
+        self._file = tempfile.SpooledTemporaryFile(8 * STEP)  # noqa: SIM115
+
+    def write(self, data: bytes) -> None:
+        try:
+            self._file.write(data)
+            self._file.flush()
+        except OSError as error:
+            raise ShardmillError(
+                f"Cannot write a temporary file in {tempfile.tempdir or 'TMPDIR'}: {error.strerror}. Free some space "
+                "there, or set TMPDIR to another folder, and run the same command again."
+            ) from error
+
+    def move_to(self, writer: CheckedWriter) -> None:
+        with self._file:
+            self._file.seek(0)
+            while chunk := self._file.read(STEP):
+                writer.write(chunk)
+
+
 class PartWriter:
     def __init__(self, writer: CheckedWriter, dtype: np.dtype[Any]) -> None:
         self._writer = writer
         self._dtype = dtype
-        # A unit can be a huge file, so these may not stay in memory.
-        self._table, self._ids = (tempfile.SpooledTemporaryFile(8 * STEP) for _ in range(2))  # noqa: SIM115
+        self._table, self._ids = _Spool(), _Spool()
         self._last = np.zeros(COLUMNS, np.int64)
         self._table.write(self._last.tobytes())
         self._documents = 0
@@ -188,11 +213,8 @@ class PartWriter:
         footer: dict[str, Any] = {"dtype": self._dtype.str, "documents": self._documents, "tokens": self.tokens}
         for name, spool in (("table_at", self._table), ("ids_at", self._ids)):
             footer[name] = self._writer.size
-            with spool:
-                spool.seek(0)
-                while chunk := spool.read(STEP):
-                    self._writer.write(chunk)
-        noted = {}
+            spool.move_to(self._writer)
+        footer["id_bytes"], footer["last_row"], noted = int(self._last[ID_END]), int(self._last[ROW]), {}
         for kind in sorted(self._notes):
             pairs = np.concatenate(self._notes[kind])
             noted[kind] = Noted(self._writer.size, len(pairs), int(pairs[:, 1].sum()))

@@ -40,7 +40,9 @@ def _windows(units: Sequence[Unit]) -> Iterator[list[Unit]]:
             row_bytes = unit.size / unit.rows if unit.rows else USUAL_ROW_BYTES
             size = (unit.size if stop is None else min(unit.size, stop * row_bytes)) - first * row_bytes
             if unit.rows is None or first < unit.rows:
-                pool.append(replace(unit, skip_rows=first, max_rows=stop and stop - first, size=max(1, int(size))))
+                pool.append(
+                    replace(unit, window_start=first, window_rows=stop and stop - first, size=max(1, int(size)))
+                )
         if pool:
             yield pool
 

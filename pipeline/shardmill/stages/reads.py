@@ -10,7 +10,7 @@ if TYPE_CHECKING:
 
 # Both are part of the stored format: add only at their ends.
 FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text", "files")
-FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "skip_rows", "max_rows")
+FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "window_start", "window_rows")
 WIDTH = 4 + len(FIELDS)
 
 

@@ -6,13 +6,12 @@ from contextlib import closing
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-import numpy as np
-
 from shardmill.engines import Load
 from shardmill.errors import DamagedFile, ShardmillError, raise_if_error
 from shardmill.output.manifest import Shard
 from shardmill.records import from_json
-from shardmill.stages.assemble import Origin, ShardTask, ShardWriter
+from shardmill.stages.arrangement import Origin, ShardTask
+from shardmill.stages.assemble import ShardWriter, memory_to_write
 from shardmill.stages.lay_out import Parts
 from shardmill.stages.layout import ShardPlanner
 from shardmill.stages.runner import MAX_ROUNDS
@@ -39,8 +38,12 @@ class WriteStage:
         self.writer, self.parts, self.inputs = writer, parts, inputs
         self.runner, self.layout = parts.encode.runner, parts.layout
         self._planner = ShardPlanner(self.layout)
-        shard_bytes = self.layout.shard_tokens * np.dtype(writer.dtype).itemsize
-        self._load = Load(remote=writer.out.remote or writer.receipts.remote, memory=(512 << 20) + shard_bytes)
+        self._remote = writer.out.remote or writer.receipts.remote
+
+    def _memory(self) -> int:
+        parts, documents = self.parts.known.values(), self.layout.most_documents()
+        token_bytes = self.layout.shard_tokens * self.parts.encode.maker.encoder.dtype.itemsize
+        return memory_to_write(token_bytes, documents, documents * max(one.id_bytes / one.documents for one in parts))
 
     def run(self, kept: Mapping[int, Shard]) -> list[Shard]:
         """Writes every shard but those `kept`, and those that an earlier run left whole."""
@@ -58,7 +61,7 @@ class WriteStage:
 
     def _with_valid_receipts(self) -> dict[int, Shard]:
         receipts = [entry.location for entry in self.writer.receipts.walk(1) if entry.location.name.endswith(".json")]
-        shards = self.runner.results(CheckReceipt(self.writer.out), receipts, self._load)
+        shards = self.runner.results(CheckReceipt(self.writer.out), receipts, Load(self._remote))
         return {int(one.name.partition(".")[0]): shard for one, shard in zip(receipts, shards, strict=True) if shard}
 
     def _task(self, number: int) -> ShardTask:
@@ -71,10 +74,10 @@ class WriteStage:
 
     def _write(self, numbers: Sequence[int], shards: dict[int, Shard]) -> set[str]:
         """Adds to `shards`. Returns the parts that turned out to be damaged."""
-        damaged = set()
+        damaged, load = set(), Load(self._remote, memory=self._memory())
         with (
             self.runner.meter("write", len(numbers)) as meter,
-            closing(self.runner.outcomes(self.writer, map(self._task, numbers), len(numbers), self._load)) as outcomes,
+            closing(self.runner.outcomes(self.writer, map(self._task, numbers), len(numbers), load)) as outcomes,
         ):
             meter.note = f"{len(numbers):,} shards" + (f" written, {len(shards):,} kept" if shards else "")
             for at, outcome in outcomes:

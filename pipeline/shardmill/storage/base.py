@@ -1,20 +1,13 @@
 """What every kind of storage offers."""
 
 import io
-import random
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
-from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, TypeVar, cast
+from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast
 
 from shardmill.errors import ShardmillError
-
-T = TypeVar("T")
-ATTEMPTS = 12
-FIRST_DELAY = 0.1
-LONGEST_DELAY = 30.0
 
 
 @dataclass(frozen=True)
@@ -24,6 +17,7 @@ class Access:
     endpoint_url: str | None = None
     profile: str | None = None
     anonymous: bool = False
+    requester_pays: bool = False
 
 
 class Sink(Protocol):
@@ -154,19 +148,3 @@ class RangedFile(io.RawIOBase):
         data = self.read(len(buffer))
         buffer[: len(data)] = data
         return len(data)
-
-
-def retry(action: Callable[[], T], wait_for: Callable[[Exception, int], float | None]) -> T:
-    """Call `action` until it works, backing off for about two minutes in all.
-
-    `wait_for(error, attempt)` gives the least seconds to wait, or None if trying again is useless.
-    """
-    for attempt in range(ATTEMPTS - 1):
-        try:
-            return action()
-        except Exception as error:
-            asked = wait_for(error, attempt)
-            if asked is None:
-                raise
-            time.sleep(max(asked, min(LONGEST_DELAY, FIRST_DELAY * 2**attempt) * random.uniform(0.5, 1.5)))
-    return action()

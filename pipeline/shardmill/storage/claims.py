@@ -15,7 +15,7 @@ from typing import Any
 from shardmill.errors import ShardmillError
 from shardmill.log import log
 from shardmill.storage.base import Location, MissingFile
-from shardmill.storage.s3 import Conflict, S3Location
+from shardmill.storage.s3 import Conflict, S3Location, Unsupported
 
 NAME = "_claim"
 BEAT = 3.0
@@ -82,6 +82,7 @@ class _Lease:
         self.holder = {"run": uuid.uuid4().hex, "machine": _this_machine(), "process": os.getpid()}
         self.tag: str | None = None
         self.lost = False
+        self.has_conditions = True
         self.released = threading.Event()
 
     def _current(self) -> tuple[dict[str, Any], str | None]:
@@ -93,11 +94,24 @@ class _Lease:
             return dict(json.loads(found["Body"])), found["ETag"]
         return {}, found["ETag"]
 
+    def _put(self, condition: dict[str, str]) -> None:
+        body = json.dumps(self.holder | {"time": time.time()}).encode()
+        self.tag = self.file.call("put_object", Key=self.file.key, Body=body, **condition)["ETag"]
+
+    def _obeys_conditions(self) -> bool:
+        try:
+            self._put({"IfNoneMatch": "*"})  # which must fail, now that the claim is there
+        except (Conflict, Unsupported) as refusal:
+            return isinstance(refusal, Conflict)
+        return False
+
     def _write(self) -> bool:
         condition = {"IfMatch": self.tag} if self.tag else {"IfNoneMatch": "*"}
-        body = json.dumps(self.holder | {"time": time.time()}).encode()
         try:
-            self.tag = self.file.call("put_object", Key=self.file.key, Body=body, **condition)["ETag"]
+            self._put(condition if self.has_conditions else {})
+        except Unsupported:
+            self.has_conditions = False
+            self._put({})
         except (Conflict, MissingFile):
             holder, self.tag = self._current()
             return holder.get("run") == self.holder["run"]  # a retry conflicts with an attempt whose answer was lost
@@ -115,6 +129,11 @@ class _Lease:
                 self.tag = tag
         if not self._write():
             raise _taken(self.folder)
+        if not self._obeys_conditions():
+            log.warning(
+                f"The service of {self.folder} ignores conditional writes, so two runs that start together are not "
+                "kept apart. Take care that no other run writes there."
+            )
 
     def renew(self) -> None:
         while not self.lost and not self.released.wait(BEAT):
@@ -143,7 +162,7 @@ def claim(folder: Location) -> Iterator[Callable[[], None]]:
         yield lease.check
     finally:
         lease.released.set()
-        renewer.join(BEAT)
+        renewer.join(1)
         if not lease.lost:
             with suppress(ShardmillError):
                 lease.file.delete()

@@ -1,20 +1,21 @@
 """Files of a Hugging Face dataset at one commit, read by range."""
 
 import importlib
+import math
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.storage.base import Location, retry
+from shardmill.storage.base import Location
+from shardmill.storage.retrying import Trouble, service
 
 T = TypeVar("T")
+NAME = "the Hub"
 CONNECT_ATTEMPTS = 7
 LONGEST_ASKED_WAIT = 330.0  # the Hub's rate limits reset every five minutes
 READ_TIMEOUT = 60.0
-
-_answered = False
 
 
 def _http() -> Any:
@@ -24,7 +25,7 @@ def _http() -> Any:
     return importlib.import_module(type(get_session()).__module__.partition(".")[0])
 
 
-def _wait_for(error: BaseException | None, attempt: int) -> float | None:
+def _trouble(error: BaseException | None) -> Trouble | None:
     http = _http()
     while error is not None:
         response = getattr(error, "response", None)
@@ -33,22 +34,24 @@ def _wait_for(error: BaseException | None, attempt: int) -> float | None:
                 return None
             limit = response.headers.get("RateLimit", "") if response.status_code == 429 else ""
             asked = re.fullmatch(r"(\d+)", response.headers.get("Retry-After", "")) or re.search(r"t=(\d+)", limit)
-            return min(float(asked[1]), LONGEST_ASKED_WAIT) if asked else 0
+            wait, is_throttling = min(float(asked[1]), LONGEST_ASKED_WAIT) if asked else 0, response.status_code == 429
+            return Trouble(
+                "its quota is used up" if is_throttling else f"status {response.status_code}", is_throttling, wait
+            )
         if isinstance(error, http.ConnectError):
-            return 0 if _answered or attempt < CONNECT_ATTEMPTS - 1 else None
+            return Trouble("no connection", attempts=math.inf if service(NAME).has_answered else CONNECT_ATTEMPTS)
         if isinstance(error, http.TransportError | ConnectionError):
-            return 0
+            return Trouble("the connection broke")
         error = error.__cause__  # `datasets` wraps what went wrong
     return None
 
 
 def ask_hub(what: str, action: Callable[[], T]) -> T:
     """Call the Hub about `what`, backing off when it is busy, and explain a refusal."""
-    global _answered
     from huggingface_hub import errors
 
     try:
-        result = retry(action, _wait_for)
+        return service(NAME).request(action, _trouble)
     except errors.GatedRepoError as error:
         raise ShardmillError(
             f"{what} is gated. Accept its terms on its Hub page, then set HF_TOKEN to a token of that account."
@@ -66,8 +69,6 @@ def ask_hub(what: str, action: Callable[[], T]) -> T:
             f"{what} could not be reached on the Hub: {reason}. Check the name, the network and HF_TOKEN, then run "
             "the command again."
         ) from error
-    _answered = True
-    return result
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Objects on S3 and on services that speak its protocol. boto3 is imported on first use."""
 
 import functools
+import math
 import os
 import threading
 from collections import deque
@@ -11,19 +12,26 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.storage.base import Access, Entry, Location, MissingFile, Sink, retry
+from shardmill.storage.base import Access, Entry, Location, MissingFile, Sink
+from shardmill.storage.retrying import Service, Trouble, service
 
 PART_BYTES = 16 << 20  # all parts but the last are equal, as R2 demands; 10,000 of them hold 167 GB
 PARTS_IN_FLIGHT = 3
 CONNECT_ATTEMPTS = 7  # about six seconds: an endpoint that never answered is likelier mistyped than restarting
-PASSING_CODES = {"RequestTimeout", "SlowDown", "Throttling", "IncompleteBody", "ConditionalRequestConflict"}
+CREDENTIAL_ATTEMPTS = 5  # botocore asks a node's metadata service once, for a second
+PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict"}
+THROTTLING_CODES = ("SlowDown", "Throttl", "RequestLimitExceeded", "TooManyRequests")
+EXPIRED_CODES = {"ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired", "InvalidTokenId"}
 
 _creating = threading.Lock()
-_answered: set[Access] = set()
 
 
 class Conflict(ShardmillError):
     """A conditional request found the object in another state."""
+
+
+class Unsupported(ShardmillError):
+    """The service lacks a part of the protocol."""
 
 
 @functools.lru_cache(maxsize=16)
@@ -33,9 +41,10 @@ def _new_client(access: Access, _process: int, _environment: tuple[tuple[str, st
     from botocore.config import Config
 
     config = Config(
-        retries={"total_max_attempts": 1},  # `retry` does it, and also covers a body that breaks off
+        retries={"total_max_attempts": 1},  # `Service` does it, and also covers a body that breaks off
         max_pool_connections=64,
         connect_timeout=10,
+        read_timeout=30,
         request_checksum_calculation="when_required",
         response_checksum_validation="when_required",
         signature_version=UNSIGNED if access.anonymous else None,
@@ -49,9 +58,52 @@ def _client(access: Access) -> Any:
         return _new_client(access, os.getpid(), settings)
 
 
+def has_credentials() -> bool:
+    """Whether boto3 finds any on this machine."""
+    import boto3
+    from botocore.exceptions import BotoCoreError
+
+    try:
+        return boto3.Session().get_credentials() is not None
+    except BotoCoreError:
+        return False
+
+
 def _status(error: Exception) -> tuple[int, str]:
     response = getattr(error, "response", None) or {}
     return response.get("ResponseMetadata", {}).get("HTTPStatusCode", 0), response.get("Error", {}).get("Code", "")
+
+
+def _credential_errors() -> tuple[type[Exception], ...]:
+    from botocore import exceptions
+
+    return exceptions.NoCredentialsError, exceptions.CredentialRetrievalError, exceptions.MetadataRetrievalError
+
+
+def _has_expired(error: Exception) -> bool:
+    from botocore import exceptions
+
+    is_stale = isinstance(error, RuntimeError) and "expired" in str(error)  # botocore's word after a vain refresh
+    is_logged_out = isinstance(error, exceptions.TokenRetrievalError | exceptions.UnauthorizedSSOTokenError)
+    return is_stale or is_logged_out or _status(error)[1] in EXPIRED_CODES
+
+
+def _trouble(error: Exception, has_answered: bool) -> Trouble | None:
+    import urllib3
+    from botocore import exceptions
+
+    status, code = _status(error)
+    if isinstance(error, _credential_errors()) or _has_expired(error):
+        _new_client.cache_clear()  # a new one fetches credentials again
+        attempts = 2 if _has_expired(error) else math.inf if has_answered else CREDENTIAL_ATTEMPTS
+        return Trouble("no credentials could be fetched", attempts=attempts)
+    if isinstance(error, exceptions.ConnectionError):
+        return Trouble("no connection", attempts=math.inf if has_answered else CONNECT_ATTEMPTS)
+    if isinstance(error, exceptions.HTTPClientError | exceptions.IncompleteReadError | urllib3.exceptions.HTTPError):
+        return Trouble("the connection broke, or gave no answer")
+    if status == 429 or code.startswith(THROTTLING_CODES):
+        return Trouble("it asks for fewer requests", is_throttling=True)
+    return Trouble(f"status {status} {code}") if status in (408, 500, 502, 503, 504) or code in PASSING_CODES else None
 
 
 @dataclass(frozen=True)
@@ -70,39 +122,44 @@ class S3Location(Location):
     def _prefix(self) -> str:
         return self.key and self.key + "/"
 
+    @property
+    def _service(self) -> Service:
+        endpoint = self.access.endpoint_url or os.environ.get("AWS_ENDPOINT_URL", "")
+        return service(f"s3://{self.bucket}" + (f" at {endpoint.rpartition('@')[2]}" if endpoint else ""))
+
     def call(self, method: str, **arguments: Any) -> dict[str, Any]:
         """One request to this bucket, with its body read, retried, and any failure explained."""
         import urllib3
         from botocore import exceptions
 
-        broken = (exceptions.HTTPClientError, exceptions.IncompleteReadError, urllib3.exceptions.HTTPError)
+        arguments |= {"RequestPayer": "requester"} if self.access.requester_pays else {}
 
         def request() -> dict[str, Any]:
             response: dict[str, Any] = getattr(_client(self.access), method)(Bucket=self.bucket, **arguments)
-            _answered.add(self.access)
             if "Body" in response:
                 response["Body"] = response["Body"].read()
             return response
 
-        def wait_for(error: Exception, attempt: int) -> float | None:
-            if isinstance(error, exceptions.ConnectionError):
-                return 0 if self.access in _answered or attempt < CONNECT_ATTEMPTS - 1 else None
-            status, code = _status(error)
-            passing = status in (408, 429, 500, 502, 503, 504) or code in PASSING_CODES
-            return 0 if passing or isinstance(error, broken) else None
-
+        failures = (exceptions.BotoCoreError, exceptions.ClientError, urllib3.exceptions.HTTPError, ValueError)
         try:
-            return retry(request, wait_for)
-        except (exceptions.NoCredentialsError, exceptions.PartialCredentialsError) as error:
+            return self._service.request(request, lambda error: _trouble(error, self._service.has_answered))
+        except (*_credential_errors(), exceptions.PartialCredentialsError) as error:
             raise ShardmillError(
                 f"No S3 credentials were found for {self}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY or "
                 "`storage.profile`; for a public bucket set `storage.anonymous: true`."
             ) from error
-        except (exceptions.BotoCoreError, exceptions.ClientError, urllib3.exceptions.HTTPError, ValueError) as error:
+        except (*failures, RuntimeError) as error:
+            if method == "head_object" and _status(error)[0] in (400, 403):  # that answer has no room for a reason
+                self.call("get_object", Key=self.key, Range="bytes=0-0")
             raise self._explain(error) from error
 
     def _explain(self, error: Exception) -> ShardmillError:
         status, code = _status(error)
+        if _has_expired(error):
+            return ShardmillError(
+                f"The S3 credentials for {self} have expired. Renew them and run the same command again; finished work "
+                "is kept. A profile or a node's role renews itself."
+            )
         if code == "NoSuchBucket":
             return ShardmillError(f"The bucket of {self} does not exist. Create it, or check its name and endpoint.")
         if status == 404:
@@ -110,7 +167,12 @@ class S3Location(Location):
         if status == 412:
             return Conflict(f"{self} was changed by another program. Run the same command again.")
         if status in (401, 403):  # the server's own words can quote the access key, so only its code is shown
-            return ShardmillError(f"S3 denied access to {self} ({code}). Check the credentials and their rights.")
+            return ShardmillError(
+                f"S3 denied access to {self} ({code}). Check the credentials and their rights. If the bucket's reader "
+                "pays, set `storage.requester_pays: true`."
+            )
+        if status == 501:
+            return Unsupported(f"The service of {self} cannot do what was asked ({code}). Use another.")
         if status == 507:
             return ShardmillError(f"The storage is full: cannot write {self}. Free some space and run the job again.")
         return ShardmillError(

@@ -1,6 +1,5 @@
 """Encodes batches of documents, with the kernels where they can serve and else with the tokenizer's library."""
 
-import itertools
 import threading
 from collections import Counter
 from collections.abc import Iterator
@@ -12,6 +11,9 @@ from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.texts import Texts, from_bytes, sizes, starts_of, take
+from shardmill.tokenizer.failures import TextRefused
+from shardmill.tokenizer.harm import Harm, Notes
+from shardmill.tokenizer.library import LibraryEncoder
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.plan import Plan, make_plan, narrowest
 from shardmill.tokenizer.spec import Spec
@@ -20,7 +22,6 @@ from shardmill.tokenizer.spec import Spec
 CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
 CHECKED_DOCUMENTS = 32
 NO_TOKEN = -1
-SEPARATOR_INSIDE = "separator_inside_document"
 
 
 class Encoded(NamedTuple):
@@ -37,9 +38,6 @@ class Separators(NamedTuple):
     @property
     def ids(self) -> list[int]:
         return [token for token in self if token is not None]
-
-
-Notes = dict[str, NDArray[Any]]  # for each kind of note, a count for each text
 
 
 def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end: int) -> Encoded:
@@ -91,7 +89,8 @@ class Encoder:
             self.plan = make_plan(spec)
         except Unsupported as reason:
             self.slow_reason = str(reason)
-        self.reserved_ids = spec.special_ids - set(self.plan.merges.merged_ids.tolist()) if self.plan else set()
+        self.harm = Harm(spec, self.plan)
+        self.library = None if self.plan else LibraryEncoder(spec)
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, Any]:
@@ -124,15 +123,9 @@ class Encoder:
             texts = self._after_steps(texts, {} if notes is None else notes)
         begin, end = (NO_TOKEN if token is None else token for token in separators)
         encoded = self._encode(texts, begin, end, check)
-        if notes is not None and separators.ids and not self.never_gives(separators):
-            places = np.flatnonzero(np.isin(encoded.ids, separators.ids))
-            found = np.bincount(np.searchsorted(encoded.ends, places, "right"), minlength=len(texts))
-            notes[SEPARATOR_INSIDE] = found - len(separators.ids)
+        if notes is not None:
+            notes |= self.harm.notes(texts, *encoded, separators.ids)
         return encoded
-
-    def never_gives(self, separators: Separators) -> bool:
-        """Whether it is certain that no text is encoded to a separator."""
-        return self.reserved_ids.issuperset(separators.ids)
 
     def _after_steps(self, texts: Texts, notes: Notes) -> Texts:
         done = []
@@ -144,9 +137,8 @@ class Encoder:
 
     def _encode(self, texts: Texts, begin: int, end: int, check: bool) -> Encoded:
         if self.plan is None:
-            lists = self.spec.library_ids(texts.to_pylist())
-            ids = np.fromiter(itertools.chain.from_iterable(lists), self.dtype)
-            return _with_separators(ids, starts_of([len(one) for one in lists])[1:], begin, end)
+            assert self.library is not None
+            return _with_separators(*self.library.encode(texts, self.dtype), begin, end)
         with self._kernels(self.plan) as kernels:
             encoded = kernels.encode(texts, begin, end)
             if check and len(texts):
@@ -165,7 +157,11 @@ class Encoder:
             samples = [texts[0].as_buffer()[:most].to_pybytes().decode(errors="ignore")]
             encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), begin, end), np.zeros(1, np.int64)
         starts = np.append(0, encoded.ends)
-        for at, text, expected in zip(chosen, samples, self.spec.library_ids(samples), strict=True):
+        try:
+            references = self.spec.library_ids(samples)
+        except TextRefused as error:
+            raise TextRefused(str(error), int(chosen[error.number])) from error
+        for at, text, expected in zip(chosen, samples, references, strict=True):
             framed = [token for token in (begin, *expected, end) if token != NO_TOKEN]
             if encoded.ids[starts[at] : starts[at + 1]].tolist() != framed:
                 raise ShardmillError(

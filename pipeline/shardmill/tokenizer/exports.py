@@ -3,13 +3,16 @@
 import io
 import pickle
 from collections.abc import Sequence
+from contextlib import suppress
 
 from shardmill.errors import ShardmillError, choices
+from shardmill.log import log
 from shardmill.storage import Location
 from shardmill.storage.hub import ask_hub
 from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.failures import library_errors
 from shardmill.tokenizer.ranks import as_rank_files
-from shardmill.tokenizer.spec import RANKS, RANKS_NOTES, Spec
+from shardmill.tokenizer.spec import DOCUMENT, RANKS, RANKS_NOTES, Spec
 
 KINDS = ("nanochat", "huggingface", "tiktoken")
 NANOCHAT_BOS = "<|bos|>"
@@ -24,21 +27,32 @@ SAMPLE_TEXTS = (
 
 def compare_exports(spec: Spec, texts: Sequence[str] = SAMPLE_TEXTS) -> None:
     """Has each library load the files' own bytes and encode `texts`. They must agree."""
-    encodings = spec.tokenizers.encode_batch_fast(list(texts), add_special_tokens=False)
-    for text, encoding in zip(texts, encodings, strict=True) if RANKS in spec.files else ():
-        if encoding.ids != spec.tiktoken.encode_ordinary(text):
-            raise ShardmillError(
-                f"tokenizers and tiktoken give {spec.origin} different ids for the text that begins {text[:60]!r}, so "
-                "nothing was saved. Use pattern syntax that both read alike."
-            )
+    if RANKS not in spec.files:
+        return
+    fix = "Use pattern syntax that both read alike"
+    with library_errors(f"The pattern {spec.ranks_notes['pattern']!r} fails on sample text", fix):
+        encodings = spec.tokenizers.encode_batch_fast(list(texts), add_special_tokens=False)
+        for text, encoding in zip(texts, encodings, strict=True):
+            if encoding.ids != spec.tiktoken.encode_ordinary(text):
+                raise ShardmillError(
+                    f"tokenizers and tiktoken give {spec.origin} different ids for the text that begins {text[:60]!r}. "
+                    f"{fix}."
+                )
 
 
 def complete(encoder: Encoder) -> None:
     """Adds tiktoken's form of the tokenizer where it has one, and proves that the forms agree."""
     spec = encoder.spec
     if RANKS not in spec.files:
-        spec.files |= as_rank_files(spec, encoder.plan)
-    compare_exports(spec)
+        with suppress(ShardmillError):  # then it has no such form
+            candidate = Spec(spec.files | as_rank_files(spec, encoder.plan), spec.origin)
+            candidate.tokenizers = spec.tokenizers  # spares loading it again
+            compare_exports(candidate)
+            spec.files = candidate.files
+    elif spec.library == "tiktoken" and encoder.plan is None:
+        log.warning(f"The ids of {spec.origin} are tiktoken's. The {DOCUMENT} that is saved for it may give others.")
+    else:
+        compare_exports(spec)
 
 
 def _nanochat_files(spec: Spec) -> dict[str, bytes]:

@@ -7,9 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError, first_line
+from shardmill.signatures import not_text
 from shardmill.storage import Access, Location, locate
 from shardmill.storage.hub import ask_hub
 from shardmill.tokenizer import spec as names
+from shardmill.tokenizer.failures import library_errors
 from shardmill.tokenizer.ranks import spec_from_ranks
 from shardmill.tokenizer.spec import Spec, config_file, notes_file, parse_ranks, usual_roles
 
@@ -42,11 +44,26 @@ def _token_text(setting: Any) -> Any:
     return setting["content"] if isinstance(setting, dict) and "content" in setting else setting
 
 
+def _framing_tokens(spec: Spec, settings: dict[str, Any]) -> dict[str, str]:
+    """A bos and an eos with unusual names: what the post-processor puts around a text, or else cls and sep."""
+    from tokenizers import Encoding
+
+    named = {"bos": settings.get("cls_token"), "eos": settings.get("sep_token")}
+    if processor := spec.tokenizers.post_processor:
+        (text := Encoding()).pad(1, pad_token="")
+        with library_errors(f"The post-processor of {spec.origin} fails", "Correct it"):
+            marks = processor.process(text).tokens
+        named |= {role: token for role, token in (("bos", marks[0]), ("eos", marks[-1])) if token}
+    return {role: token for role, token in named.items() if isinstance(token, str) and token in spec.vocabulary}
+
+
 def _completed_config(spec: Spec, settings: dict[str, Any]) -> bytes:
     named = {role: settings.pop(f"{role}_token", None) for role in names.USUAL_NAMES}
     roles = {role: token for role, token in named.items() if isinstance(token, str) and token in spec.vocabulary}
     if not roles.keys() & {"bos", "eos"}:
         roles = usual_roles(spec.special_tokens) | roles
+    if not roles.keys() & {"bos", "eos"}:
+        roles = _framing_tokens(spec, settings) | roles
     usual = {key: settings[key] for key in USUAL_SETTINGS if settings.get(key)}
     others = {key: value for key, value in settings.items() if not DROPPED_SETTING.fullmatch(key)}
     return config_file(roles, usual | others)
@@ -59,6 +76,8 @@ def _from_files(read: Reader, origin: str, document: str = names.DOCUMENT) -> Sp
         raise ShardmillError(
             f"{origin} has no {document}. Give a folder that has one; transformers' save_pretrained writes it."
         )
+    if what := not_text(data):
+        raise ShardmillError(f"The {document} of {origin} {what}.")
     files = {names.DOCUMENT: data.decode(json.detect_encoding(data), "replace").encode()}
     if document == names.DOCUMENT and (notes := read(names.NOTES)):
         if _parse(notes, f"{origin}/{names.NOTES}").get("format_version") != names.FORMAT_VERSION:
@@ -99,7 +118,8 @@ def _from_rank_file(file: Location) -> Spec:
             f"{file} holds only ranks. Put a file {beside} beside it, such as "
             '{"pattern": "cl100k", "special_tokens": {"<|endoftext|>": 100257}}.'
         )
-    data = read(file.name) or b""
+    if what := not_text(data := read(file.name) or b""):
+        raise ShardmillError(f"{file} {what}.")
     ranks = parse_ranks(data.decode(json.detect_encoding(data), "replace").encode(), file.url)
     return spec_from_ranks(ranks, notes["pattern"], specials, file.url)
 

@@ -86,7 +86,8 @@ def _added(library: Any, normalized: bool) -> Lexicon | None:
 
 
 def merge_list(model: Document) -> list[list[str]]:
-    return [merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"]]
+    merges = [merge for merge in model["merges"] if not (isinstance(merge, str) and merge.startswith("#version"))]
+    return [merge.split(" ") if isinstance(merge, str) else merge for merge in merges]
 
 
 def byte_vocabulary(model: Document) -> dict[bytes, int]:
@@ -123,9 +124,11 @@ def narrowest(size: int) -> Any:
 
 def _tiktoken_plan(spec: Spec) -> Plan:
     cutting = Cutting(None, None, None, False, [_machine(spec.ranks_notes["pattern"], "tiktoken", False)])
-    ids = spec.ranks
+    ids = {token: rank for token, rank in spec.ranks.items() if token}
     pairs = {(ids[left], ids[right]): rank for left, right, rank in splits_of(ids)}
     merges = merge_tables(ids, pairs, range(max(ids.values()) + 1))
+    if merges.lacks_bytes:
+        raise Unsupported("some bytes have no rank")
     return Plan(cutting, merges, lexicon(unreachable(spec.identity, ids, merges)))
 
 

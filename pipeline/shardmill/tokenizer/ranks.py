@@ -4,7 +4,7 @@ import base64
 import itertools
 from collections.abc import Mapping
 
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import ShardmillError
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.bytelevel import spell
 from shardmill.tokenizer.documents import added_token, byte_level_document
@@ -15,7 +15,9 @@ from shardmill.tokenizer.spec import Spec, config_file, flatten, json_file, note
 
 
 def rank_files(ranks: Mapping[bytes, int], pattern: str, specials: Mapping[str, int]) -> dict[str, bytes]:
-    lines = (b"%s %d\n" % (base64.b64encode(token), ranks[token]) for token in sorted(ranks, key=ranks.__getitem__))
+    lines = (
+        b"%s %d\n" % (base64.b64encode(token) or b"=", ranks[token]) for token in sorted(ranks, key=ranks.__getitem__)
+    )
     notes = {"format_version": names.FORMAT_VERSION, "pattern": pattern, "special_tokens": dict(specials)}
     return {names.RANKS: b"".join(lines), names.RANKS_NOTES: json_file(notes)}
 
@@ -25,18 +27,17 @@ def spec_from_ranks(ranks: Mapping[bytes, int], pattern: str, specials: Mapping[
     ids = [*ranks.values(), *specials.values()]
     if not all(isinstance(number, int) and 0 <= number < 1 << 24 for number in ids):
         raise ShardmillError(f"{origin}: every rank and special token's id must be a whole number below {1 << 24:,}.")
-    if len(set(ranks.values())) < len(ranks) or set(ranks.values()) & set(specials.values()):
-        raise ShardmillError(f"{origin}: two tokens have the same id. Give each its own.")
-    if absent := [byte for byte in range(256) if bytes([byte]) not in ranks]:
-        raise ShardmillError(f"{origin} has no rank for the byte {absent[0]:#04x}. Check that the file is whole.")
+    if len(set(ranks.values())) < len(ranks):
+        raise ShardmillError(f"{origin}: two tokens have the same rank. Give each its own.")
     try:
         portable = translate(pattern, "tiktoken")
     except Unsupported:
-        portable = pattern  # the comparison before saving refuses it if the two engines disagree
+        portable = pattern  # the comparison before saving warns if the two engines disagree
     named = {number: token for token, number in list(specials.items())[::-1]}  # one name for each id
     # Special tokens stand in the vocabulary too, or tokenizers would close the gaps between their ids.
-    vocabulary = {spell(token): rank for token, rank in ranks.items()} | {token: at for at, token in named.items()}
-    merges = [[spell(left), spell(right)] for left, right, _ in sorted(splits_of(ranks), key=lambda split: split[2])]
+    plain = {token: rank for token, rank in ranks.items() if rank not in named}
+    vocabulary = {spell(token): rank for token, rank in plain.items()} | {token: at for at, token in named.items()}
+    merges = [[spell(left), spell(right)] for left, right, _ in sorted(splits_of(plain), key=lambda split: split[2])]
     document = byte_level_document(portable, vocab=vocabulary, merges=merges, ignore_merges=True)
     document["added_tokens"] = [{"id": number, **added_token(named[number])} for number in sorted(named)]
     files = {
@@ -45,10 +46,7 @@ def spec_from_ranks(ranks: Mapping[bytes, int], pattern: str, specials: Mapping[
         names.NOTES: notes_file("tiktoken"),
     }
     spec = Spec(files | rank_files(ranks, pattern, specials), origin)
-    try:
-        spec.tiktoken  # noqa: B018
-    except ValueError as error:
-        raise ShardmillError(f"{origin}: tiktoken cannot read the pattern: {first_line(error)}. Mend it.") from error
+    spec.tiktoken  # noqa: B018  (it fails here if it cannot load)
     return spec
 
 

@@ -8,8 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.texts import Texts, buffers, from_buffers, from_bytes, starts_of
+from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.kernels.strings import find_words
 from shardmill.tokenizer.plan import SPECIAL, Cutting
+from shardmill.tokenizer.stretches import Stretcher, library_pipeline
 from shardmill.tokenizer.tables import Lexicon
 
 TEXT = -1
@@ -50,22 +52,29 @@ class _Finder:
 
 class _Normalizer:
     def __init__(self, description: str) -> None:
-        import tokenizers
-
         normalizer = json.loads(description)
-        holder = {"normalizer": normalizer, "model": {"type": "BPE", "vocab": {}, "merges": []}}
-        self.library: Any = tokenizers.Tokenizer.from_str(json.dumps(holder)).normalizer
+        self.library: Any = library_pipeline(normalizer).normalizer
+        self.stretcher = Stretcher({"normalizer": normalizer}, pieces_matter=False)
         self.is_nfc = normalizer["normalizers"] == [{"type": "NFC"}]
 
-    def _one(self, text: str) -> str:
+    def _is_unchanged(self, text: str) -> bool:
         # Python's Unicode is no older than the library's, and text in a newer NFC is in every older one too.
-        return text if self.is_nfc and unicodedata.is_normalized("NFC", text) else self.library.normalize_str(text)
+        return self.is_nfc and unicodedata.is_normalized("NFC", text)
 
-    def apply(self, texts: Texts) -> Texts:
+    def _stretch(self, text: str) -> str:
+        return text if self._is_unchanged(text) else self.library.normalize_str(text)
+
+    def apply(self, texts: Texts, owners: NDArray[np.int64]) -> Texts:
         data, offsets = buffers(texts)
         if self.is_nfc and data[offsets[0] : offsets[-1]].max(initial=0) < 0xCC:  # nothing below U+0300 changes
             return texts
-        return from_bytes([self._one(text).encode() for text in texts.to_pylist()])
+        done = []
+        for text, owner in zip(texts.to_pylist(), owners.tolist(), strict=True):
+            if not self._is_unchanged(text):
+                with library_errors("`tokenizers` cannot normalize this text", "Correct the normalizer", TextRefused):
+                    text = "".join(map(self._stretch, self.stretcher.cut(text, owner)))
+            done.append(text.encode())
+        return from_bytes(done)
 
 
 def _with_prefix_space(texts: Texts) -> Texts:
@@ -88,7 +97,7 @@ class Segmenter:
         if self._raw:
             segments = self._raw.cut(segments)
         if self._normalizer:
-            segments = segments._replace(texts=self._normalizer.apply(segments.texts))
+            segments = segments._replace(texts=self._normalizer.apply(segments.texts, segments.owners))
         if self._normalized:
             segments = self._normalized.cut(segments)
         if self._prefix_space:

@@ -8,9 +8,10 @@ from functools import cached_property
 from importlib.metadata import version
 from typing import Any
 
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.tokenizer.bytelevel import unspell
+from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.pattern.syntax import Dialect
 from shardmill.tokenizer.steps import Steps
 
@@ -62,7 +63,7 @@ def parse_ranks(data: bytes, where: str) -> dict[bytes, int]:
         try:
             if fields := line.split():
                 token, rank = fields
-                ranks[base64.b64decode(token, validate=True)] = int(rank)
+                ranks[b"" if token == b"=" else base64.b64decode(token, validate=True)] = int(rank)
         except ValueError:
             raise ShardmillError(f"{where}, line {number}: expected a base64 token, a space and its rank.") from None
     return ranks
@@ -132,12 +133,8 @@ class Spec:
         """A `tokenizers.Tokenizer` that parses no special tokens, cuts and pads nothing, and has no dropout."""
         import tokenizers
 
-        try:
+        with library_errors(f"{self.origin} is not a tokenizer that `tokenizers` can load", "Save it again"):
             tokenizer = tokenizers.Tokenizer.from_buffer(self.files[DOCUMENT])
-        except Exception as error:  # the library raises a bare one
-            raise ShardmillError(
-                f"{self.origin} is not a tokenizer that `tokenizers` can load: {first_line(error)}. Save it again."
-            ) from error
         tokenizer.no_truncation()
         tokenizer.no_padding()
         tokenizer.encode_special_tokens = True
@@ -158,7 +155,8 @@ class Spec:
         import tiktoken
 
         pattern, specials = self.ranks_notes["pattern"], self.ranks_notes["special_tokens"]
-        return tiktoken.Encoding("shardmill", pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=specials)
+        with library_errors(f"{self.origin}: tiktoken cannot load it with the pattern {pattern!r}", "Correct that"):
+            return tiktoken.Encoding("shardmill", pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=specials)
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -196,9 +194,22 @@ class Spec:
 
     def library_ids(self, texts: list[str]) -> list[list[int]]:
         """The reference encoding of texts that have been through the steps."""
-        if self.library == "tiktoken":
-            return [self.tiktoken.encode_ordinary(text) for text in texts]
-        return [encoding.ids for encoding in self.tokenizers.encode_batch_fast(texts, add_special_tokens=False)]
+        try:
+            return self._ids(texts)
+        except TextRefused:
+            for number, text in enumerate(texts):  # to find the one at fault
+                try:
+                    self._ids([text])
+                except TextRefused as error:
+                    raise TextRefused(str(error), number) from error
+            raise
+
+    def _ids(self, texts: list[str]) -> list[list[int]]:
+        what, fix = f"`{self.library}` cannot encode this text with {self.origin}", "Correct the text or the tokenizer"
+        with library_errors(what, fix, TextRefused):
+            if self.library == "tiktoken":
+                return [self.tiktoken.encode_ordinary(text) for text in texts]
+            return [encoding.ids for encoding in self.tokenizers.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:
         return self.steps.undo(self.tokenizers.decode(ids, skip_special_tokens=False))

@@ -8,8 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError, first_line
-from shardmill.sources.formats.columns import Paths, find_columns, group_into_units, rows_of
+from shardmill.sources.formats.columns import Paths, find_columns, group_into_units, rows_of, unreadable
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
 
 FILE_MAGIC = b"ARROW1"
@@ -53,10 +52,7 @@ def _opened(unit: Unit, mapped: bool = False) -> Iterator[tuple[Paths, Iterator[
                 batches = _stream_batches(reader, source, unit)
             yield find_columns(reader.schema, unit.view, location), batches
     except (pa.ArrowException, OSError) as error:
-        raise ShardmillError(
-            f"{location} is not an Arrow file, or is cut short or damaged ({first_line(error)}). Fetch or write it "
-            "again."
-        ) from error
+        raise unreadable(unit.file, location, "an Arrow file", error) from error
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:

@@ -1,16 +1,21 @@
 """Finding and reading the text column of Arrow data, for parquet and Arrow files."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError, choices
+from shardmill.errors import ShardmillError, column_choices, first_line
+from shardmill.signatures import HEAD_BYTES, not_text
+from shardmill.sources.compression import decompressor
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
 from shardmill.sources.view import View
-from shardmill.texts import buffers, spans
+from shardmill.storage import Entry
+from shardmill.texts import buffers, from_bytes, is_utf8, spans
 
 TEXT_TYPES = (
     pa.string(),
@@ -44,23 +49,25 @@ def _leaves(fields: Iterable[Any], above: tuple[str, ...] = ()) -> Iterator[tupl
             yield (*above, field.name), field.type.value_type if pa.types.is_dictionary(field.type) else field.type
 
 
+def _is_text(kind: Any) -> bool:
+    return getattr(kind, "storage_type", kind) in TEXT_TYPES
+
+
 def find_columns(schema: Any, view: View, where: object) -> Paths:
     leaves = {".".join(path): (path, kind) for path, kind in sorted(_leaves(schema), key=lambda leaf: -len(leaf[0]))}
-    texts = [name for name, (_, kind) in leaves.items() if kind in TEXT_TYPES]
-    reading = view.reading
-    for key, name, options in (("column", reading.column, texts), ("id_column", reading.id_column, list(leaves))):
-        if name is None:
-            continue
-        if name not in leaves:
-            raise ShardmillError(f"{where} has no column {name!r}. Set `{key}`. {choices(name, options)}")
-        if name not in options or pa.types.is_nested(leaves[name][1]):
-            raise ShardmillError(
-                f"{where}: the column {name!r} holds {leaves[name][1]}, not text. Set `{key}`. {choices('', texts)}"
-            )
+    types = {name: kind for name, (_, kind) in leaves.items()}
     known = {name: (name,) for name in schema.names} | {name: path for name, (path, _) in leaves.items()}
-    for name in view.columns:
-        if name not in known:
-            raise ShardmillError(f"{where} has no column {name!r}. {choices(name, known)}")
+    reading = view.reading
+    wanted = [(reading.column, "Set `column`. "), (reading.id_column, "Set `id_column`. ")]
+    for name, fix in [*wanted, *((name, "") for name in view.columns)]:
+        if name is not None and name not in known:
+            lists = [one for one, kind in types.items() if pa.types.is_nested(kind) and name.startswith(f"{one}.")]
+            why = f": {lists[0]!r} is a list, which no column can reach into" if lists else ""
+            raise ShardmillError(f"{where} has no column {name!r}{why}. {fix}{column_choices(name, types)}")
+    if not _is_text(kind := types.get(reading.column, "other columns")):
+        raise ShardmillError(
+            f"{where}: the column {reading.column!r} holds {kind}, not text. Set `column`. {column_choices('', types)}"
+        )
     id_path = known[reading.id_column] if reading.id_column else None
     return Paths(known[reading.column], id_path, {name: known[name] for name in view.columns})
 
@@ -82,13 +89,48 @@ def binary_at(batch: Any, path: Sequence[str]) -> Any:
 
 
 def _as_binary(array: Any) -> Any:
-    return (array if array.type in TEXT_TYPES else array.cast(pa.large_string())).cast(pa.large_binary())
+    return getattr(array, "storage", array).cast(pa.large_binary())
+
+
+def _spelt(value: Any) -> bytes | None:
+    if isinstance(value, bytes):
+        is_text = value.decode(errors="surrogateescape").isprintable()
+        return value if is_text else value.hex().encode()
+    if isinstance(value, dict | list):
+        return json.dumps(value, ensure_ascii=False, default=lambda one: (_spelt(one) or b"").decode()).encode()
+    return None if value is None else str(value).encode()
+
+
+def ids_at(batch: Any, path: Sequence[str]) -> Any:
+    """Values of any type, as text: a UUID as it is usually written, other bytes in hex, and lists as JSON."""
+    array = values_at(batch, path)
+    array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
+    if array.type in TEXT_TYPES:
+        if is_utf8(ids := _as_binary(array)):
+            return ids
+        array = ids
+    elif pa.types.is_primitive(array.type) and not pa.types.is_fixed_size_binary(array.type):
+        with suppress(pa.ArrowException):
+            return _as_binary(array.cast(pa.large_string()))
+    return from_bytes([_spelt(value) for value in array.to_pylist()], pa.large_binary())
+
+
+def unreadable(entry: Entry, what: object, kind: str, error: Exception) -> ShardmillError:
+    """For a file that Arrow cannot read as `kind`."""
+    head = entry.location.read(0, HEAD_BYTES)
+    if decompressor(head):
+        return ShardmillError(f"{entry.location} is compressed as a whole, which {kind} cannot be. Decompress it.")
+    if (found := not_text(head)) and not found.startswith(f"is {kind}"):
+        return ShardmillError(f"{entry.location} {found}.")
+    return ShardmillError(
+        f"{what} is not {kind}, or is cut short or damaged ({first_line(error)}). Fetch or write it again."
+    )
 
 
 def rows_of(batches: Iterable[Any], paths: Paths, unit: Unit) -> Iterator[Rows]:
     number = 0
     for batch in batches:
-        texts, ids = binary_at(batch, paths.text), binary_at(batch, paths.id) if paths.id else None
+        texts, ids = binary_at(batch, paths.text), ids_at(batch, paths.id) if paths.id else None
         others = {name: values_at(batch, path) for name, path in paths.others.items()}
         offsets = buffers(texts)[1]
         for first, last in spans(offsets, 2 * BATCH_BYTES):

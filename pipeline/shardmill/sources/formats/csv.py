@@ -1,4 +1,4 @@
-"""CSV and TSV with a header. Every cell is text: none is read as a number or as missing."""
+"""CSV and TSV with a header or `column_names`. Every cell is text: none is read as a number or as missing."""
 
 import csv
 import io
@@ -9,14 +9,16 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmill.errors import ShardmillError, choices
+from shardmill.errors import ShardmillError, column_choices
 from shardmill.sources.formats.records import Gatherer
-from shardmill.sources.streams import line_blocks, line_place, sized
+from shardmill.sources.streams import HEAD_BYTES, line_blocks, line_place, sized
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
 from shardmill.texts import MAX_DOCUMENT_BYTES
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\ud800"  # for a file of one column: no text holds it
+LONE_CR = re.compile(r"\r(?!\r*\n)")
+CR_STAND_IN = "\ud801"  # for one inside a cell, at which `csv` would end the row
 MAX_TITLE_ROWS = 20
 LONGEST_SCANNED_RECORD = 64 << 20
 
@@ -30,15 +32,30 @@ class _Header(NamedTuple):
     spaced: bool  # a space follows each delimiter, and is no part of the cell
 
 
-def _lines(blocks: Iterable[bytes]) -> Iterator[str]:
+def _lines(blocks: Iterable[bytes], delimiter: str, escape: str | None, at_start: bool) -> Iterator[str]:
+    """A lone CR ends a row only if it ends the file's first line."""
+    cr_ends_rows = None if at_start else False
     for block in blocks:
-        yield from io.StringIO(block.decode(errors="surrogateescape"), newline="")
+        text = block.decode(errors="surrogateescape")
+        if cr_ends_rows is None:
+            cr_ends_rows = bool(LONE_CR.search(text, 0, text.index("\n") + 1))
+        if escape:  # before an ordinary character it is text, as in C:\temp
+            special = escape + delimiter + '"\r\n'
+            escaped = re.compile(f"({re.escape(escape)})(.)", re.DOTALL)
+            text = escaped.sub(lambda found: found[0] if found[2] in special else found[1] + found[0], text)  # noqa: B023
+        yield from io.StringIO(text if cr_ends_rows or "\r" not in text else LONE_CR.sub(CR_STAND_IN, text), newline="")
 
 
-def _reader(lines: Iterable[str], delimiter: str, unit: Unit, **dialect: Any) -> Any:
+def _reader(blocks: Iterable[bytes], delimiter: str, unit: Unit, **dialect: Any) -> Any:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_DOCUMENT_BYTES))
+    quoting: Any = csv.QUOTE_MINIMAL if unit.reading.quoted else csv.QUOTE_NONE
+    escape = None if unit.reading.escape == '"' else unit.reading.escape  # doubled quotes are always understood
     return csv.reader(
-        lines, delimiter=delimiter, **dialect, quoting=csv.QUOTE_MINIMAL if unit.reading.quoted else csv.QUOTE_NONE
+        _lines(blocks, delimiter, escape, not unit.start),
+        delimiter=delimiter,
+        quoting=quoting,
+        escapechar=escape,
+        **dialect,
     )
 
 
@@ -63,35 +80,38 @@ def _can_be_header(rows: list[list[str]], at: int) -> bool:
 
 def _header(unit: Unit) -> _Header | None:
     """The first row that names the text column, split into most cells. None if the file is blank."""
-    reading = unit.reading
+    reading, given = unit.reading, list(unit.reading.column_names or ())
     head = next((block for block in line_blocks(replace(unit, start=0, stop=None)) if block.strip()), b"")
     usual = "\t" if unit.format == "tsv" else ","
     found, first_rows = [], []
     for delimiter in reading.delimiter or dict.fromkeys(usual + DELIMITERS):
         rows: list[list[str]] = []
         with suppress(csv.Error):
-            rows += itertools.islice(_reader(_lines([head]), delimiter, unit), MAX_TITLE_ROWS)
+            rows += itertools.islice(_reader([head], delimiter, replace(unit, start=0)), MAX_TITLE_ROWS)
         first_rows.append(next(filter(any, rows), []))
         naming = [at for at, row in enumerate(rows) if _column(row, reading.column) is not None]
-        found += [(at, delimiter, rows[at]) for at in naming if _can_be_header(rows, at)]
+        if not given:
+            found += [(at, delimiter, rows[at]) for at in naming if _can_be_header(rows, at)]
+        elif len(first_rows[-1]) == len(given):
+            found.append((-1, delimiter, given))
     if not any(first_rows):
         return None
-    at, delimiter, cells = min(
-        found, key=lambda one: (one[0], -len(one[2])), default=(0, usual, max(first_rows, key=len))
-    )
+    fallback = (-1, reading.delimiter or usual, given) if given else (0, usual, max(first_rows, key=len))
+    at, delimiter, cells = min(found, key=lambda one: (one[0], -len(one[2])), default=fallback)
 
     def find(name: str, fix: str = "") -> int:
         if (column := _column(cells, name)) is None:
-            names = [cell[:40] for cell in cells]
-            raise ShardmillError(
-                f"{unit.file.location} has no column {name!r} in its header. {fix}{choices(name, names)}"
+            names = column_choices(name, {cell[:40]: "text" for cell in cells})
+            where, other_fix = (
+                ("column_names", "") if given else ("header", " If it has no header, set `column_names`.")
             )
+            raise ShardmillError(f"{unit.file.location} has no column {name!r} in its {where}. {fix}{names}{other_fix}")
         return column
 
     columns = [find(reading.column, "Set `column`. ")]
     columns += [find(reading.id_column, "Set `id_column`. ")] if reading.id_column else []
     others = [find(name) for name in unit.view.columns]
-    spaced = len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
+    spaced = not given and len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
     return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, others, spaced)
 
 
@@ -101,8 +121,8 @@ def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[
     A line feed may lie inside quotes, so the file has to be scanned. A regex does that far faster than parsing.
     """
     delimiter = b"" if header.delimiter == NO_DELIMITER else re.escape(header.delimiter.encode())
-    cell = rb'(?:"(?:[^"]++|"")*+"|(?!")[^\r\n%s]*+)' % delimiter if whole.reading.quoted else rb"[^\r\n]*+"
-    record = re.compile(cell + (rb"(?:%s%s)*+" % (delimiter, cell) if delimiter else b"") + rb"(?:\r?\n|\r(?=[^\n]))")
+    cell = rb'(?:"(?:[^"]++|"")*+"|(?!")[^\n%s]*+)' % delimiter if whole.reading.quoted else rb"[^\n]*+"
+    record = re.compile(cell + (rb"(?:%s%s)*+" % (delimiter, cell) if delimiter else b"") + rb"\r*\n")
     held, offset, last, stop = b"", whole.start, whole.start, whole.stop or whole.file.size
     records = header.records + whole.row_range.first if whole.start else 0
     for start in range(whole.start, stop, BATCH_BYTES):
@@ -110,7 +130,7 @@ def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[
         at = 0
         while found := record.match(held, at):
             at, records = found.end(), records + 1
-            if last + target <= offset + at < stop and records > header.records and held[at - 1] == ord("\n"):
+            if last + target <= offset + at < stop and records > header.records:
                 last = offset + at
                 yield last, records
         held, offset = held[at:], offset + at
@@ -126,6 +146,8 @@ def cut(whole: Unit, target: int) -> list[Unit]:
     if (
         not divisible
         or header.spaced
+        or whole.reading.escape
+        or re.match(rb"[^\n]*\r[^\n]", whole.file.location.read(0, HEAD_BYTES))  # as rows that end with CR are counted
         or whole.reading.encoding != "utf-8"
         or not (header.delimiter.isascii() or header.width == 1)
     ):
@@ -142,18 +164,23 @@ def read(unit: Unit) -> Iterator[Rows]:
     header = _header(unit)
     assert header is not None
     reader, gatherer = (
-        _reader(_lines(line_blocks(unit)), header.delimiter, unit, strict=True, skipinitialspace=header.spaced),
+        _reader(line_blocks(unit), header.delimiter, unit, strict=True, skipinitialspace=header.spaced),
         Gatherer(unit),
     )
     for number in itertools.count(0 if unit.start else -header.records):
-        line = reader.line_num
+        line = reader.line_num + unit.reading.skip_rows
         try:
             cells = next(reader, None)
         except csv.Error as error:
             if "field limit" in str(error):
                 raise too_large(line_place(unit, line)) from None
-            problem = f"the quotes do not match ({error}); if quotes mean nothing in this file, set `quoted: false`"
-            if reader.line_num > line + 1:  # it may have swallowed other rows, which could not be counted
+            problem = (
+                f"the quotes do not match ({error}); if a backslash escapes them, set `escape: \\`, and if quotes mean "
+                "nothing in this file, `quoted: false`"
+            )
+            if (
+                reader.line_num + unit.reading.skip_rows > line + 1
+            ):  # it may have swallowed other rows, which could not be counted
                 raise ShardmillError(f"{line_place(unit, line)}: {problem}. Otherwise correct the row.") from None
             if number >= 0:
                 gatherer.add_broken(number, line, problem)
@@ -166,6 +193,7 @@ def read(unit: Unit) -> Iterator[Rows]:
         if len(cells) < header.width or any(cells[header.width :]):
             gatherer.add_broken(number, line, f"the row has {len(cells)} cells and the header has {header.width}")
             continue
+        cells = [cell.replace(CR_STAND_IN, "\r") for cell in cells]
         text, *name = (cells[column].encode(errors="surrogateescape") for column in header.columns)
         gatherer.add(number, line, text, name[0] if name else None, [cells[column] for column in header.others])
         gatherer.size += (

@@ -1,4 +1,7 @@
-"""A file named .json: an array of rows, or rows one after another. If that is JSON Lines, it is read as such."""
+"""A file named .json: an array of rows, or rows one after another. If that is JSON Lines, it is read as such.
+
+With `field`, the rows are the items or the values of what lies under that key.
+"""
 
 import codecs
 import json
@@ -7,20 +10,23 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, column_choices
 from shardmill.sources.formats import jsonl
-from shardmill.sources.formats.records import DECODER, JsonGatherer
+from shardmill.sources.formats.records import DECODER, MAX_KEYS_REMEMBERED, JsonGatherer
 from shardmill.sources.streams import file_chunks, line_place, sized
-from shardmill.sources.units import BATCH_BYTES, MAX_ROW_BYTES, Rows, Unit, too_large
+from shardmill.sources.units import BATCH_BYTES, Rows, RowSize, Unit, too_large
 
 SPACE = re.compile(r"[ \t\r\n]*")
 LONGEST_CUT_TOKEN = 16  # an error this near the end of what has been read may only mean that more is needed
+
+Value = tuple[int, Any, str]  # its line, and the value as parsed and as spelt
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:
     head = next(file_chunks(whole.file, whole.reading.encoding), b"").lstrip()
     first_line, feed, _ = head.partition(b"\n")
-    if feed and first_line.startswith(b"{") and first_line.rstrip().endswith(b"}"):
+    is_lines = feed and first_line.startswith(b"{") and first_line.rstrip().endswith(b"}")
+    if whole.reading.skip_rows or (is_lines and not whole.reading.field):
         return jsonl.cut(replace(whole, format="jsonl"), target)
     return [sized(whole, target)[0]]
 
@@ -41,12 +47,15 @@ class _Cursor:
 
     def read_more(self) -> bool:
         """At least doubles the window, so that a long row is parsed only a few times."""
-        held = len(self.text) - self.at
-        if held > MAX_ROW_BYTES:
+        held, row = len(self.text) - self.at, RowSize()
+        for start in range(self.at, len(self.text), BATCH_BYTES):
+            row.add(self.text[start : start + BATCH_BYTES].encode(errors="surrogateescape"))
+        if row.is_too_large:
             raise too_large(line_place(self.unit, self.line))
         more, size = [], 0
-        while size <= min(held, MAX_ROW_BYTES - held) and (chunk := next(self.chunks, "")):
+        while size <= held and not row.is_too_large and (chunk := next(self.chunks, "")):
             more.append(chunk)
+            row.add(chunk.encode(errors="surrogateescape"))
             size += len(chunk)
         if size:
             self.text, self.at = "".join([self.text[self.at :], *more]), 0
@@ -88,15 +97,58 @@ class _Cursor:
                 return value, raw
 
 
-def _values(cursor: _Cursor) -> Iterator[tuple[int, Any, str]]:
-    while cursor.peek():
-        if not cursor.take("["):
+def _members(cursor: _Cursor) -> Iterator[str | None]:
+    """Stops before each value of the array or object at the cursor, which the caller then reads. Gives its key."""
+    closing = "]" if cursor.take("[") else "}" if cursor.take("{") else ""
+    while not cursor.take(closing):
+        key = cursor.value()[0] if closing == "}" else None
+        if closing == "}" and not (isinstance(key, str) and cursor.take(":")):
+            raise cursor.fail("expected a key and a colon")
+        cursor.peek()
+        yield key
+        if not cursor.take(",") and cursor.peek() != closing:
+            raise cursor.fail(
+                f"expected , or {closing}" if cursor.peek() else "the file ends inside an array or object"
+            )
+
+
+def _items(cursor: _Cursor) -> Iterator[Value]:
+    for _ in _members(cursor):
+        yield cursor.line, *cursor.value()
+
+
+def _under(cursor: _Cursor, field: str, keys: dict[str, str], above: str = "") -> Iterator[Value]:
+    """The rows under a dotted key, in each item of any list on the way. `keys` gets those that were met."""
+    for key in _members(cursor):
+        name = above if key is None else f"{above}.{key}".removeprefix(".")
+        opening = cursor.peek()
+        if key is not None and (len(keys) < MAX_KEYS_REMEMBERED or name == field):
+            keys[name] = {"[": "a list", "{": "an object"}.get(opening, "a single value")
+        if opening not in ("[", "{") or not f"{field}.".startswith(f"{name}." if name else ""):
+            line, value, raw = cursor.line, *cursor.value()
+            yield from [(line, value, raw)] if name == field else []
+        else:
+            yield from _items(cursor) if name == field else _under(cursor, field, keys, name)
+
+
+def _values(cursor: _Cursor) -> Iterator[Value]:
+    field, keys = cursor.unit.reading.field, dict[str, str]()
+    while opening := cursor.peek():
+        if field and opening in "[{":
+            try:
+                yield from _under(cursor, field, keys)
+            except RecursionError:
+                raise cursor.fail("nested too deeply") from None
+        elif opening == "[":
+            yield from _items(cursor)
+        elif field:
+            raise cursor.fail(f"expected an object with the key {field!r}")
+        else:
             yield cursor.line, *cursor.value()
-            continue
-        while not cursor.take("]"):
-            yield cursor.line, *cursor.value()
-            if not cursor.take(",") and cursor.peek() != "]":
-                raise cursor.fail("expected , or ]" if cursor.peek() else "the file ends inside the array")
+    if field and keys and field not in keys:
+        raise ShardmillError(
+            f"{cursor.unit.file.location} has no key {field!r}. Set `field`. {column_choices(field, keys)}"
+        )
 
 
 def read(unit: Unit) -> Iterator[Rows]:

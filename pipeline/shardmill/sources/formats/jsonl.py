@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.json
 
 from shardmill.sources.formats import reader
-from shardmill.sources.formats.columns import binary_at
+from shardmill.sources.formats.columns import binary_at, ids_at
 from shardmill.sources.formats.records import JsonGatherer
 from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds
 from shardmill.sources.units import Rows, Unit
@@ -19,6 +20,8 @@ PLAIN_JSON = re.compile(rb"\s*(\[\s*\{|\{[ \t\r]*\n\s+\")")  # an array, or inde
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:
+    if whole.reading.field:
+        return reader("json").cut(replace(whole, format="json"), target)
     units = cut_at_lines(whole, target)
     is_plain = len(units) > 1 and whole.stop is None and PLAIN_JSON.match(next(line_blocks(units[0]), b""))
     return [whole] if is_plain else units
@@ -42,7 +45,7 @@ def _parse(block: bytes, rows: int, names: list[str], id_type: Any) -> list[Any]
             pyarrow.json.ReadOptions(use_threads=False, block_size=len(block) + 1),
             pyarrow.json.ParseOptions(explicit_schema=schema, unexpected_field_behavior="ignore"),
         )
-        columns = [binary_at(table, path) for path in paths]
+        columns = [binary_at(table, paths[0]), *(ids_at(table, path) for path in paths[1:])]
     except (pa.ArrowException, AttributeError):  # the second if the id column lies inside the text column
         return None
     # A null under a dotted name may be a key with a dot in it, which only Python looks for.
@@ -54,7 +57,7 @@ def _parse(block: bytes, rows: int, names: list[str], id_type: Any) -> list[Any]
 def read(unit: Unit) -> Iterator[Rows]:
     names = [name for name in (unit.reading.column, unit.reading.id_column) if name]
     id_types = [pa.large_string(), pa.int64()][: len(names)]
-    gatherer, line = JsonGatherer(unit), 0
+    gatherer, line = JsonGatherer(unit), unit.reading.skip_rows
     for block in line_blocks(unit):
         if line == 0 and unit.stop is None and PLAIN_JSON.match(block):
             yield from reader("json").read(unit)

@@ -8,8 +8,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.errors import ShardmillError, first_line
-from shardmill.sources.formats.columns import Path, find_columns, group_into_units, rows_of
+from shardmill.sources.formats.columns import Path, find_columns, group_into_units, rows_of, unreadable
 from shardmill.sources.units import BATCH_BYTES, UNIT_BYTES, Rows, Unit
 from shardmill.storage import Entry
 
@@ -24,9 +23,7 @@ def _opened(entry: Entry, what: object) -> Iterator[Any]:
         with entry.location.open(entry) as file:
             yield file if entry.location.remote else pa.OSFile(entry.location.url)
     except (pa.ArrowException, OSError) as error:
-        raise ShardmillError(
-            f"{what} is not parquet, or is cut short or damaged ({first_line(error)}). Fetch or write it again."
-        ) from error
+        raise unreadable(entry, what, "parquet", error) from error
 
 
 @functools.lru_cache(maxsize=8)
@@ -67,7 +64,7 @@ def _batches(file: Any, unit: Unit, leaves: list[int]) -> Iterator[Any]:
 def read(unit: Unit) -> Iterator[Rows]:
     footer, remote = _footer(unit.file), unit.file.location.remote
     paths = find_columns(footer.schema.to_arrow_schema(), unit.view, unit.file.location)
-    at_once = remote and unit.size <= STREAMED_BYTES and unit.max_documents is None and unit.max_rows is None
+    at_once = remote and unit.size <= STREAMED_BYTES and unit.max_documents is None and unit.window_rows is None
     with _opened(unit.file, unit) as source:
         file = pq.ParquetFile(
             source,

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError, choices, first_line
+from shardmill.errors import ShardmillError, column_choices, first_line
 from shardmill.sources.documents import NOT_UTF8, repair_utf8
 from shardmill.sources.units import Rows, Unit
 from shardmill.texts import from_bytes
@@ -97,7 +97,17 @@ def _with_numbers(value: Any) -> Any:
 
 
 def _kind(value: Any) -> str:
-    return {"dict": "an object", "list": "a list", "bytes": "a number"}.get(type(value).__name__) or json.dumps(value)
+    kinds = {dict: "an object", list: "a list", bytes: "a number", str: "text", bool: "true or false"}
+    return kinds.get(type(value)) or json.dumps(value)
+
+
+def _id_text(value: Any) -> bytes | None:
+    if isinstance(value, bytes):
+        return value
+    if value is None or value is ABSENT:
+        return None
+    text = value if isinstance(value, str) else json.dumps(_with_numbers(value), ensure_ascii=False)
+    return text.encode(errors="replace")
 
 
 class JsonGatherer(Gatherer):
@@ -107,7 +117,7 @@ class JsonGatherer(Gatherer):
         # Only a file's first unit can tell a wrong name from a key that some rows lack.
         self.unseen = {} if unit.start else {reading.column: "column", reading.id_column: "id_column"}
         self.unseen.pop(None, None)
-        self.keys: dict[str, bool] = {}  # and whether each holds a list
+        self.keys: dict[str, str] = {}  # and what each holds
         self.searched = 0
 
     def add_json(self, number: int, line: int, raw: bytes) -> None:
@@ -138,9 +148,11 @@ class JsonGatherer(Gatherer):
             self._look_for_columns(record)
         text = _field(record, reading.column)
         if text is not None and text is not ABSENT and not isinstance(text, str):
-            return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text")
-        name = _field(record, reading.id_column) if reading.id_column else None
-        name = name.encode(errors="replace") if isinstance(name, str) else name if isinstance(name, bytes) else None
+            texts = text.values() if isinstance(text, dict) else text if isinstance(text, list) else ()
+            fix = f"; if each of its texts is a row, set `field: {reading.column}`"
+            fix *= not reading.field and any(texts) and all(isinstance(one, str | None) for one in texts)
+            return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text{fix}")
+        name = _id_text(_field(record, reading.id_column)) if reading.id_column else None
         others = [_with_numbers(_field(record, column)) for column in self.others]
         return self.add(number, line, self._utf8(text) if isinstance(text, str) else None, name, others)
 
@@ -157,7 +169,7 @@ class JsonGatherer(Gatherer):
         if len(self.keys) < MAX_KEYS_REMEMBERED:
             for key, value in record.items():
                 leaves = {f"{key}.{at}": one for at, one in value.items()} if isinstance(value, dict) else {key: value}
-                self.keys |= {name: isinstance(leaf, list) for name, leaf in leaves.items()}
+                self.keys |= {name: _kind(leaf) for name, leaf in leaves.items() if leaf or name not in self.keys}
 
     def take(self, next_number: int) -> Rows:
         self.searched += self.size
@@ -167,9 +179,9 @@ class JsonGatherer(Gatherer):
 
     def finish(self) -> None:
         for name, key in self.unseen.items() if self.keys else ():
-            lists = [one for one, is_list in self.keys.items() if is_list]
-            others = [one for one, is_list in self.keys.items() if not is_list]
-            fix = f"Set `{key}`. {choices(str(name), others)}"
-            if inside := next((one for one in lists if not others or str(name).startswith(f"{one}.")), None):
-                fix = f"{inside!r} is a list, which no column can reach into. Write the file with a row for each text."
+            lists = [one for one, kind in self.keys.items() if kind == "a list"]
+            fix = f"Set `{key}`. {column_choices(str(name), self.keys)}"
+            if inside := next((one for one in lists if str(name).startswith(f"{one}.")), next(iter(lists), None)):
+                field = ".".join(filter(None, [self.unit.reading.field, inside]))
+                fix += f" {inside!r} is a list, which no column can reach into. For its items, set `field: {field}`."
             raise ShardmillError(f"{self.unit.file.location} has no key {name!r}. {fix}")

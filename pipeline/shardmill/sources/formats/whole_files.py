@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.sources.formats.text import refuse_columns
-from shardmill.sources.streams import file_chunks
+from shardmill.sources.streams import NotText, file_chunks
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
 from shardmill.storage import Entry
 from shardmill.texts import MAX_DOCUMENT_BYTES, from_bytes, spans, starts_of
@@ -35,10 +35,15 @@ def _document(entry: Entry, encoding: str) -> bytes:
 
 
 def read(unit: Unit) -> Iterator[Rows]:
-    texts, size = [], 0
+    texts, broken, size = list[bytes | None](), dict[int, str](), 0
     for number, entry in enumerate(unit.files, 1):
-        texts.append(_document(entry, unit.reading.encoding))
+        try:
+            texts.append(_document(entry, unit.reading.encoding))
+        except NotText as error:
+            broken[len(texts)] = f"the file {error.what}"
+            texts.append(None)
         size += entry.size
         if size >= BATCH_BYTES or number == len(unit.files):
-            yield Rows(from_bytes(texts, pa.large_binary()), np.arange(number - len(texts), number), number, size)
-            texts, size = [], 0
+            numbers = np.arange(number - len(texts), number)
+            yield Rows(from_bytes(texts, pa.large_binary()), numbers, number, size, broken=broken)
+            texts, broken, size = [], {}, 0

@@ -93,3 +93,15 @@ def find_words(
             count += 1
             at += words.bounds[word + 1] - words.bounds[word]
     return count
+
+
+@kernel
+def find_marked(
+    text: NDArray[np.uint8], bounds: NDArray[np.int64], marks: NDArray[np.uint8], found: NDArray[np.uint8]
+) -> None:
+    """For each segment of `text`, whether it holds a byte whose entry in `marks` is not zero."""
+    for segment in range(len(bounds) - 1):
+        seen = np.uint8(0)
+        for at in range(bounds[segment], bounds[segment + 1]):
+            seen |= marks[text[u(at)]]
+        found[segment] = seen

@@ -33,6 +33,7 @@ class Training(NamedTuple):
     partners: NDArray[np.int64]  # [2, v]: the latest pair made with each token on the left, and on the right
     sizes: NDArray[np.int64]
     merges: NDArray[np.int64]  # [v - 256]: left << 32 | right
+    lengths: NDArray[np.int64]  # [v]: each token's bytes
 
 
 @inline
@@ -164,8 +165,9 @@ def _merge(state: Training, pair: int, token: int, least: int) -> None:
 
 
 @kernel
-def continue_training(state: Training, wanted: int, least: int, barred: NDArray[np.int64]) -> bool:
-    """Merges until there are `wanted` merges or no pair occurs `least` times, passing over the `barred` pairs.
+def continue_training(state: Training, wanted: int, least: int, longest: int, barred: NDArray[np.int64]) -> bool:
+    """Merges until there are `wanted` merges or no pair occurs `least` times, passing over the `barred` pairs and
+    those of more than `longest` bytes.
 
     Returns False if it stopped early because `pairs` and `heap` need more rows.
     """
@@ -174,11 +176,13 @@ def continue_training(state: Training, wanted: int, least: int, barred: NDArray[
             return False
         queued, tokens, pair = state.heap[0, 0], state.heap[0, 1], state.heap[0, 2]
         _pop(state)
-        count = state.pairs[pair, COUNT]
+        length = state.lengths[tokens >> 32] + state.lengths[tokens & NONE]
+        count = state.pairs[pair, COUNT] * (length <= longest)
         for other in barred:
             count *= other != tokens
         if count == queued:
             state.merges[state.sizes[MERGED]] = tokens
+            state.lengths[256 + state.sizes[MERGED]] = length
             _merge(state, pair, 256 + state.sizes[MERGED], least)
             state.sizes[MERGED] += 1
         elif count >= least:

@@ -68,6 +68,8 @@ def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
     spec = load_spec(name, access)
     kind = type(spec.tokenizers.model).__name__
     model = spec.document["model"] | {"type": kind}
+    if train.max_token_bytes and kind != "BPE":
+        raise ShardmillError(f"tokenizer.train.max_token_bytes cannot be kept by a {kind} trainer. Remove it.")
     kept = [token for token in spec.document["added_tokens"] if token["special"] or kind == "Unigram"]
     added = [{key: value for key, value in token.items() if key != "id"} for token in kept]
     if kind == "Unigram":

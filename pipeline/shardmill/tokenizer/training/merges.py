@@ -24,6 +24,7 @@ def _start(counts: Counts, order: Sequence[int], wanted: int, least: int) -> tra
         partners=np.zeros((2, 256 + wanted), np.int64),
         sizes=np.zeros(4, np.int64),
         merges=np.empty(wanted, np.int64),
+        lengths=np.ones(256 + wanted, np.int64),
     )
     train.start_training(state, np.argsort(order).astype(np.uint8)[counts.text], counts.bounds, least)
     return state
@@ -42,6 +43,7 @@ def learn_merges(
     min_frequency: int = 1,
     reserved: Collection[bytes] = (),
     progress: Callable[[int], None] = lambda merged: None,
+    max_token_bytes: int | None = None,
 ) -> tuple[list[bytes], list[tuple[int, int]]]:
     """The tokens by id, and the pair of ids that makes each one past the first 256.
 
@@ -49,11 +51,14 @@ def learn_merges(
     `progress` is told how many merges are new.
     """
     least, barred = max(1, min_frequency), list[int]()
+    longest = max_token_bytes or len(counts.text)
     while True:
         state = _start(counts, order, wanted, least)
         merged = 0
         for step in range(1, STEPS + 1):
-            while not train.continue_training(state, wanted * step // STEPS, least, np.array(barred, np.int64)):
+            while not train.continue_training(
+                state, wanted * step // STEPS, least, longest, np.array(barred, np.int64)
+            ):
                 state = state._replace(pairs=_doubled(state.pairs), heap=_doubled(state.heap))
             progress(int(state.sizes[train.MERGED]) - merged)
             merged = int(state.sizes[train.MERGED])

@@ -1,14 +1,18 @@
 """Learns a vocabulary with one of three trainers, each of which returns the `model` of a tokenizer.json."""
 
 import json
+import math
 from collections.abc import Callable, Iterable
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import ShardmillError
+from shardmill.log import log
+from shardmill.stopping import interruptibly
 from shardmill.tokenizer.bytelevel import ALPHABET, ALPHABET_ORDER, spell, unspell
 from shardmill.tokenizer.exports import SAMPLE_TEXTS, compare_exports
+from shardmill.tokenizer.failures import library_errors
 from shardmill.tokenizer.ranks import rank_files
 from shardmill.tokenizer.spec import WORDS, Document, Spec, is_byte_level
 from shardmill.tokenizer.steps import ESCAPE, NEWLINE, TAB
@@ -21,6 +25,15 @@ if TYPE_CHECKING:
 
 LISTED_WORDS = 30
 CHECKED_PIECES = 2000
+LONG_TOKEN = 4096
+
+
+def _warn_of_length(longest: int, train: "Train") -> None:
+    if longest > LONG_TOKEN and not train.max_token_bytes:
+        log.warning(
+            f"The longest token has {longest:,} bytes, so the sample holds long runs that are hardly text. Set "
+            "tokenizer.train.max_token_bytes, to 128 say, to spend the vocabulary better and keep its files small."
+        )
 
 
 def _train_bytes(
@@ -35,7 +48,9 @@ def _train_bytes(
         min_frequency=train.min_frequency,
         reserved={token for name in reserved if (token := unspell(name))},
         progress=progress,
+        max_token_bytes=train.max_token_bytes,
     )
+    _warn_of_length(max(map(len, tokens)), train)
     first = reserved if blueprint.specials_first else []
     spelt = [spell(token) for token in tokens]
     vocabulary = {name: number for number, name in enumerate([*first, *spelt])}
@@ -52,8 +67,10 @@ def _by_frequency(counts: Counts) -> list[tuple[str, int]]:
 
 def _train_words(blueprint: Blueprint, train: "Train", words: list[tuple[str, int]]) -> Document:
     layout = [TAB, NEWLINE] if "python_words" in blueprint.steps.names and blueprint.steps.layout_tokens else []
-    frequent = [word for word, count in words if count >= train.min_frequency]
+    longest = train.max_token_bytes or math.inf
+    frequent = [word for word, count in words if count >= train.min_frequency and len(word.encode()) <= longest]
     kept = list(dict.fromkeys([*blueprint.reserved, *layout, *frequent]))[: train.vocab_size]
+    _warn_of_length(max(len(word.encode()) for word in kept), train)
     return blueprint.document["model"] | {"vocab": {word: number for number, word in enumerate(kept)}}
 
 
@@ -103,6 +120,7 @@ def _train_with_library(
         options["min_frequency"] = train.min_frequency
     if model["type"] == "BPE":
         options |= {key: model[key] for key in ("continuing_subword_prefix", "end_of_word_suffix") if model.get(key)}
+        options |= {"max_token_length": train.max_token_bytes + 1} if train.max_token_bytes else {}  # it is exclusive
     if is_byte_level(blueprint.document):
         options["initial_alphabet"] = list(ALPHABET)
     elif not train.like:
@@ -112,15 +130,12 @@ def _train_with_library(
     library = tokenizers.Tokenizer.from_str(
         json.dumps(blueprint.document | {"added_tokens": [], "post_processor": None})
     )
-    try:
-        library.train_from_iterator(texts, trainer)
-    except ShardmillError:
-        raise
-    except Exception as error:  # the library raises a bare one
-        raise ShardmillError(
-            f"tokenizers could not train: {first_line(error)}. Check vocab_size and the sample."
-        ) from error
-    return json.loads(library.to_str())["model"]
+    with library_errors("tokenizers could not train", "Check vocab_size and the sample"):
+        interruptibly(lambda: library.train_from_iterator(texts, trainer))
+    learnt = json.loads(library.to_str())["model"]
+    if model["type"] == "BPE":
+        _warn_of_length(max(len(token.encode()) for token in learnt["vocab"]), train)
+    return learnt
 
 
 def fit(

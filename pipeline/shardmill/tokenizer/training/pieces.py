@@ -1,6 +1,5 @@
 """What a worker does with sampled text for each trainer."""
 
-import json
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable
@@ -9,8 +8,10 @@ from typing import Any
 from shardmill.hashing import fingerprint
 from shardmill.texts import Texts, from_bytes
 from shardmill.tokenizer.bytelevel import unspell
+from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.plan import Cutting, cutting_of
+from shardmill.tokenizer.stretches import Stretcher, library_pipeline
 from shardmill.tokenizer.training.blueprint import Blueprint
 
 
@@ -23,6 +24,7 @@ class PieceFinder:
         self.pipeline = {key: blueprint.document.get(key) for key in ("normalizer", "pre_tokenizer")}
         self.cutting: Cutting | None = None
         self.slow_reason: str | None = None
+        self.stretcher = Stretcher(self.pipeline)
         if self.trainer == "bytes":
             try:
                 self.cutting = cutting_of(blueprint.document)
@@ -34,24 +36,26 @@ class PieceFinder:
         return fingerprint(self.trainer, self.pipeline, self.steps.to_json())
 
     def prepare(self, texts: Texts, notes: Counter[str]) -> Texts:
-        """Runs the text steps, and cuts their markers out, since those take part in no merge."""
-        if not self.steps:
+        """Runs the text steps, and cuts their markers out, since those take part in no merge. For the library, it also
+        cuts long texts into stretches."""
+        if self.cutting and not self.steps:
             return texts
         prepared = [self.steps.apply(text, notes) for text in texts.to_pylist()]
         if markers := self.steps.markers():
             prepared = [part for text in prepared for part in re.split("|".join(markers), text) if part]
+        if self.cutting is None:
+            prepared = [stretch for text in prepared for stretch in self.stretcher.cut(text)]
         return from_bytes([text.encode() for text in prepared])
 
     def _library_splitter(self) -> Callable[[str], list[str]]:
-        import tokenizers
-
-        holder = self.pipeline | {"model": {"type": "BPE", "vocab": {}, "merges": []}}
-        library = tokenizers.Tokenizer.from_str(json.dumps(holder))
+        library = library_pipeline(**self.pipeline)
+        what = f"`tokenizers` cannot split a text with {self.pipeline['pre_tokenizer']}"
         normalizer, splitter = library.normalizer, library.pre_tokenizer
 
         def pieces(text: str) -> list[str]:
-            text = normalizer.normalize_str(text) if normalizer else text
-            return [piece for piece, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
+            with library_errors(what, "Simplify the pattern", TextRefused):
+                text = normalizer.normalize_str(text) if normalizer else text
+                return [piece for piece, _ in splitter.pre_tokenize_str(text)] if splitter else [text]
 
         return pieces
 

@@ -1,0 +1,103 @@
+"""Fits a job's output settings to its trainer, and refuses what that trainer could not read."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from shardmill.config.schema import Config, Output
+from shardmill.errors import ShardmillError
+from shardmill.job.separators import UINT16_IDS
+from shardmill.log import log
+from shardmill.output.trainers import MODDED_BEGIN_ID, TRAINERS
+from shardmill.tokenizer.encoder import Separators
+from shardmill.tokenizer.spec import Spec
+
+
+def _contradiction(output: Output, key: str, needed: object) -> ShardmillError:
+    return ShardmillError(
+        f"output.{key} is {json.dumps(getattr(output, key))}, and the trainer {output.trainer} needs {needed}. "
+        f"Remove output.{key}, or give a `format` in place of output.trainer."
+    )
+
+
+def fitted(config: Config, vocab_size: int) -> Config:
+    """The config with the keys that its trainer decides."""
+    output, given = config.output, config.output.model_fields_set
+    if output.trainer is None:
+        return config
+    trainer, narrowest = TRAINERS[output.trainer], "uint16" if vocab_size <= UINT16_IDS else "uint32"
+    needed: dict[str, Any] = {"format": trainer.format}
+    if trainer.dtype:
+        needed["dtype"] = narrowest if trainer.dtype == "narrowest" else trainer.dtype
+    if needed.get("dtype") == "uint16" != narrowest:
+        raise ShardmillError(
+            f"The trainer {output.trainer} reads uint16, which cannot hold {vocab_size:,} ids. Use a smaller tokenizer."
+        )
+    for key, value in needed.items():
+        if key in given and getattr(output, key) != value:
+            raise _contradiction(output, key, value)
+    if trainer.separator == "end_token" and "end_token" in given and output.end_token is None:
+        raise _contradiction(output, "end_token", "one")
+    if (output.shard_tokens or trainer.least_shard_tokens) < trainer.least_shard_tokens:
+        raise _contradiction(output, "shard_tokens", f"{trainer.least_shard_tokens:,} or more")
+    if "validation_shards" in given and output.validation_shards < trainer.least_shards[0]:
+        raise _contradiction(output, "validation_shards", "one")
+    usual = {"begin_token": None, trainer.separator: "auto", "drop_last": trainer.drop_last}
+    changes = needed | {key: value for key, value in usual.items() if key not in given}
+    return config.model_copy(update={"output": output.model_copy(update=changes)})
+
+
+def warn_of_bare_format(output: Output, vocab_size: int) -> None:
+    if output.trainer or "format" not in output.model_fields_set:
+        return
+    notes = []
+    if output.format == "olmo" and (output.dtype == "uint16") != (vocab_size <= UINT16_IDS):
+        notes.append(f"OLMo-core takes the narrowest type that fits, unless it is told `dtype: {output.dtype}`")
+    if output.format in ("olmo", "megatron", "datatrove") and output.end_token is None:
+        reader = {"olmo": "OLMo-core", "megatron": "Megatron", "datatrove": "nanotron"}[output.format]
+        notes.append(f"{reader} finds documents by their end token, and these have none")
+    if output.format == "datatrove":
+        notes.append("nanotron cannot load the tokenizer that .ds.metadata names, and would train on every .ds file")
+    if output.format == "llmc" and output.dtype == "uint32":
+        notes.append("llm.c's GPT-2 loaders and modded-nanogpt read only uint16")
+    if output.format == "raw":
+        notes.append(f"the reader must be told that the type is {output.dtype}; nanoGPT wants one train.bin of uint16")
+    if notes:
+        log.warning(f"With output.format={output.format}: {'; '.join(notes)}. output.trainer sets all that one needs.")
+
+
+def check_separators(output: Output, separators: Separators, spec: Spec) -> None:
+    if output.trainer == "modded-nanogpt" and separators.begin != MODDED_BEGIN_ID:
+        raise ShardmillError(
+            f"modded-nanogpt finds documents by the id {MODDED_BEGIN_ID}, and these would begin with "
+            f"{separators.begin}. Use the tokenizer gpt2; or give `format: llmc` and `dtype: uint16` in place of "
+            "output.trainer, and change BOS_ID there."
+        )
+    eos = spec.roles.get("eos")
+    if output.trainer in ("megatron", "nanotron") and separators.end != spec.vocabulary.get(eos or ""):
+        log.warning(
+            f"{output.trainer} takes the tokenizer's eos token, {eos!r}, for a document's end, and the shards have the "
+            f"id {separators.end} there. Give it a tokenizer with that as its eos_token, or set output.end_token=eos."
+        )
+
+
+def check_shards(output: Output, validation: Sequence[int], training: int) -> None:
+    """Takes the tokens of each validation shard, and the number of training shards."""
+    if output.trainer is None:
+        return
+    trainer = TRAINERS[output.trainer]
+    least_validation, least_training = trainer.least_shards
+    if len(validation) < least_validation or training < least_training:
+        raise ShardmillError(
+            f"The trainer {output.trainer} needs {least_validation} validation and {least_training} train shard(s), "
+            f"and there would be {len(validation)} and {training}. Give it more text, or lower output.shard_tokens."
+        )
+    if validation and validation[0] < trainer.least_shard_tokens:
+        raise ShardmillError(
+            f"The trainer {output.trainer} needs {trainer.least_shard_tokens:,} validation tokens, and there would be "
+            f"{validation[0]:,}. Hold out more."
+        )
+    if training > (trainer.most_shards or training):
+        raise ShardmillError(
+            f"The trainer {output.trainer} takes at most {trainer.most_shards:,} shards. Raise output.shard_tokens."
+        )

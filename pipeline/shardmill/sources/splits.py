@@ -1,0 +1,99 @@
+"""The splits of a dataset that was downloaded from the Hub, told by its card or by `datasets`' own file patterns."""
+
+import re
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import yaml
+from wcmatch import glob
+
+from shardmill.errors import ShardmillError, choices, first_line
+from shardmill.log import log
+from shardmill.storage import Location
+
+if TYPE_CHECKING:
+    from shardmill.config.schema import Source
+
+CARD = "README.md"
+MAX_CARD_BYTES = 16 << 20
+FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
+# As `datasets` names them. It is slow to import, and this is asked of every folder.
+EVALUATION = re.compile(r"(^|[-._ 0-9/])(validation|valid|dev|val|test|testing|eval|evaluation)[-._ 0-9/]")
+
+
+class Split(NamedTuple):
+    names: list[str]  # of its files
+    options: dict[str, Any]  # the card's, for its builder
+
+
+def _configs(folder: Location) -> dict[str, dict[str, Any]]:
+    card = folder / CARD
+    found = card.stat() and FRONT_MATTER.match(card.read(0, MAX_CARD_BYTES).decode("utf-8-sig", "replace"))
+    if not found or not re.search(r"(?m)^configs:", found[1]):
+        return {}
+    try:
+        return {str(one["config_name"]): one for one in yaml.safe_load(found[1])["configs"]}
+    except (yaml.YAMLError, KeyError, TypeError, RecursionError) as error:
+        raise ShardmillError(f"{card}: its `configs` cannot be read ({first_line(error)}). Correct them.") from error
+
+
+def _chosen_config(folder: Location, wanted: str | None) -> dict[str, Any]:
+    configs = _configs(folder)
+    usual = [name for name, one in configs.items() if one.get("default") or name == "default" or len(configs) == 1]
+    if (name := wanted or next(iter(usual), None)) in configs or not (wanted or configs):
+        return configs.get(name or "", {})
+    problem = f"has no config {wanted!r}" if wanted else "has several configs"
+    raise ShardmillError(f"The dataset in {folder} {problem}. Set `config`. {choices(wanted or '', configs)}")
+
+
+def _matching(names: Sequence[str], patterns: Sequence[str]) -> list[str]:
+    patterns = [pattern.removeprefix("./") for pattern in patterns]
+    return glob.globfilter(names, patterns, flags=glob.GLOBSTAR | glob.DOTGLOB | glob.CASE)
+
+
+def _by_usual_patterns(names: Sequence[str]) -> Mapping[Any, list[str]]:
+    from datasets import data_files
+
+    if sharded := _matching(names, [data_files.SPLIT_PATTERN_SHARDED.format(split="*")]):
+        splits = {re.split(r"-\d{5}-of-", name.rpartition("/")[2])[0] for name in sharded}
+        return {one: _matching(sharded, [data_files.SPLIT_PATTERN_SHARDED.format(split=one)]) for one in sorted(splits)}
+    for patterns in (data_files.DEFAULT_PATTERNS_SPLIT_IN_DIR_NAME, data_files.DEFAULT_PATTERNS_SPLIT_IN_FILENAME):
+        if found := {split: own for split in patterns if (own := _matching(names, patterns[split]))}:
+            return found
+    return {}
+
+
+def _split(source: "Source", folder: Location, names: Sequence[str]) -> Split:
+    from datasets.data_files import sanitize_patterns
+
+    config = _chosen_config(folder, source.config)
+    prefix = f"{str(config['data_dir']).strip('/')}/" if config.get("data_dir") else ""
+    inner = [name.removeprefix(prefix) for name in names if name.startswith(prefix)]
+    if config.get("data_files"):
+        found = {split: _matching(inner, own) for split, own in sanitize_patterns(config["data_files"]).items()}
+    else:
+        found = dict(_by_usual_patterns(inner))
+    splits = {str(split): own for split, own in found.items()}
+    if not splits and source.split != "train":
+        log.warning(f"Source {source.name}: {folder} has no splits, so all of it is read for {source.split!r}.")
+    elif splits and source.split not in splits:
+        raise ShardmillError(f"{folder} has no split {source.split!r}. Set `split`. {choices(source.split, splits)}")
+    return Split([prefix + name for name in splits.get(source.split, inner)], config)
+
+
+def choose_split(source: "Source", folder: Location, names: Sequence[str]) -> Split:
+    """`names` are of the data files below `folder`. Without a `split` or a `config`, all are read."""
+    if "split" in source.model_fields_set or source.config:
+        return _split(source, folder, names)
+    if suspects := [name for name in names if EVALUATION.search(name)]:
+        log.warning(
+            f"Source {source.name} takes in {len(suspects):,} file(s) named like test or validation data, such as "
+            f"{folder / suspects[0]}. Set `split: train` to leave them out."
+        )
+    configs = _configs(folder)
+    if len(configs) > 1 or any(one.keys() - {"config_name", "data_files", "default"} for one in configs.values()):
+        log.warning(
+            f"Source {source.name} reads all files in {folder}, whatever its {CARD} says. To follow that, set "
+            f"`config`. {choices('', configs)}"
+        )
+    return Split(list(names), {})

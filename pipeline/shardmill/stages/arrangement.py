@@ -1,0 +1,201 @@
+"""One shard's documents: where each lies in the parts, and where it goes. It keeps about 24 bytes for each."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.hashing import permutation
+from shardmill.output.index import SCHEMA
+from shardmill.output.manifest import Amount
+from shardmill.stages.layout import ShardPlan
+from shardmill.stages.parts import BYTE_END, ID_END, ROW, TABLE_STEP, TOKEN_END, Part
+from shardmill.storage.checked import read_many
+from shardmill.texts import buffers, from_buffers, from_bytes, integers, is_utf8, pooled, spans, starts_of, take
+
+CHUNK_TOKENS = 1 << 17  # widened, hashed and written while it is in the CPU's cache
+INDEX_ROWS = 1 << 17
+FETCHES = 8
+
+
+class Origin(NamedTuple):
+    part: Part
+    source: int
+    files: tuple[str, ...]  # several if each is one document
+    first_row: int
+
+
+class ShardTask(NamedTuple):
+    number: int
+    plan: ShardPlan
+    origins: dict[int, Origin]  # by use
+
+    def __str__(self) -> str:
+        return f"shard {self.number}"
+
+
+def _short_fragments(fragments: NDArray[np.int64]) -> NDArray[np.int64]:
+    rows = [
+        (use, first + at, min(TABLE_STEP, count - at))
+        for use, first, count in fragments.tolist()
+        for at in range(0, count, TABLE_STEP)
+    ]
+    return np.array(rows, np.int64)
+
+
+class Arrangement:
+    """Documents are numbered through the plan's fragments. `order` lists those in the shard, as they stand there."""
+
+    def __init__(self, task: ShardTask, seed: int | None, sources: Sequence[str]) -> None:
+        self.task, self.plan, self.source_names = task, task.plan, sources
+        self.fragments = _short_fragments(task.plan.fragments)
+        self.origins = [task.origins[use] for use in self.fragments[:, 0].tolist()]
+        self.firsts = starts_of(self.fragments[:, 2])  # each fragment's first document
+        lengths, text_sizes = self._read_tables()
+
+        starts = starts_of(lengths) - self.plan.skip
+        self.fragment_starts = starts[self.firsts]
+        self.bounds = np.clip(starts, 0, self.plan.tokens).astype(np.uint32)
+        first = int(np.searchsorted(starts, 0, "right")) - 1
+        stop = int(np.searchsorted(starts, self.plan.tokens))
+        self.carried = int(starts[first] < 0)  # whether the first began in an earlier shard
+        self.overhang = int(starts[stop]) - self.plan.tokens  # the last one's tokens past this shard
+        self.amounts = self._amounts(first + self.carried, stop, text_sizes)
+        del starts, lengths, text_sizes
+
+        self.order = np.arange(first, stop, dtype=np.uint32)
+        whole = self.order[self.carried : max(self.carried, len(self.order) - (self.overhang > 0))]
+        if seed is not None:
+            whole[:] = whole[permutation(len(whole), "documents", seed, task.number)]
+        self.is_shuffled = seed is not None
+        self.placed = np.zeros(len(self.order) + 1, np.uint32)
+        np.cumsum(np.diff(self.bounds)[self.order], out=self.placed[1:])
+
+    def _by_part(self, read: Callable[[Part, list[int]], None]) -> None:
+        """Calls `read` with a part and the places of some of its fragments, until all are done."""
+        by_use: dict[int, list[int]] = {}
+        for place, use in enumerate(self.fragments[:, 0].tolist()):
+            by_use.setdefault(use, []).append(place)
+        groups = [
+            places[first:last]
+            for places in by_use.values()
+            for first, last in spans(starts_of(self.fragments[places, 2]), TABLE_STEP)
+        ]
+        parts = [self.origins[places[0]].part for places in groups]
+        with ThreadPoolExecutor(FETCHES) as pool:
+            list((pool.map if parts[0].location.remote else map)(read, parts, groups))
+
+    def _read_tables(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
+        """Gives each document's tokens and bytes."""
+        count, has_ids = int(self.firsts[-1]), any(origin.part.id_bytes for origin in self.origins)
+        lengths, text_sizes = np.empty(count, np.uint32), np.empty(count, np.uint32)
+        self.id_sizes = np.empty(count, np.uint32) if has_ids else None
+        self.rows = np.empty(count, np.min_scalar_type(max(one.part.last_row for one in self.origins)))
+        self.openings = np.empty((len(self.fragments), 2), np.int64)  # where its tokens and its ids start in its part
+
+        def read(part: Part, places: list[int]) -> None:
+            for place, table in zip(places, part.tables(self.fragments[places, 1:].tolist()), strict=True):
+                own, steps = slice(self.firsts[place], self.firsts[place + 1]), table[1:] - table[:-1]
+                lengths[own], text_sizes[own], self.rows[own] = steps[:, TOKEN_END], steps[:, BYTE_END], table[1:, ROW]
+                self.openings[place] = table[0, TOKEN_END], table[0, ID_END]
+                if self.id_sizes is not None:
+                    self.id_sizes[own] = steps[:, ID_END]
+
+        self._by_part(read)
+        return lengths, text_sizes
+
+    def _amounts(self, first: int, stop: int, text_sizes: NDArray[np.uint32]) -> dict[str, Amount]:
+        """The documents from `first` to `stop` begin here."""
+        text_sizes[:first] = text_sizes[stop:] = 0
+        by_fragment = [
+            np.diff(self.bounds[self.firsts]),
+            np.diff(np.clip(self.firsts, first, stop)),
+            np.add.reduceat(text_sizes, self.firsts[:-1], dtype=np.int64),
+        ]
+        sources = np.array([origin.source for origin in self.origins])
+        found = {at: Amount(*(int(one[sources == at].sum()) for one in by_fragment)) for at in sorted(set(sources))}
+        return {self.source_names[at]: amount for at, amount in found.items() if amount.tokens}
+
+    @property
+    def ends_with_cut(self) -> bool:
+        return self.plan.remaining == self.plan.tokens and self.overhang > 0
+
+    def _gather(self) -> NDArray[Any]:
+        tokens = pooled(self.plan.tokens, self.origins[0].part.dtype)
+        edges = self.fragment_starts.tolist()
+
+        def stretch(at: int) -> tuple[int, NDArray[Any]]:
+            low, high = max(0, edges[at]), max(0, edges[at + 1])
+            return int(self.openings[at, 0]) + low - edges[at], tokens[low:high]
+
+        self._by_part(lambda part, places: part.read_tokens(map(stretch, places)))
+        return tokens
+
+    def chunks(self, dtype: Any) -> Iterator[NDArray[Any]]:
+        """The shard's tokens."""
+        tokens = self._gather()
+        documents = from_buffers(tokens, self.bounds.astype(np.int64) * tokens.itemsize, pa.large_binary())
+        for first, last in spans(self.placed.astype(np.int64), CHUNK_TOKENS):
+            if not self.is_shuffled or last == first + 1:
+                run = tokens[self.bounds[self.order[first]] : self.bounds[self.order[last - 1] + 1]]
+            else:
+                data, offsets = buffers(take(documents, self.order[first:last]))
+                run = data[: offsets[-1]].view(tokens.dtype)
+            for start in range(0, len(run), CHUNK_TOKENS):
+                yield run[start : start + CHUNK_TOKENS].astype(dtype, copy=False)
+
+    def _ids(self) -> Any:
+        if self.id_sizes is None:
+            return None
+        offsets = starts_of(self.id_sizes)
+        data, edges = np.empty(offsets[-1], np.uint8), offsets[self.firsts].tolist()
+
+        def read(part: Part, places: list[int]) -> None:
+            wanted = [(part.ids_at + int(self.openings[at, 1]), data[edges[at] : edges[at + 1]]) for at in places]
+            read_many(part.location, wanted)
+
+        self._by_part(read)
+        return from_buffers(data, offsets, pa.large_binary())
+
+    def index_tables(self, start: int) -> Iterator[Any]:
+        """The index's rows, from the document at place `start` in the order."""
+        origins, ids = self.task.origins, self._ids()
+        names = from_bytes([file.encode(errors="replace") for origin in origins.values() for file in origin.files])
+        first_files = dict(zip(origins, starts_of([len(one.files) for one in origins.values()]).tolist(), strict=False))
+        by_fragment = np.array(
+            [
+                (origin.source, first_files[use], len(origin.files) > 1, origin.first_row)
+                for use, origin in zip(self.fragments[:, 0].tolist(), self.origins, strict=True)
+            ]
+        )
+        sources = from_bytes([name.encode() for name in self.source_names])
+        for first in range(start, len(self.order), INDEX_ROWS):
+            chosen, bounds = self.order[first : first + INDEX_ROWS], self.placed[first : first + INDEX_ROWS + 1]
+            source, first_file, one_per_file, first_row = by_fragment[
+                np.searchsorted(self.firsts, chosen, "right") - 1
+            ].T
+            rows, lengths = self.rows[chosen].astype(np.int64), np.diff(bounds).astype(np.int64)
+            if first + INDEX_ROWS >= len(self.order):
+                lengths[-1] += min(self.overhang, self.plan.remaining - self.plan.tokens)
+            columns = [
+                take(sources, source),
+                take(names, np.where(one_per_file, first_file + rows, first_file)),
+                integers(np.where(one_per_file, 0, first_row + rows)),
+                pa.nulls(len(chosen), pa.string()) if ids is None else _as_text(take(ids, chosen)),
+                integers(np.full(len(chosen), self.task.number)),
+                integers(bounds[:-1]),
+                integers(lengths),
+            ]
+            yield pa.Table.from_arrays(
+                [column.cast(field.type) for column, field in zip(columns, SCHEMA, strict=True)], schema=SCHEMA
+            )
+
+
+def _as_text(ids: Any) -> Any:
+    """An empty id is none."""
+    if is_utf8(ids) and np.diff(buffers(ids)[1]).all():
+        return ids.view(pa.large_string())
+    return from_bytes([name.decode(errors="replace").encode() or None for name in ids.to_pylist()])

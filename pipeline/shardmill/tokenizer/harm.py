@@ -1,0 +1,114 @@
+"""Counts what a tokenizer does to a text without a word: characters that vanish or become unknown, and special ids."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.texts import Texts, buffers
+from shardmill.tokenizer.failures import TextRefused
+from shardmill.tokenizer.plan import NEVER_IN_UTF8, Plan, byte_vocabulary
+from shardmill.tokenizer.spec import Spec, flatten, is_byte_level
+
+DROPPED = "dropped_characters"
+UNKNOWN = "unknown_tokens"
+SPECIAL_INSIDE = "special_tokens_inside_documents"
+SEPARATOR_INSIDE = "separator_inside_document"
+WARNINGS = {
+    DROPPED: "character(s) have no token, and were dropped",
+    UNKNOWN: "stretch(es) of text became the unknown token",
+    SPECIAL_INSIDE: "special token(s) arose from ordinary text",
+    SEPARATOR_INSIDE: "separator(s) arose from ordinary text, where a trainer will see a document's edge",
+}
+LOSSLESS_NORMALIZERS = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "Prepend"}
+UNTRIED, KEPT, LOST = range(3)
+CODE_POINTS = 0x110000
+
+Notes = dict[str, NDArray[Any]]  # for each kind of note, a count for each text
+
+
+def _unknown_id(spec: Spec) -> int | None:
+    if spec.library == "tiktoken":
+        return None
+    model = spec.document["model"]
+    return model.get("unk_id") if "unk_id" in model else spec.tokenizers.token_to_id(model.get("unk_token") or "")
+
+
+def _lacking_bytes(spec: Spec) -> bytes:
+    """Those that a byte-level vocabulary drops."""
+    model = spec.document["model"]
+    if (
+        spec.library == "tiktoken"
+        or not is_byte_level(spec.document)
+        or "merges" not in model
+        or model.get("unk_token")
+    ):
+        return b""
+    known = byte_vocabulary({"vocab": {token: 0 for token in model["vocab"] if len(token) == 1}})
+    return NEVER_IN_UTF8.sub(b"", bytes(byte for byte in range(256) if bytes([byte]) not in known))
+
+
+class Harm:
+    def __init__(self, spec: Spec, plan: Plan | None) -> None:
+        self._spec, self._unknown, self._lacking = spec, None if plan else _unknown_id(spec), _lacking_bytes(spec)
+        self.possible_specials = spec.special_ids  # those that a text can be encoded to
+        if plan:
+            reachable = (plan.merges.merged_ids, plan.merges.byte_ids, plan.wholes.ids)
+            self.possible_specials = spec.special_ids.intersection(np.concatenate(reachable).tolist())
+        normalizers = {stage["type"] for stage in flatten(spec.document.get("normalizer"), "normalizers")}
+        self._loses_only_bytes = plan is not None and normalizers <= LOSSLESS_NORMALIZERS
+        self._fates: NDArray[np.uint8] | None = None  # by code point
+
+    def _is_lost(self, character: str) -> bool:
+        """A tokenizer that only parts words at white space does not lose it."""
+        if set(character.encode()).intersection(self._lacking):
+            return True
+        if character.isspace() or self._loses_only_bytes:
+            return False
+        try:
+            alone, nothing = self._spec.library_ids([character, " "])
+        except TextRefused:  # it is known only inside words
+            return False
+        return not alone or (alone == nothing and self._unknown not in alone)
+
+    def _suspects(self, texts: Texts) -> NDArray[np.int64]:
+        if not self._loses_only_bytes:
+            return np.arange(len(texts))
+        from shardmill.tokenizer.kernels.strings import find_marked
+
+        marks, found = np.zeros(256, np.uint8), np.zeros(len(texts), np.uint8)
+        marks[list(self._lacking)] = 1
+        find_marked(*buffers(texts), marks, found)
+        return np.flatnonzero(found)
+
+    def _dropped(self, texts: Texts) -> NDArray[np.int64]:
+        if self._fates is None:
+            self._fates = np.zeros(CODE_POINTS, np.uint8)
+        counts, fates = np.zeros(len(texts), np.int64), self._fates
+        for at in self._suspects(texts).tolist():
+            points = np.frombuffer(texts[at].as_py().encode("utf-32-le"), "<u4")
+            if not (found := fates[points]).all():
+                for point in np.unique(points[found == UNTRIED]).tolist():
+                    fates[point] = LOST if self._is_lost(chr(point)) else KEPT
+                found = fates[points]
+            counts[at] = np.count_nonzero(found == LOST)
+        return counts
+
+    def notes(self, texts: Texts, ids: NDArray[Any], ends: NDArray[np.int64], separators: list[int]) -> Notes:
+        """`ids` have the `separators` around each text."""
+        notes = {DROPPED: self._dropped(texts)} if self._lacking or not self._loses_only_bytes else {}
+        watched: dict[str, set[Any]] = {
+            UNKNOWN: {self._unknown} - {None},
+            SPECIAL_INSIDE: self.possible_specials - {self._unknown},
+            SEPARATOR_INSIDE: set() if self.never_gives(separators) else set(separators),
+        }
+        for kind, tokens in watched.items():
+            if tokens:
+                places = np.flatnonzero(np.isin(ids, list(tokens)))
+                counts = np.bincount(np.searchsorted(ends, places, "right"), minlength=len(texts))
+                notes[kind] = counts - sum(token in tokens for token in separators)
+        return notes
+
+    def never_gives(self, tokens: list[int]) -> bool:
+        """Whether it is certain that no text is encoded to one of these."""
+        return (self._spec.special_ids - self.possible_specials).issuperset(tokens)
