@@ -9,6 +9,7 @@ sources:
   - {<<: *code, name: py, split: py, max_documents: 20000}
   - {<<: *code, name: rust, split: rust, max_documents: 5000}
   - {name: math, hub: openbmb/UltraData-Math, config: UltraData-Math-L2-preview, column: content, max_documents: 15000}
+holdout: {share: 0.005, max_tokens: 10M}
 tokenizer:
   train:
     vocab_size: 8003

@@ -3,6 +3,7 @@ name: mix
 sources:
   - {name: web, hub: HuggingFaceFW/fineweb-edu, config: sample-10BT, id_column: id, weight: 0.7}
   - {name: code, path: s3://my-bucket/code/*.parquet, column: content, weight: 0.3, max_epochs: 2}
+holdout: {share: 0.005, max_tokens: 10M}
 tokenizer:
   train: {vocab_size: 65536}
 output:

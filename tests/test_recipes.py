@@ -8,6 +8,7 @@ import pytest
 import rustbpe
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 from transformers import AutoTokenizer
+from xxhash import xxh3_64_intdigest
 
 import shardmill
 from shardmill.commands import display
@@ -46,6 +47,8 @@ def test_mixture_8k(recipe, tmp_path, documents):
         ]
         used += documents[at::7][:100]
     recipe("mixture-8k", *overrides, "output.shuffle=false")
+    held_out = [text for text in used if xxh3_64_intdigest(text.encode()) < config.holdout.share * 2**64]
+    used = [text for text in used if text not in held_out]
     theirs = rustbpe.Tokenizer()
     theirs.train_from_iterator(iter(used), 8000, pattern=config.tokenizer.train.pattern)
     assert shardmill.Tokenizer.load(tmp_path / "out")._spec.ranks == {
@@ -58,7 +61,7 @@ def test_mixture_8k(recipe, tmp_path, documents):
     assert auto.convert_ids_to_tokens([8003, 8191]) == ["<|vocab_padding_0|>", "<|vocab_padding_188|>"]
     assert auto(["1", "123"], padding=True)["input_ids"] == [[8002, 8002, 49, 8001], [49, 50, 51, 8001]]
     assert documents_of(tmp_path / "out") == [
-        [*ids, 8001] for ids in library_ids(library(tmp_path / "out/tokenizer"), used)
+        [*ids, 8001] for ids in library_ids(library(tmp_path / "out/tokenizer"), held_out + used)
     ]
 
 
@@ -146,7 +149,17 @@ def test_fineweb_gpt2_shards(recipe, tmp_path, corpus, documents):
 def test_web_and_code(recipe, corpus):
     sources = [f"sources.web.path={corpus}", f"sources.code.path={corpus}", "sources.code.column=text"]
     manifest = recipe("web-and-code", *sources, "output.total_tokens=100k", "tokenizer.train.vocab_size=500")
-    assert manifest["sources"]["web"]["tokens"] == pytest.approx(70_000, abs=100)
+    assert len(shardmill.open_shards(manifest["config"]["output"]["path"], source="web")) == pytest.approx(
+        70_000, abs=100
+    )
+
+
+def test_pretrain_and_anneal(recipe, corpus, tmp_path):
+    sources = [f"sources.{name}.{one}" for name in ("web", "code", "math") for one in (f"path={corpus}", "column=text")]
+    sizes = ["phases.main.tokens=90k", "phases.anneal.tokens=10k", "tokenizer.train.vocab_size=500", "holdout.share=5%"]
+    recipe("pretrain-and-anneal", *sources, *sizes)
+    assert len(shardmill.open_shards(tmp_path / "out", source="math")) == pytest.approx(5000, abs=100)
+    assert len(shardmill.open_shards(tmp_path / "out", "val", source="math")) > 1000
 
 
 @pytest.fixture

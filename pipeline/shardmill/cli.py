@@ -103,11 +103,11 @@ def _size(text: str, option: str) -> int:
         raise ShardmillError(f"{option}: {error}.") from None
 
 
-def _run(config: "Config", overwrite: bool, as_json: bool) -> None:
+def _run(config: "Config", as_json: bool, **options: bool) -> None:
     from shardmill import job
     from shardmill.commands import display, inspect
 
-    result = job.run(config, overwrite=overwrite) if as_json else inspect.summary(job.run_job(config, overwrite))
+    result = job.run(config, **options) if as_json else inspect.summary(job.run_job(config, **options))
     _show(result, as_json, display.output)
 
 
@@ -138,7 +138,7 @@ def demo(
     folder = locate("demo-out" if "=" in out else out)
     config = write_demo(folder)
     log.info(f"Running {config}")
-    _run(_config([config.url, *overrides]), overwrite=False, as_json=as_json)
+    _run(_config([config.url, *overrides]), as_json)
     log.info(f"The report is {write_report(folder)['path']}")
 
 
@@ -153,10 +153,11 @@ def run(
     tokenizer: TokenizerName = None,
     output: OutputPath = None,
     overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the job that the output holds.")] = False,
+    append: Annotated[bool, typer.Option("--append", help="Add the config's new phases to a finished output.")] = False,
     as_json: AsJson = False,
 ) -> None:
     """Train if asked, encode, and write shards. Run it again to resume."""
-    _run(_config(settings, inputs, tokenizer, output), overwrite, as_json)
+    _run(_config(settings, inputs, tokenizer, output), as_json, overwrite=overwrite, append=append)
 
 
 @app.command(epilog=_example("train mix.yaml tokenizer.train.vocab_size=65536"))

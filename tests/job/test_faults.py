@@ -14,7 +14,16 @@ def faults(tmp_path_factory):
     return Faults(tmp_path_factory.mktemp("faults"))
 
 
-@pytest.mark.parametrize("kind", ["kill the driver in write", "kill the worker in encode", "full disk", KINDS[-1]])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        "kill the driver in write",
+        "kill the driver of an append in write",
+        "kill the worker in encode",
+        "full disk",
+        KINDS[-1],
+    ],
+)
 def test_a_fault_ends_in_the_same_bytes(faults, kind):
     need(kind != "full disk" or can_mount(), "root, to mount a small disk")
     assert faults.strike(KINDS.index(kind), server=None).startswith(kind)

@@ -4,11 +4,12 @@ import json
 import shutil
 from pathlib import Path
 
+import pyarrow.parquet as pq
 import pytest
 
 import shardmill
 from support import released
-from support.jobs import documents_of, need, result
+from support.jobs import documents_of, index_of, need, result
 from support.released import CONFIGS, JOBS, STORED, digests
 
 HASHES = json.loads((STORED / "v1/hashes.json").read_text())
@@ -53,6 +54,27 @@ def test_a_stored_job_can_be_overwritten(out, name):
     shardmill.run(CONFIGS["npy"], overwrite=True)
     assert digests(out) == HASHES["npy"]
     assert not [*out.glob("*.bin"), *out.glob("_work")]
+
+
+@pytest.mark.parametrize("name", ["finished-total", "writing-capped"])
+def test_a_stored_job_takes_an_append(out, name):
+    shutil.copytree(STORED / "v1/jobs" / name, out)
+    config, expected = CONFIGS[JOBS[name][0]], HASHES[JOBS[name][0]]
+    shardmill.run(config)
+    later = config | {"sources": [released.WEB, released.TABLE], "phases": [{"name": "rest", "weights": {"web": 1}}]}
+    manifest = shardmill.run(later, "output.total_tokens=null", append=True)
+    assert expected.items() <= digests(out).items()
+    rows = [(row["file"], row["row"]) for row in index_of(out)]
+    assert len(set(rows)) == len(rows)
+    assert "not_needed" not in manifest["sources"]["web"]["skipped"]
+    assert manifest["sources"]["web"]["rows"] == pq.read_table("input/web").num_rows
+
+    appended = digests(out)
+    for file in out.glob("*.bin"):
+        file.unlink()
+    shardmill.run(later, "output.total_tokens=null")
+    assert digests(out) == appended
+    assert result("verify", out, "--against-source", 1000)["ok"]
 
 
 def test_a_stored_job_with_a_lost_layout_is_not_mended_with_another(out):

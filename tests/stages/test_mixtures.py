@@ -20,17 +20,6 @@ from shardmill.stages.part_maker import PartMaker
 from shardmill.storage import locate
 from support.jobs import documents_of, hashes, index_of, write_parquet
 
-IDS = 3000
-
-
-@pytest.fixture(scope="module")
-def numbers(tmp_path_factory):
-    """A tokenizer that reads the text "7 8" as the ids 7 and 8."""
-    file = tmp_path_factory.mktemp("numbers") / "tokenizer.json"
-    model = {"type": "WordLevel", "vocab": {str(number): number for number in range(IDS)}, "unk_token": "0"}
-    file.write_text(json.dumps({"model": model, "pre_tokenizer": {"type": "WhitespaceSplit"}}))
-    return file
-
 
 @given(
     lengths=st.lists(st.lists(st.integers(1, 6) | st.integers(1, 60), min_size=1, max_size=15), min_size=1, max_size=3),
@@ -169,31 +158,6 @@ def test_a_kept_work_folder_spares_encoding(job, mixture, encoded, tmp_path):
 def drawn_rows(job, *overrides, path):
     job.run(*overrides, sources={"path": path, "id_column": "id"})
     return {int(row["id"].removeprefix("doc-")) for row in index_of(job.out)}
-
-
-@pytest.fixture(params=["one file", "stretches", "stretches of lines", "windows"])
-def sorted_source(request, tmp_path, monkeypatch):
-    """20,000 like documents, in a source that is read in full or in each of the ways of a large one."""
-    texts = [f"document {number:05} of a sorted source" for number in range(20_000)]
-    if request.param != "one file":
-        monkeypatch.setattr("shardmill.sources.units.UNIT_BYTES", 30_000)
-        for name, value in {
-            "READ_IN_FULL": 100_000,
-            "STRETCHES": 100,
-            "STRETCH_BYTES": 800,
-            "UNITS_IN_POOL": 4,
-        }.items():
-            monkeypatch.setattr(f"shardmill.stages.pools.{name}", value)
-    if request.param == "stretches of lines":
-        lines = (json.dumps({"id": f"doc-{at}", "text": text}) for at, text in enumerate(texts))
-        (tmp_path / "in.jsonl").write_text("\n".join(lines))
-        return tmp_path / "in.jsonl"
-    if request.param == "windows":
-        monkeypatch.setattr("shardmill.stages.pools.WINDOW_ROWS", (0, 20, 60, None))
-        for first in range(0, len(texts), 100):
-            write_parquet(tmp_path / f"in/{first:05}.parquet", texts[first : first + 100], first, row_group_size=100)
-        return tmp_path / "in"
-    return write_parquet(tmp_path / "in.parquet", texts, row_group_size=20)
 
 
 def test_a_sample_is_fair_and_a_larger_one_holds_it(job, sorted_source, encoded, tmp_path, request):

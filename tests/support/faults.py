@@ -3,6 +3,8 @@
 scripts/faults runs as many as are asked for. The tests run a few.
 """
 
+import functools
+import json
 import os
 import random
 import shutil
@@ -26,6 +28,7 @@ from support.servers import FaultyProxy, minio, wait_until
 STAGES = {"count": "_work/counts/*.counts", "encode": "_work/parts/*.part", "write": "*.bin"}
 KINDS = [
     *(f"kill the {victim} in {stage}" for victim in ("driver", "worker") for stage in STAGES),
+    *(f"kill the {victim} of an append in {stage}" for victim in ("driver", "worker") for stage in ("encode", "write")),
     "storage errors",
     "full disk",
     "damaged part",
@@ -78,6 +81,19 @@ class Faults:
         self.config = job.file(output={"path": folder / "clean", "shard_tokens": 150_000})
         shardmill.run(self.config)
         self.expected = _files(folder / "clean")
+        # An append brings a new source, and repeats the old one.
+        sources = [{"path": folder / "in", "max_epochs": 2}, {"name": "late", "path": folder / "in"}]
+        phases = [{"name": "late", "tokens": "9M", "weights": {"source1": 1, "late": 2}}]
+        self.appending = [
+            f"{key}={json.dumps(value, default=str)}" for key, value in {"sources": sources, "phases": phases}.items()
+        ]
+        self.extra = []
+
+    @functools.cached_property
+    def appended(self):
+        out = shutil.copytree(self.folder / "clean", self.folder / "appended")
+        shardmill.run(self.config, f"output.path={out}", *self.appending, append=True)
+        return _files(out)
 
     def start(self, out, engine, **environment):
         arguments = [
@@ -88,6 +104,7 @@ class Faults:
             self.config,
             f"output.path={out}",
             f"execution.engine={engine}",
+            *self.extra,
         ]
         log = (self.folder / "log").open("w")
         return psutil.Popen(arguments, stdout=log, stderr=log, env=os.environ | environment)
@@ -97,10 +114,12 @@ class Faults:
 
     def reach(self, process, out, stage, count):
         """Freezes the job's processes once `count` files of a stage exist, so that the fault lands in that stage."""
+        count += len(list((self.folder / "clean").glob(STAGES[stage]))) if self.extra else 0
         wait_until(lambda: len(list(out.glob(STAGES[stage]))) >= count or process.poll() is not None, 200, stage)
         family = [process, *process.children(recursive=True)]
         self.signal(family, signal.SIGSTOP)
-        assert not (out / "manifest.json").exists(), "The job finished before the fault."
+        is_unfinished = _files(out) == self.expected if self.extra else not (out / "manifest.json").exists()
+        assert is_unfinished, "The job finished before the fault."
         assert process.poll() is None, self.log()
         return family
 
@@ -140,6 +159,10 @@ class Faults:
         draw, kind = random.Random(seed), KINDS[seed % len(KINDS)]
         engine = "ray" if "worker" in kind or (kind.startswith("kill") and seed // len(KINDS) % 2) else "inline"
         out, environment = self.folder / f"out-{seed}", {}
+        expected, self.extra = self.expected, []
+        if "append" in kind:
+            expected, self.extra = self.appended, [*self.appending, "--append"]
+            shutil.copytree(self.folder / "clean", out)
         with ExitStack() as stack:
             if kind == "storage errors":
                 proxy = stack.enter_context(FaultyProxy(server.port))
@@ -167,13 +190,14 @@ class Faults:
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             for name, value in environment.items():
                 patch.setenv(name, value)
-            assert _files(out) == self.expected
-            assert not any(file.problem(locate(out)) for file in self.expected)
+            assert _files(out) == expected
+            assert not any(file.problem(locate(out)) for file in expected)
             assert not [
                 entry
                 for entry in locate(out).walk()
                 if "/_work/" in entry.location.url or ".tmp" in entry.location.name
             ]
+        self.extra = []
         shutil.rmtree(out, ignore_errors=True)
         return f"{kind} ({engine}, then {resumed_on})"
 

@@ -133,8 +133,8 @@ class Job:
         )
         return path
 
-    def run(self, *overrides, sources=None, out=None, overwrite=False, **settings):
-        return shardmill.run(self.config(sources, out, **settings), *overrides, overwrite=overwrite)
+    def run(self, *overrides, sources=None, out=None, overwrite=False, append=False, **settings):
+        return shardmill.run(self.config(sources, out, **settings), *overrides, overwrite=overwrite, append=append)
 
     def read(self, path, **source):
         """The documents that a source gives, in order."""

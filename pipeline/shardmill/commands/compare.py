@@ -1,7 +1,9 @@
 """Compares tokenizers on a config's sources."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -10,12 +12,16 @@ from shardmill.config.schema import Config
 from shardmill.engines.inline import InlineEngine
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import read_note
+from shardmill.mixture.targets import overall_weights
 from shardmill.output.files import File
 from shardmill.output.folder import TOKENIZER, OutputFolder
 from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
+from shardmill.sources.view import Holdout
 from shardmill.stages.catalog import Catalog
+from shardmill.stages.runner import take_until
 from shardmill.stages.sample import Seen
+from shardmill.stages.sizes import text_bytes
 from shardmill.storage import locate
 from shardmill.texts import from_bytes, sizes, take
 from shardmill.tokenizer.encoder import Encoder
@@ -23,6 +29,7 @@ from shardmill.tokenizer.loading import is_named, load_spec
 from shardmill.tokenizer.spec import DOCUMENT, Spec
 
 UNITS = 16  # that share a source's sample
+MOST_READ = 4 << 30  # of a source, in search of what it holds out
 
 
 def _samples_of(name: str, spec: Spec, config: Config) -> list[Seen]:
@@ -70,15 +77,52 @@ def _texts(catalog: Catalog, samples: Sequence[Seen], size: int) -> list[str]:
     return texts
 
 
+def _held_out_texts(catalog: Catalog, share: float, size: int) -> list[str]:
+    view = replace(catalog.input.view, holdout=Holdout(share, keeps_held_out=True))
+    units = take_until(catalog.spread(size / share, "compare"), lambda unit: unit.size, MOST_READ)
+    texts: list[str] = []
+    for number, unit in enumerate(units):
+        if (lacking := size - sum(map(len, texts))) > 0:
+            texts += _unit_texts(
+                replace(unit, view=view), [], max(1, lacking // max(1, min(UNITS, len(units)) - number))
+            )
+    return texts
+
+
+def _unseen_texts(catalog: Catalog, samples: Sequence[Seen], size: int) -> tuple[list[str], bool | None]:
+    """Also whether training did not see them; None if nothing says that any tokenizer was trained on this source."""
+    holdout, shares = catalog.input.view.holdout, [sample.holdout or 0 for sample in samples]
+    share = holdout.share if holdout else min(shares, default=0)
+    if share and (texts := _held_out_texts(catalog, share, size)):
+        return texts, min(shares, default=share) >= share
+    if not (holdout or any(shares)) and (texts := _texts(catalog, samples, size)):
+        return texts, True if samples else None
+    return _texts(catalog, [], size), False if samples else None
+
+
+def _total(
+    sources: Sequence[dict[str, Any]], weights: Sequence[float] | None, sizes: Sequence[float]
+) -> dict[str, float]:
+    """Bytes per token of the mixture. Weights are shares of tokens; without them, each source gives all that it has."""
+    ratios = np.array([one["bytes_per_token"] for one in sources])
+    shares = np.array(weights if weights else np.array(sizes) / np.maximum(ratios, 1e-9)) * (ratios > 0)
+    shares = shares / (shares.sum() or 1)
+    error = math.hypot(*(shares * [one["uncertainty"] for one in sources]))
+    return {"bytes_per_token": round(float(shares @ ratios), 4), "uncertainty": round(error, 4)}
+
+
 def _measure(encoder: Encoder, texts: list[str]) -> dict[str, Any]:
     spec, array = encoder.spec, from_bytes([text.encode() for text in texts])
     ids, ends = encoder.encode(array)
     decoded = spec.tokenizers.decode_batch(
         [one.tolist() for one in np.split(ids, ends)[:-1]], skip_special_tokens=False
     )
+    ratio = int(sizes(array).sum()) / max(1, len(ids))
+    residuals = sizes(array) - ratio * np.diff(ends, prepend=0)
     return {
         "tokens": len(ids),
-        "bytes_per_token": round(int(sizes(array).sum()) / max(1, len(ids)), 4),
+        "bytes_per_token": round(ratio, 4),
+        "uncertainty": round(2 * math.sqrt(np.sum(residuals**2)) / max(1, len(ids)), 4),  # two standard errors
         "vocabulary_used": round(int(np.count_nonzero(np.bincount(ids))) / spec.size, 4),
         "round_trip_failures": sum(spec.steps.undo(back) != text for back, text in zip(decoded, texts, strict=True)),
     }
@@ -87,15 +131,22 @@ def _measure(encoder: Encoder, texts: list[str]) -> dict[str, Any]:
 def compare(names: Sequence[str], config: Config, size: int) -> dict[str, Any]:
     encoders = {name: Encoder(load_spec(name, config.output.access)) for name in names}
     trained_on = [sample for name, encoder in encoders.items() for sample in _samples_of(name, encoder.spec, config)]
-    sources = {}
-    for catalog in Job.of(config, InlineEngine()).open_catalogs():
+    job, sources = Job.of(config, InlineEngine()), dict[str, Any]()
+    for catalog in (catalogs := job.open_catalogs()):
         samples = [sample for sample in trained_on if sample.inputs == catalog.input.files_key and sample.seed]
-        unseen = _texts(catalog, samples, size)
-        texts = unseen or _texts(catalog, [], size)
+        texts, held_out = _unseen_texts(catalog, samples, size)
         sources[catalog.source.name] = {
             "documents": len(texts),
             "bytes": sum(len(text.encode()) for text in texts),
-            "held_out": bool(unseen) if samples else None,  # None: no record says that any was trained on this source
+            "held_out": held_out,
             "tokenizers": {name: _measure(encoder, texts) for name, encoder in encoders.items()},
         }
-    return {"vocab_sizes": {name: encoder.spec.size for name, encoder in encoders.items()}, "sources": sources}
+    weights = overall_weights(job.phases)
+    text_sizes = [] if weights else [text_bytes(catalog) for catalog in catalogs]
+    return {
+        "vocab_sizes": {name: encoder.spec.size for name, encoder in encoders.items()},
+        "sources": sources,
+        "total": {
+            name: _total([one["tokenizers"][name] for one in sources.values()], weights, text_sizes) for name in names
+        },
+    }

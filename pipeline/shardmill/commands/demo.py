@@ -49,6 +49,7 @@ def write_demo(out: Location) -> Location:
     settings = {
         "name": "demo",
         "sources": sources,
+        "holdout": {"share": 0.03},
         "tokenizer": {"train": {"vocab_size": 4096, "sample_bytes": "5MB"}},
         "output": {"path": out.url, "shard_tokens": "250k"},
     }

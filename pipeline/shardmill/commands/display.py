@@ -39,6 +39,21 @@ def _separators(tokenizer: dict[str, Any]) -> str:
     return f"Each document begins with {named('begin')} and ends with {named('end')}."
 
 
+def _phases(phases: Sequence[dict[str, Any]]) -> list[str]:
+    """Each has a name, tokens, shards, and tokens by source."""
+    rows = [
+        (
+            one["name"],
+            one["tokens"],
+            one["shards"],
+            f"{one['first_shard']:,}",
+            ", ".join(f"{name} {tokens / max(1, one['tokens']):.1%}" for name, tokens in one["sources"].items()),
+        )
+        for one in phases
+    ]
+    return [table(("phase", "tokens", "shards", "from shard", "shares"), rows, left=(0, 4)), ""] if rows else []
+
+
 def output(summary: dict[str, Any]) -> str:
     sources, total = summary["sources"], summary["tokens"]
     rows = [
@@ -50,6 +65,7 @@ def output(summary: dict[str, Any]) -> str:
     lines = [
         table(("source", "documents", "bytes", "tokens", "share", "skipped"), rows, left=(0, 5)),
         "",
+        *_phases(summary["phases"]),
         f"{splits['train']['shards']:,} train and {splits['val']['shards']:,} validation shard(s) of "
         f"{summary['shard_tokens']:,} {summary['dtype']} tokens, in the {summary['format']} format; "
         f"{tokenizer['vocab_size']:,} ids.",
@@ -61,9 +77,9 @@ def output(summary: dict[str, Any]) -> str:
         ):
             lines.append(f"{printable(name)}: {notes}.")
     if summary["dropped_tokens"]:
-        lines.append(f"The short last shard, of {summary['dropped_tokens']:,} tokens, was dropped.")
+        lines.append(f"{summary['dropped_tokens']:,} tokens that did not fill a last shard were dropped.")
     if summary["cut_documents"]:
-        lines.append("The last document is cut.")
+        lines.append(f"{summary['cut_documents']:,} document(s) at the end of the job or of a phase are cut.")
     pasted = [*[""] * bool(summary["lines_to_paste"]), *map(printable, summary["lines_to_paste"])]
     return "\n".join([*lines, *_words(tokenizer["training"] or {}), *pasted])
 
@@ -103,6 +119,7 @@ def plan(result: dict[str, Any]) -> str:
     lines = [
         table(("source", "files", "stored", "text", "documents", "tokens", "used", "epochs"), rows),
         "",
+        *_phases(result["phases"]),
         f"About {brief(result['tokens'])} tokens, in {result['shards']:,} shard(s) of {brief(result['shard_tokens'])}.",
         f"Storage: {brief_bytes(result['output_bytes'])}, and {brief_bytes(result['work_bytes'])} more while the job "
         "runs.",
@@ -119,7 +136,8 @@ def verdict(result: dict[str, Any]) -> str:
     count = result["compared_with_source"]
     compared = f" {count:,} documents match their sources." if count else ""
     totals = f"{result['tokens']:,} tokens in {result['documents']:,} documents"
-    return f"All {result['files']:,} files are intact: {totals}.{compared}"
+    phases = "".join(f"\nPhase {printable(name)}: {tokens:,} tokens." for name, tokens in result["phases"].items())
+    return f"All {result['files']:,} files are intact: {totals}.{compared}{phases}"
 
 
 def comparison(result: dict[str, Any]) -> str:
@@ -136,6 +154,18 @@ def comparison(result: dict[str, Any]) -> str:
         )
         for source, sample in result["sources"].items()
         for name, one in sample["tokenizers"].items()
+    ]
+    rows += [
+        (
+            "mixture",
+            name,
+            result["vocab_sizes"][name],
+            f"{one['bytes_per_token']:.3f} ± {one['uncertainty']:.3f}",
+            "",
+            "",
+            "",
+        )
+        for name, one in result["total"].items()
     ]
     return table(
         ("source", "tokenizer", "ids", "bytes/token", "ids used", "round-trip failures", "documents"), rows, (0, 1, 6)
@@ -164,6 +194,7 @@ def places(result: dict[str, Any]) -> str:
         document = place["document"]
         facts = {
             "position": f"{place['position']:,} of the split {place['split']}",
+            **({"phase": place["phase"]} if place["phase"] else {}),
             "shard": f"{place['shard_file']}, offset {place['offset']:,}",
             "document": f"token {place['offset_in_document']:,} of its {document['length']:,}",
             **{key: document[key] for key in ("source", "file", "row", "id") if document[key] is not None},

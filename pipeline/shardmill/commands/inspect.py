@@ -30,6 +30,11 @@ def summary(output: Output) -> dict[str, Any]:
     splits = {
         one: {"shards": len(manifest.shards_of(one)), "tokens": manifest.tokens_of(one)} for one in ("val", "train")
     }
+    for phase in short.setdefault("phases", []):
+        own = manifest.shards[phase["first_shard"] :][: phase["shards"]]
+        phase["sources"] = {
+            name: sum(one.sources[name].tokens for one in own if name in one.sources) for name in phase["target_tokens"]
+        }
     return short | {"splits": splits, "lines_to_paste": lines_to_paste(str(folder), manifest)}
 
 

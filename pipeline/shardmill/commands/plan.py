@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.commands.estimates import Estimate, UnitSample, estimate, sample_units
-from shardmill.config.schema import Config
+from shardmill.config.schema import Config, Holdout
 from shardmill.engines.base import cores
 from shardmill.engines.inline import InlineEngine
 from shardmill.errors import ShardmillError
@@ -17,7 +17,7 @@ from shardmill.job.ownership import check_recipe
 from shardmill.job.setting import Job
 from shardmill.job.trainers import fitted
 from shardmill.mixture.sharding import auto_shard_tokens
-from shardmill.mixture.targets import epochs_needed, in_validation, shortage, targets
+from shardmill.mixture.targets import epochs_needed, in_validation, known_tokens, overall_weights, shortage, targets
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.sizes import text_bytes
 from shardmill.texts import from_bytes
@@ -66,6 +66,11 @@ def _estimates(job: Job, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe)
     return [estimate(*pair, encoder, separators) for pair in zip(catalogs, samples, strict=True)]
 
 
+def _held_out_tokens(supply: int, holdout: Holdout | None) -> int:
+    """`supply` is what is left for training."""
+    return round(min(supply * holdout.share / (1 - holdout.share), holdout.max_tokens or math.inf)) if holdout else 0
+
+
 def plan(config: Config) -> dict[str, Any]:
     job = Job.of(config, InlineEngine())
     recipe = tokenizers.read_recipe(job)
@@ -83,12 +88,20 @@ def plan(config: Config) -> dict[str, Any]:
         return [one.bytes if catalog.source.max_documents else text_bytes(catalog) for catalog, one in pairs]
 
     supplies = [round(one.tokens) for one in estimates]
-    used = [target or 0 for target in targets(job.mixture, supplies, sizes)]
     if not any(supplies):
         raise ShardmillError("The sample of the sources holds no documents. Check `path` and `column`.")
-    tokens = sum(used)
-    shard_tokens = output.shard_tokens or auto_shard_tokens(tokens, output.least_shard_tokens)
-    validation = in_validation(used, supplies, output.validation_shards * shard_tokens, output.shuffle)
+    by_phase: list[list[int]] = []
+    used = [0] * len(supplies)
+    for phase in job.phases:
+        left = [max(0, supply - spent) for supply, spent in zip(supplies, used, strict=True)]
+        by_phase.append([target or 0 for target in targets(phase.mixture, left, sizes)])
+        used = [sum(column) for column in zip(*by_phase, strict=True)]
+    sized_by = known_tokens(job.phases) if all(phase.mixture.tokens for phase in job.phases) else sum(by_phase[0])
+    shard_tokens = output.shard_tokens or auto_shard_tokens(sized_by, output.least_shard_tokens)
+    validation_shards = 0 if config.holdout else output.validation_shards
+    validation = in_validation(by_phase[0], supplies, validation_shards * shard_tokens, output.shuffle)
+    held_out = sum(_held_out_tokens(supply, config.holdout) for supply in supplies)
+    tokens, weights = sum(used) + held_out, overall_weights(job.phases)
 
     sources, warnings, seconds, encoded, documents = {}, [], 0.0, 0.0, 0.0
     for at, (catalog, one) in enumerate(zip(catalogs, estimates, strict=True)):
@@ -104,15 +117,22 @@ def plan(config: Config) -> dict[str, Any]:
             "used_tokens": used[at],
             "epochs": round(epochs if math.isfinite(epochs) else share, 3),
         }
-        if source.weight and not supplies[at]:
+        if weights and weights[at] and not supplies[at]:
             warnings.append(f"Source {source.name} looks empty. Check it, or set its weight to 0.")
         elif problem := shortage(source.name, used[at], supplies[at], validation[at], source.max_epochs):
             warnings.append(f"Source {source.name} looks too small for its share. By this estimate: {problem}")
         seconds += one.seconds_per_byte * one.bytes * (min(1, share) + stand_in)
         encoded += min(used[at], one.tokens)
         documents += one.documents * share
-    shards = tokens // shard_tokens if output.drop_last else -(-tokens // shard_tokens)
-    if shards <= output.validation_shards:
+    shards, phases = -(-held_out // shard_tokens), []
+    for phase, own in zip(job.phases, by_phase, strict=True):
+        count = sum(own) // shard_tokens if output.drop_last else -(-sum(own) // shard_tokens)
+        by_source = {source.name: one for source, one in zip(config.sources, own, strict=True) if one}
+        phases.append(
+            {"name": phase.name, "tokens": sum(own), "first_shard": shards, "shards": count, "sources": by_source}
+        )
+        shards += count
+    if shards <= validation_shards:
         warnings.append("There will be no train shard. Lower output.shard_tokens or output.validation_shards.")
     written, workers = tokens * np.dtype(output.dtype).itemsize, config.execution.workers or cores()
     start_up = RAY_SECONDS if config.execution.engine == "ray" else 0
@@ -122,6 +142,8 @@ def plan(config: Config) -> dict[str, Any]:
         "tokens": tokens,
         "shard_tokens": shard_tokens,
         "shards": shards,
+        "phases": phases if config.phases else [],
+        "held_out_tokens": held_out,
         "output_bytes": round(written + documents * INDEX_BYTES),
         "work_bytes": round(
             encoded * narrowest(tokenizers.vocab_size(config, recipe)).itemsize + documents * TABLE_BYTES

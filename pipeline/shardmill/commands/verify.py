@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from shardmill.commands.against_source import compare_with_source
 from shardmill.engines import Engine, Load
 from shardmill.errors import ShardmillError, raise_if_error
+from shardmill.job.record import Record
 from shardmill.loader.shards import Output
 from shardmill.output.folder import MANIFEST, Naming, OutputFolder, index_path
 from shardmill.output.formats import FORMATS
@@ -127,6 +128,11 @@ def _count_problems(manifest: Manifest) -> Iterator[str]:
         may_end = manifest.format_version > 1 and (before.split, before.phase) != (shard.split, shard.phase)
         if before.tokens != manifest.shard_tokens and not may_end:
             yield "a shard before the last of its phase is not full"
+    for phase in manifest.phases:
+        own = [at for at, shard in enumerate(shards) if shard.phase == phase.name]
+        numbers = list(range(phase.first_shard, phase.first_shard + phase.shards))
+        if own != numbers or sum(shards[at].tokens for at in own) != phase.tokens:
+            yield f"the shards of phase {phase.name} are not those that it lists"
     for name, source in manifest.sources.items():
         written = sum(shard.sources[name].documents for shard in shards if name in shard.sources)
         if source.unaccounted or written != source.documents:
@@ -177,8 +183,10 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
     problems |= dict.fromkeys(
         _joint_problems(manifest, findings), "it does not go on from where the shard before it ends"
     )
+    record = Record.read(folder, manifest)
     for path in set(folder.shard_paths(Naming.of(manifest.config))) - listed:
-        problems[path] = "it is named like this job's files but is none of them; remove it"
+        if not (record and record.pending and record.naming.fits(path)):  # else an unfinished append wrote it
+            problems[path] = "it is named like this job's files but is none of them; remove it"
     compared = 0
     if against_source and not problems:
         compared, problems = compare_with_source(output, runner, against_source)
@@ -191,6 +199,7 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
         "files": len(listed),
         "tokens": manifest.tokens,
         "documents": manifest.documents,
+        "phases": {phase.name: phase.tokens for phase in manifest.phases},
         "compared_with_source": compared,
         "problems": [{"file": path, "problem": problems[path]} for path in sorted(problems)],
         "mendable": len(mendable),

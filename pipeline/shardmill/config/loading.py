@@ -135,16 +135,16 @@ def _plain(value: Any) -> Any:
     return [_plain(item) for item in value] if isinstance(value, list | tuple) else value
 
 
-def _source(sources: list[Any], rest: str, override: str) -> tuple[int, str]:
-    """The source that `rest` starts with, by name or number, and the keys after it. A name may hold dots."""
-    names = [str(one.get("name", f"source{at + 1}")) if isinstance(one, dict) else "" for at, one in enumerate(sources)]
+def _item(key: str, items: list[Any], rest: str, override: str) -> tuple[int, str]:
+    """The source or phase that `rest` starts with, by name or number, and the keys after it. A name may hold dots."""
+    names = [str(one.get("name", f"source{at + 1}")) if isinstance(one, dict) else "" for at, one in enumerate(items)]
     for at, name in [
         *sorted(enumerate(names), key=lambda pair: -len(pair[1])),
         *((n, str(n)) for n in range(len(names))),
     ]:
-        if rest.startswith(name + ".") and isinstance(sources[at], dict):
+        if rest.startswith(name + ".") and isinstance(items[at], dict):
             return at, rest[len(name) + 1 :]
-    raise ShardmillError(f"{override}: write sources.NAME.KEY. {choices(rest.partition('.')[0], names)}")
+    raise ShardmillError(f"{override}: write {key}.NAME.KEY. {choices(rest.partition('.')[0], names)}")
 
 
 def _override(settings: dict[str, Any], override: str) -> Place:
@@ -152,9 +152,13 @@ def _override(settings: dict[str, Any], override: str) -> Place:
     if not equals or not dotted:
         raise ShardmillError(f"{override!r} is no override. Write KEY=VALUE, like output.shard_tokens=1M.")
     section, place = settings, list[str | int]()
-    if dotted.startswith("sources.") and isinstance(settings.get("sources"), list):
-        at, dotted = _source(settings["sources"], dotted.removeprefix("sources."), dotted)
-        section, place = settings["sources"][at], ["sources", at]
+    if (
+        (key := dotted.partition(".")[0]) in ("sources", "phases")
+        and key != dotted
+        and isinstance(settings.get(key), list)
+    ):
+        at, dotted = _item(key, settings[key], dotted.removeprefix(f"{key}."), dotted)
+        section, place = settings[key][at], [key, at]
     *path, last = dotted.split(".")
     structured = text.startswith(("[", "{", '"', "'")) and last not in TEXT_KEYS
     value = _Tree(text, f"The override {dotted}").value if structured else None if text in NULLS else text

@@ -53,9 +53,9 @@ def _problem(finding: Any) -> str:
 
 def _dotted(place: Place, settings: dict[str, Any]) -> str:
     keys = list(place)
-    if len(keys) > 1 and keys[0] == "sources" and isinstance(keys[1], int):
-        source = settings["sources"][keys[1]]
-        keys[1] = source.get("name") or keys[1] if isinstance(source, dict) else keys[1]
+    if len(keys) > 1 and keys[0] in ("sources", "phases") and isinstance(keys[1], int):
+        item = settings[str(keys[0])][keys[1]]
+        keys[1] = item.get("name") or keys[1] if isinstance(item, dict) else keys[1]
     return ".".join(map(str, keys))
 
 

@@ -10,10 +10,12 @@ from urllib.parse import urlsplit
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
 
 from shardmill.config.sizes import parse_size
+from shardmill.errors import choices
 from shardmill.storage import Access
 
 MAX_SHARD_TOKENS = 2**31 - 1  # the llmc header and Megatron's index count in int32
 BLANK_LINE = "blank_line"
+MAX_PHASES = 1000
 MAX_VOCABULARY = 2_000_000
 MAX_PIECE_BYTES = 2_000_000_000  # the merge loop numbers twice as many pairs in uint32
 
@@ -284,6 +286,24 @@ class Output(Stored):
         return value or "auto"
 
 
+class Holdout(Section):
+    share: Annotated[Share, Field(gt=0, lt=1)] = 0.005
+    max_tokens: Positive | None = None
+
+
+class Phase(Section):
+    name: Text
+    tokens: Positive | None = None
+    weights: dict[str, Share] | None = None
+
+    @field_validator("weights")
+    @classmethod
+    def _some_share(cls, weights: dict[str, float] | None) -> dict[str, float] | None:
+        if weights is not None and not any(weights.values()):
+            raise ValueError("every weight is 0. Give at least one source a share")
+        return weights
+
+
 class Execution(Section):
     engine: Literal["ray", "inline"] = "ray"
     workers: Annotated[Positive, Field(le=100_000)] | None = None
@@ -296,6 +316,8 @@ class Config(Section):
     name: str = "data"
     seed: Annotated[int, Field(ge=0)] = 0
     sources: Annotated[list[Source], Field(min_length=1)]
+    holdout: Holdout | None = None
+    phases: Annotated[list[Phase], Field(min_length=1, max_length=MAX_PHASES)] | None = None
     tokenizer: TokenizerConfig = Field(default=None, validate_default=True)
     output: Output
     execution: Annotated[Execution, Inert] = Field(default_factory=Execution)
@@ -335,6 +357,24 @@ class Config(Section):
             raise ValueError(f"source {names[weights.index(None)]!r} has no weight. Give every source one, or none")
         if all(weight == 0 for weight in weights):
             raise ValueError("every weight is 0. Give at least one source a share")
+        if self.holdout and self.output.validation_shards > 1:
+            raise ValueError("with `holdout`, the val shards hold what is held out. Remove output.validation_shards")
+        return self
+
+    @model_validator(mode="after")
+    def _phases_fit(self) -> Self:
+        if self.phases and (self.output.total_tokens or self.sources[0].weight is not None):
+            raise ValueError(
+                "`phases` stand in place of the sources' `weight` and of output.total_tokens. Remove those"
+            )
+        phases, sources = [phase.name for phase in self.phases or ()], [source.name for source in self.sources]
+        if len(set(phases)) < len(phases):
+            raise ValueError(f"two phases are named {max(phases, key=phases.count)!r}. Give each its own name")
+        for phase in self.phases or ():
+            if unknown := [name for name in phase.weights or () if name not in sources]:
+                raise ValueError(
+                    f"phase {phase.name}: {unknown[0]!r} is no source. {choices(unknown[0], sources)[:-1]}"
+                )
         return self
 
 

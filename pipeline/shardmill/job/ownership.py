@@ -14,6 +14,7 @@ from shardmill.job.tokenizers import Recipe, read_note, saved_tokenizer, vocab_s
 from shardmill.job.trainers import warn_of_bare_format
 from shardmill.log import log
 from shardmill.mixture.sharding import check_shard_count
+from shardmill.mixture.targets import known_tokens
 from shardmill.output.folder import LAYOUT, OutputFolder
 from shardmill.output.manifest import Manifest
 from shardmill.sources.inputs import Input
@@ -29,9 +30,10 @@ def refuse_if(differences: Sequence[str], out: OutputFolder) -> None:
     if differences:
         more = len(differences) - DIFFERENCES_SHOWN
         listed = "; ".join(differences[:DIFFERENCES_SHOWN]) + (f"; and {more:,} more" if more > 0 else "")
+        hint = " To add phases to it, pass --append." * any(one.startswith("phases was") for one in differences)
         raise ShardmillError(
             f"{out} holds a different job: {listed}. Nothing was changed. Choose another output.path, "
-            "or pass --overwrite to replace it."
+            f"or pass --overwrite to replace it.{hint}"
         )
 
 
@@ -41,7 +43,7 @@ def check_recipe(job: Job, recipe: Recipe) -> None:
         log.warning(f"build-nanogpt takes any file with 'train' or 'val' in its name for that split, as {name!r} has.")
     warn_of_bare_format(job.config.output, vocab_size(job.config, recipe))
     if job.config.output.shard_tokens:
-        check_shard_count(job.mixture.tokens or 0, job.config.output.shard_tokens)
+        check_shard_count(known_tokens(job.phases), job.config.output.shard_tokens)
     if isinstance(recipe, Spec):
         find_separators(job.config.output, recipe)
     else:
@@ -103,7 +105,9 @@ class Ownership:
         record, runner = self.record, self.job.runner
         doubted = changes.suspects(record, self.inputs)
         as_first_seen = [replace(one, first_seen=record.inputs[one.name]) for one in self.inputs]
-        self.layout = load_layout(self.out / LAYOUT, as_first_seen, self.job.config.output.validation_shards)
+        self.layout = load_layout(
+            self.out / record.layout_name, as_first_seen, self.job.config.output.validation_shards
+        )
         if doubted:
             note = read_note(self.out) if record.tokenizer else None
             if self._has_no_digests(trained_without=bool(note and note.report and not note.reads)):

@@ -9,17 +9,18 @@ from shardmill.job.ownership import Ownership
 from shardmill.job.setting import Job
 from shardmill.job.summary import summarize, summarize_tokenizer, warn_of_harm
 from shardmill.log import log
+from shardmill.mixture.targets import Phase
 from shardmill.output.files import File
-from shardmill.output.folder import LAYOUT
 from shardmill.output.manifest import Manifest, Shard
 from shardmill.stages.assemble import ShardWriter
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.encode import EncodeStage
 from shardmill.stages.join import join_shards
-from shardmill.stages.lay_out import LayoutBuilder, Parts, count_dropped
-from shardmill.stages.layout import Account, Layout
+from shardmill.stages.lay_out import LayoutBuilder, count_dropped
+from shardmill.stages.layout import Layout
 from shardmill.stages.layout_file import save_layout
 from shardmill.stages.part_maker import PartMaker
+from shardmill.stages.provision import Parts
 from shardmill.stages.runner import retry_if_corrupt
 from shardmill.stages.write import WriteStage
 from shardmill.tokenizer.encoder import Encoder
@@ -33,8 +34,8 @@ class Production:
     def __init__(self, job: Job, owner: Ownership, catalogs: Sequence[Catalog]) -> None:
         self.job, self.owner, self.record, self.out = job, owner, owner.record, job.out
         self.catalogs = [
-            catalog if catalog.input.recorded == one.recorded else Catalog(job.runner, one)
-            for catalog, one in zip(catalogs, owner.inputs, strict=True)
+            next((catalog for catalog in catalogs if catalog.input == one), None) or Catalog(job.runner, one)
+            for one in owner.inputs
         ]
         self.damaged = self.out.damaged(owner.manifest) if owner.manifest else set()
         if self.damaged:
@@ -69,29 +70,34 @@ class Production:
             if layout.from_release_1 and not self.owner.manifest:
                 count_dropped(layout.sections[0], parts)
             return parts
+        if self.record.appends:
+            raise self._cannot_mend()
         parts = retry_if_corrupt(lambda: self._new_layout(encode))
         if not self.owner.manifest:  # else it was lost, and is stored once it has proved to give the same shards
             was_waiting = self.owner.is_waiting
             self.owner.begin_writing(parts.layout)
             if was_waiting:
                 self._install_tokenizer()
-            save_layout(parts.layout, self.out / LAYOUT)
+            save_layout(parts.layout, self.out / self.record.layout_name)
         elif (parts.layout.shards, parts.layout.shard_tokens) != (self.record.shards, self.owner.manifest.shard_tokens):
             raise self._cannot_mend()
         return parts
 
     def _new_layout(self, encode: EncodeStage) -> Parts:
+        parts = Parts(Layout(self.job.config.output.shard_tokens or 0, []), encode)
+        self._add_phases(parts, self.job.phases)
+        return parts
+
+    def _add_phases(self, parts: Parts, phases: Sequence[Phase]) -> None:
         config = self.job.config
-        parts = Parts(Layout(config.output.shard_tokens or 0, [Account() for _ in self.catalogs]), encode)
-        LayoutBuilder(self.catalogs, config.output, parts).add(self.job.mixture, (config.seed,))
+        LayoutBuilder(self.catalogs, config.output, config.seed, parts).add(phases, config.holdout)
         validation = parts.layout.validation_sizes()
         trainers.check_shards(config.output, validation, parts.layout.shards - len(validation))
-        return parts
 
     def _cannot_mend(self) -> ShardmillError:
         return ShardmillError(
-            f"{self.out / LAYOUT} is lost, and this release lays the job out in another way, so single shards cannot "
-            "be made again. Restore that file, or start anew with --overwrite."
+            f"{self.out / self.record.layout_name} is lost, and cannot be made again as it was, so no shard can be "
+            "mended or added. Restore that file, or start anew with --overwrite."
         )
 
     def _tokenizer_name(self) -> str | None:
@@ -121,13 +127,17 @@ class Production:
         if earlier and not self.owner.layout:
             if [shard.tokens_file for shard in shards] != [shard.tokens_file for shard in earlier]:
                 raise self._cannot_mend()
-            save_layout(parts.layout, self.out / LAYOUT)
+            save_layout(parts.layout, self.out / self.record.layout_name)
         if not any(shard.split == "train" for shard in shards):
             log.warning(
                 f"There is no train shard: all {sum(shard.tokens for shard in shards):,} tokens fit in the validation "
                 "shards. Lower output.shard_tokens or output.validation_shards."
             )
         return shards
+
+    def _seconds(self) -> dict[str, float]:
+        """Mending keeps the first run's."""
+        return self.owner.manifest.seconds if self.owner.manifest else self.job.runner.seconds
 
     def write_manifest(self, parts: Parts, shards: list[Shard]) -> Manifest:
         earlier = self.owner.manifest
@@ -136,7 +146,7 @@ class Production:
         if earlier and parts.layout.from_release_1:  # whose layout lacks some of the counts
             manifest = replace(earlier, shards=shards, tokenizer=replace(earlier.tokenizer, files=tokenizer.files))
         else:
-            seconds = earlier.seconds if earlier else self.job.runner.seconds  # mending keeps the first run's
+            seconds = self._seconds()
             manifest = summarize(self.record, self.owner.inputs, parts.layout, shards, tokenizer, seconds)
         manifest = replace(manifest, joined_files=self._joined_files(shards))
         warn_of_harm(manifest)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any, Self
 
 from shardmill.config.schema import Config
-from shardmill.output.folder import RECORD, Naming, OutputFolder
+from shardmill.output.folder import LAYOUT, RECORD, Naming, OutputFolder
 from shardmill.output.manifest import InputFiles, Manifest
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.records import from_json
@@ -14,6 +14,14 @@ from shardmill.sources.inputs import Input
 from shardmill.tokenizer.encoder import Separators
 
 FORMAT_VERSION = 2
+
+
+@dataclass(frozen=True)
+class Pending:
+    """An append that has begun to write."""
+
+    run: str
+    shards: int  # with the earlier ones
 
 
 @dataclass
@@ -28,6 +36,8 @@ class Record:
     shards: int | None = None  # how many are laid out; None if that was not recorded
     moved: dict[str, InputFiles] = field(default_factory=dict)  # where the same content was last found, if elsewhere
     may_change: bool = False  # after a run that stopped on an error before any shard
+    appends: int = 0  # that are finished
+    pending: Pending | None = None
 
     @classmethod
     def new(cls, config: Config, inputs: Sequence[Input]) -> Self:
@@ -45,6 +55,8 @@ class Record:
             if manifest is None:
                 return None
             record = cls(manifest.config, manifest.inputs, uuid.uuid4().hex, manifest.tokenizer.identity)
+        if manifest and manifest.appends > record.appends:  # the manifest is written first
+            record = cls(manifest.config, manifest.inputs, record.run, record.tokenizer, appends=manifest.appends)
         if manifest:
             record.separators = Separators(manifest.tokenizer.begin_token, manifest.tokenizer.end_token)
             record.shards = record.shards or len(manifest.shards)
@@ -55,7 +67,11 @@ class Record:
 
     @property
     def naming(self) -> Naming:
-        return Naming.of(self.config, self.shards)
+        return Naming.of(self.config, self.pending.shards if self.pending else self.shards)
+
+    @property
+    def layout_name(self) -> str:
+        return f"{LAYOUT}.{self.appends}" if self.appends else LAYOUT
 
     def last_seen(self, source: str) -> InputFiles:
         return self.moved.get(source) or self.inputs[source]

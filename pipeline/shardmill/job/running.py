@@ -1,7 +1,7 @@
 """`run` and `train`: a job's stages, in order."""
 
 import os
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardmill.config.comparing import changed_keys
@@ -10,6 +10,8 @@ from shardmill.config.schema import Config
 from shardmill.engines import make_engine
 from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
+from shardmill.job.appending import Appending
+from shardmill.job.continuation import Continuation, continuation
 from shardmill.job.ownership import Ownership, check_recipe
 from shardmill.job.production import Production
 from shardmill.job.record import Record
@@ -21,11 +23,14 @@ from shardmill.output.folder import TOKENIZER
 from shardmill.output.manifest import Manifest
 from shardmill.output.trainers import lines_to_paste
 from shardmill.records import to_json
+from shardmill.stages.catalog import Catalog
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
-def run_job(config: Config, overwrite: bool = False) -> Output:
+def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Output:
+    if append and (overwrite or not config.phases):
+        raise ShardmillError("--append adds the config's new `phases` to an output. Give some, and no --overwrite.")
     with make_engine(config.execution.engine, config.execution.workers) as engine:
         job = Job.of(config, engine)
         earlier = None if overwrite else Record.read(job.out, job.out.find_manifest())
@@ -33,19 +38,46 @@ def run_job(config: Config, overwrite: bool = False) -> Output:
         job.config = fitted(config, tokenizers.vocab_size(config, recipe))
         if earlier is None or earlier.may_change:
             check_recipe(job, recipe)
+        if append:
+            job.out.read_manifest()  # there must be a finished job
         catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
         with job.claimed(catalogs, tokenizers.packages_of(recipe)):
-            owner = Ownership(job, [catalog.input for catalog in catalogs], recipe, overwrite)
-            if owner.manifest and not job.out.damaged(owner.manifest):
-                log.info(f"Nothing to do: {job.out} already holds this job, finished.")
-                manifest = owner.manifest
-            else:
+            plan = _continuation(job, catalogs, append) if append or (earlier and earlier.appends) else None
+            job.config, inputs = plan.before if plan else (job.config, [catalog.input for catalog in catalogs])
+            owner = Ownership(job, inputs, recipe, overwrite)
+            if not owner.manifest or job.out.damaged(owner.manifest):
                 with owner.open_to_corrections():
-                    manifest = _produce(Production(job, owner, catalogs), recipe)
-            job.out.tidy([owner.record.naming])
-            job.work.delete_receipts(owner.record.run)
-            job.work.clear()
-            return Output(job.out, manifest)
+                    owner.manifest = _produce(Production(job, owner, catalogs), recipe)
+            elif not (plan and plan.new_phases):
+                log.info(f"Nothing to do: {job.out} already holds this job, finished.")
+            if plan and plan.new_phases:
+                owner.manifest = _produce(Appending(job, owner, catalogs, plan), recipe)
+            _clean_up(job, owner.record)
+            return Output(job.out, owner.manifest)
+
+
+def _continuation(job: Job, catalogs: Sequence[Catalog], append: bool) -> Continuation | None:
+    """An output that was appended to is also resumed and mended by the config that did that."""
+    record = Record.read(job.out, manifest := job.out.find_manifest())
+    if record is None or not job.config.phases:
+        return None
+    plan = continuation(job, record, manifest.tokens if manifest else None, [one.input for one in catalogs])
+    if plan.new_phases and not append:
+        raise ShardmillError(f"The config has phases that {job.out} lacks. Pass --append to add them.")
+    if not plan.new_phases and [one.files for one in plan.before.inputs] != [one.files for one in plan.after.inputs]:
+        raise ShardmillError(f"The config has sources or files that {job.out} lacks. Append a phase that uses them.")
+    return plan
+
+
+def _clean_up(job: Job, record: Record) -> None:
+    job.out.tidy([record.naming])
+    if record.pending:
+        log.warning(f"An append to {job.out} is unfinished. Run it again to resume it.")
+        return
+    if record.appends:
+        job.out.delete_layouts(but=record.layout_name)
+    job.work.delete_receipts(record.run)
+    job.work.clear()
 
 
 def _produce(production: Production, recipe: tokenizers.Recipe) -> Manifest:
@@ -56,12 +88,13 @@ def _produce(production: Production, recipe: tokenizers.Recipe) -> Manifest:
     return production.write_manifest(parts, shards)
 
 
-def run(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict[str, Any]:
+def run(config: ConfigLike, *overrides: str, overwrite: bool = False, append: bool = False) -> dict[str, Any]:
     """Trains a tokenizer if the config asks for one, encodes the sources and writes the shards.
 
-    Running it again resumes the job, or mends what `verify` found damaged. Returns the manifest, as a dict.
+    Running it again resumes the job, or mends what `verify` found damaged. With `append`, it adds the config's new
+    phases to a finished output. Returns the manifest, as a dict.
     """
-    folder, manifest = run_job(load_config(config, *overrides), overwrite)
+    folder, manifest = run_job(load_config(config, *overrides), overwrite, append)
     if lines := lines_to_paste(str(folder), manifest):
         log.info("\n".join(lines))
     return to_json(manifest)

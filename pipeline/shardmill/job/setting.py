@@ -6,10 +6,11 @@ from dataclasses import dataclass
 
 from shardmill.config.schema import Config
 from shardmill.engines import Engine
-from shardmill.mixture.targets import Mixture
+from shardmill.mixture.targets import Mixture, Phase
 from shardmill.output.folder import WORK, OutputFolder
 from shardmill.output.work import WorkFolder
 from shardmill.sources.inputs import resolve
+from shardmill.sources.view import Holdout
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.runner import Runner
 from shardmill.storage import locate
@@ -32,9 +33,26 @@ class Job:
         return cls(config, Runner(engine), out, work)
 
     @property
-    def mixture(self) -> Mixture:
-        weights = [source.weight or 0 for source in self.config.sources]
-        return Mixture(self.config.output.total_tokens, weights if any(weights) else None)
+    def phases(self) -> list[Phase]:
+        config = self.config
+        if config.phases is None:
+            weights = [source.weight or 0 for source in config.sources]
+            return [Phase(None, Mixture(config.output.total_tokens, weights if any(weights) else None))]
+        return [
+            Phase(
+                one.name,
+                Mixture(one.tokens, [one.weights.get(name, 0) for name in self._names] if one.weights else None),
+            )
+            for one in config.phases
+        ]
+
+    @property
+    def _names(self) -> list[str]:
+        return [source.name for source in self.config.sources]
+
+    @property
+    def holdout(self) -> Holdout | None:
+        return Holdout(self.config.holdout.share) if self.config.holdout else None
 
     def open_catalogs(self, commits: Mapping[str, str] | None = None) -> list[Catalog]:
         """Resolves each source, and opens its first file, so that a wrong path or column is reported at once.
@@ -45,7 +63,8 @@ class Job:
         for source in self.config.sources:
             if hasattr(source.dataset, "map_batches"):
                 self.runner.engine.start()  # before the dataset starts a Ray of its own
-            catalogs.append(Catalog(self.runner, resolve(source, self.work, (commits or {}).get(source.name))))
+            resolved = resolve(source, self.work, (commits or {}).get(source.name), self.holdout)
+            catalogs.append(Catalog(self.runner, resolved))
             catalogs[-1].check_first_file()
         return catalogs
 

@@ -1,7 +1,7 @@
 """Puts together a finished job's manifest."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from shardmill import __version__
 from shardmill.errors import ShardmillError
@@ -9,8 +9,9 @@ from shardmill.job.record import Record
 from shardmill.job.tokenizers import JobTokenizer
 from shardmill.log import log
 from shardmill.output.files import File
-from shardmill.output.manifest import Manifest, Shard, SourceSummary, TokenizerSummary
+from shardmill.output.manifest import Manifest, PhaseSummary, Shard, SourceSummary, TokenizerSummary
 from shardmill.sources.inputs import Input
+from shardmill.sources.view import OTHER_SIDE
 from shardmill.stages.layout import Layout
 from shardmill.stages.part_maker import NO_TOKENS, PartMaker
 from shardmill.tokenizer.harm import SEPARATOR_INSIDE, WARNINGS
@@ -26,6 +27,7 @@ def _source(resolved: Input, number: int, layout: Layout, shards: Sequence[Shard
     account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
     skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
     skipped.update({NO_TOKENS: noted.pop(NO_TOKENS, 0)})
+    skipped.subtract({OTHER_SIDE: account.validated})
     skipped.update(not_needed=account.not_needed, dropped_last=account.dropped_last)
     mended = account.tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
     summary = SourceSummary(
@@ -47,6 +49,15 @@ def _source(resolved: Input, number: int, layout: Layout, shards: Sequence[Shard
             "fault in shardmill: please report it with the config."
         )
     return summary
+
+
+def _phases(layout: Layout, names: Sequence[str]) -> Iterator[PhaseSummary]:
+    first = 0
+    for section in layout.sections:
+        if section.phase is not None:
+            targets = {name: tokens for name, tokens in zip(names, section.targets, strict=False) if tokens}
+            yield PhaseSummary(section.phase, section.tokens, first, layout.shards_in(section), targets)
+        first += layout.shards_in(section)
 
 
 def warn_of_harm(manifest: Manifest) -> None:
@@ -88,7 +99,7 @@ def summarize(
     seconds: dict[str, float],
 ) -> Manifest:
     return Manifest(
-        format_version=1,
+        format_version=2 if len(layout.sections) > 1 else 1,  # readers of 1 take all shards but the last for full
         shardmill=__version__,
         seconds=seconds,
         format=record.config["output"]["format"],
@@ -103,4 +114,6 @@ def summarize(
         config=record.config,
         inputs=record.inputs,
         shards=shards,
+        phases=list(_phases(layout, [one.name for one in inputs])),
+        appends=record.appends,
     )

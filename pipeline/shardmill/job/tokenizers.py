@@ -10,6 +10,7 @@ from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
 from shardmill.log import log
+from shardmill.mixture.targets import overall_weights
 from shardmill.output.files import File
 from shardmill.output.folder import TOKENIZER, TOKENIZER_NOTE, OutputFolder
 from shardmill.output.versioned import read_versioned, write_versioned
@@ -86,7 +87,7 @@ def packages_of(recipe: Recipe) -> list[str]:
 def train_stage(job: Job, catalogs: Sequence[Catalog], blueprint: Blueprint) -> TrainStage:
     train = job.config.tokenizer.train
     assert train is not None
-    sample = SamplePlan(job.config.seed, train.sample_bytes, job.mixture.weights)
+    sample = SamplePlan(job.config.seed, train.sample_bytes, overall_weights(job.phases))
     return TrainStage(catalogs, job.work, blueprint, train, sample)
 
 

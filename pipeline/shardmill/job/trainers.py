@@ -40,7 +40,7 @@ def fitted(config: Config, vocab_size: int) -> Config:
         raise _contradiction(output, "end_token", "one")
     if (output.shard_tokens or trainer.least_shard_tokens) < trainer.least_shard_tokens:
         raise _contradiction(output, "shard_tokens", f"{trainer.least_shard_tokens:,} or more")
-    if "validation_shards" in given and output.validation_shards < trainer.least_shards[0]:
+    if not config.holdout and output.validation_shards < trainer.least_shards[0]:
         raise _contradiction(output, "validation_shards", "one")
     usual = {"begin_token": None, trainer.separator: "auto", "drop_last": trainer.drop_last}
     changes = needed | {key: value for key, value in usual.items() if key not in given}

@@ -1,17 +1,49 @@
 """A PyTorch DataLoader in one call."""
 
+import inspect
 import os
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.sampler import WindowSampler
-from shardmill.loader.shards import open_shards
+from shardmill.loader.shards import Path, open_shards
 from shardmill.loader.stream import TokenStream
 from shardmill.loader.windows import Windows
 
 
+def _options_of(function: Callable[..., Any], options: dict[str, Any]) -> dict[str, Any]:
+    """Takes those that the function has out of `options`."""
+    return {name: options.pop(name) for name in list(inspect.signature(function).parameters)[1:] if name in options}
+
+
+def _windows(
+    data: Path | Sequence[Path] | TokenStream | Windows, length: int | None, options: dict[str, Any]
+) -> Windows:
+    opening, cutting = _options_of(open_shards, options), _options_of(Windows, options)
+    if isinstance(data, Windows) != (length is None):
+        raise ShardmillError("Give data_loader either Windows, or a path or stream together with a `length`.")
+    if vain := [*opening] * isinstance(data, TokenStream | Windows) + [*cutting] * isinstance(data, Windows):
+        raise ShardmillError(f"`{vain[0]}` comes too late for a stream or Windows. Give it where those are made.")
+    if isinstance(data, Windows):
+        return data
+    stream = data if isinstance(data, TokenStream) else open_shards(data, **opening)
+    return Windows(stream, length or 0, **{"labels": True, **cutting})
+
+
+def _rank_and_world_size() -> tuple[int, int]:
+    """torchrun sets the variables before the program has made its process group."""
+    import torch.distributed as distributed
+
+    if distributed.is_available() and distributed.is_initialized():
+        return distributed.get_rank(), distributed.get_world_size()
+    if "RANK" in os.environ and "WORLD_SIZE" in os.environ:
+        return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+    return 0, 1
+
+
 def data_loader(
-    data: str | os.PathLike[str] | TokenStream | Windows,
+    data: Path | Sequence[Path] | TokenStream | Windows,
     *,
     global_batch_size: int,
     length: int | None = None,
@@ -21,30 +53,28 @@ def data_loader(
     start_step: int = 0,
     rank: int | None = None,
     world_size: int | None = None,
+    drop_last: bool = True,
     **loader_options: Any,
 ) -> Any:
-    """Batches of `Windows`; or, given a `length`, of labelled windows over a stream or an output's train split.
+    """Batches of `Windows`; or, given a `length`, of labelled windows over a stream or an output.
 
-    The rank and world size default to torch.distributed's. Other options, such as `num_workers`, go to DataLoader.
+    It takes the options of `open_shards`, such as `split`, and of `Windows`. The rest, such as `num_workers`, go to
+    DataLoader. The rank and world size default to torch.distributed's, or torchrun's.
     """
     try:
-        import torch.distributed as distributed
-        from torch.utils.data import DataLoader
+        from shardmill.loader.resumable import ResumableLoader
     except ImportError:
         raise ShardmillError("data_loader needs PyTorch. Install shardmill's `torch` extra.") from None
-    if isinstance(data, Windows) != (length is None):
-        raise ShardmillError("Give data_loader either Windows, or a path or stream together with a `length`.")
-    if not isinstance(data, Windows):
-        data = Windows(data if isinstance(data, TokenStream) else open_shards(data), length or 0, labels=True)
-    grouped = distributed.is_available() and distributed.is_initialized()
+    windows, (own_rank, ranks) = _windows(data, length, loader_options), _rank_and_world_size()
+    world_size = ranks if world_size is None else world_size
+    rank = (own_rank if world_size > 1 else 0) if rank is None else rank
+    settings: dict[str, Any] = {
+        "global_batch_size": global_batch_size,
+        "seed": seed,
+        "shuffle": shuffle,
+        "drop_last": drop_last,
+    }
     sampler = WindowSampler(
-        len(data),
-        global_batch_size,
-        seed=seed,
-        shuffle=shuffle,
-        epochs=epochs,
-        start_step=start_step,
-        rank=(distributed.get_rank() if grouped else 0) if rank is None else rank,
-        world_size=(distributed.get_world_size() if grouped else 1) if world_size is None else world_size,
+        windows.phase_sizes, epochs=epochs, start_step=start_step, rank=rank, world_size=world_size, **settings
     )
-    return DataLoader(data, batch_sampler=sampler, **loader_options)
+    return ResumableLoader(windows, sampler, settings, **loader_options)

@@ -1,25 +1,34 @@
 """Which windows each rank trains on at each step."""
 
+import bisect
+import functools
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from shardmill.errors import ShardmillError
 from shardmill.hashing import LazyPermutation
+from shardmill.log import log
+
+
+@functools.lru_cache(8)
+def _order(windows: int, seed: int, epoch: int, phase: int) -> LazyPermutation:
+    return LazyPermutation(windows, "windows", seed, epoch, *[phase] * bool(phase))
 
 
 class WindowSampler:
     """Yields this rank's window numbers for each step from `start_step` on. It serves as a `batch_sampler`.
 
+    `windows` is their number, or a number for each phase. An epoch takes the phases in turn, each in a new order.
     A step's windows depend only on the seed, the step and `global_batch_size`, so a run resumes exactly at any world
-    size. Each epoch has its own order, and leaves out the windows that do not fill a last batch.
-    With `epochs=None` it is endless.
+    size. Windows that do not fill a phase's last batch are left out, unless `drop_last` is off: then that batch is
+    short, and a rank that gets none of it has one step less. With `epochs=None` it is endless.
     """
 
     def __init__(
         self,
-        windows: int,
+        windows: int | Sequence[int],
         global_batch_size: int,
         *,
         seed: int = 0,
@@ -28,33 +37,72 @@ class WindowSampler:
         start_step: int = 0,
         rank: int = 0,
         world_size: int = 1,
+        drop_last: bool = True,
     ) -> None:
-        if not 0 <= rank < world_size or start_step < 0:
-            raise ShardmillError(
-                f"rank {rank} must lie below world_size {world_size}, and neither it nor start_step below 0."
-            )
+        if not 0 <= rank < world_size:
+            raise ShardmillError(f"rank {rank} must lie from 0 to below world_size {world_size}.")
         if global_batch_size < 1 or global_batch_size % world_size:
             raise ShardmillError(
                 f"global_batch_size {global_batch_size} must be a multiple of world_size {world_size}."
             )
-        if windows < global_batch_size:
+        self._sizes = list(windows) if isinstance(windows, Sequence) else [windows]
+        steps = [size // global_batch_size if drop_last else -(-size // global_batch_size) for size in self._sizes]
+        if not any(steps):
             raise ShardmillError(
-                f"{windows:,} windows do not fill a batch of {global_batch_size:,}. Make either smaller."
+                f"{max(self._sizes, default=0):,} windows do not fill a batch of {global_batch_size:,}. "
+                "Make either smaller."
             )
-        self.steps_per_epoch = windows // global_batch_size
-        self._windows, self._batch, self._seed, self._shuffle = windows, global_batch_size, seed, shuffle
-        self._own = np.arange(global_batch_size).reshape(world_size, -1)[rank]
-        self._start, self._stop = start_step, None if epochs is None else epochs * self.steps_per_epoch
+        if not all(steps):
+            log.warning(f"Phase number {steps.index(0) + 1} does not fill a batch, and is left out.")
+        self._first_steps = list(itertools.accumulate(steps, initial=0))
+        self._first_windows = list(itertools.accumulate(self._sizes, initial=0))
+        self.steps_per_epoch = self._first_steps[-1]
+        self._batch, self._seed, self._shuffle = global_batch_size, seed, shuffle
+        self._rank, self._world_size = rank, world_size
+        self._stop = None if epochs is None else epochs * self.steps_per_epoch
+        self._start_at(start_step)
+
+    def _start_at(self, step: int) -> None:
+        if step < 0 or (self._stop is not None and step > self._stop):
+            raise ShardmillError(
+                f"start_step is {step:,}, and the steps go from 0 to {self._stop or 'no end'}. "
+                "Check it, or raise `epochs`."
+            )
+        self._start = step
+
+    def _idle_steps(self) -> set[int]:
+        """Those of an epoch whose batch is too short to reach this rank."""
+        lasts = zip(self._sizes, itertools.pairwise(self._first_steps), strict=True)
+        return {
+            stop - 1
+            for size, (first, stop) in lasts
+            if size - (stop - first - 1) * self._batch <= self._rank and stop > first
+        }
+
+    def _steps(self) -> Iterator[int]:
+        idle, steps = (
+            self._idle_steps(),
+            itertools.count(self._start) if self._stop is None else range(self._start, self._stop),
+        )
+        return (
+            (step for step in steps if step % self.steps_per_epoch not in idle)
+            if len(idle) < self.steps_per_epoch
+            else iter(())
+        )
 
     def __len__(self) -> int:
         if self._stop is None:
             raise TypeError("An endless sampler has no length.")
-        return max(0, self._stop - self._start)
+        idle = (range(step, self._stop, self.steps_per_epoch) for step in self._idle_steps())
+        return self._stop - self._start - sum(len(steps) - bisect.bisect_left(steps, self._start) for steps in idle)
+
+    def _windows(self, step: int) -> list[int]:
+        epoch, step = divmod(step, self.steps_per_epoch)
+        phase = bisect.bisect_right(self._first_steps, step) - 1
+        first, size = (step - self._first_steps[phase]) * self._batch, self._sizes[phase]
+        places = np.array_split(np.arange(first, min(first + self._batch, size)), self._world_size)[self._rank]
+        chosen = _order(size, self._seed, epoch, phase)(places) if self._shuffle else places
+        return (chosen + self._first_windows[phase]).tolist()
 
     def __iter__(self) -> Iterator[list[int]]:
-        steps = itertools.count(self._start) if self._stop is None else range(self._start, self._stop)
-        for epoch, own_steps in itertools.groupby(steps, lambda step: step // self.steps_per_epoch):
-            order = LazyPermutation(self._windows, "windows", self._seed, epoch)
-            for step in own_steps:
-                places = step % self.steps_per_epoch * self._batch + self._own
-                yield (order(places) if self._shuffle else places).tolist()
+        return map(self._windows, self._steps())

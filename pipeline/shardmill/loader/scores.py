@@ -12,7 +12,7 @@ from shardmill.cache import cached_array
 from shardmill.engines.base import cores
 from shardmill.errors import ShardmillError, choices
 from shardmill.hashing import fingerprint
-from shardmill.loader.stream import TokenStream
+from shardmill.loader.stream import Phase, TokenStream
 
 FORMAT_VERSION = 1
 NAMES = ("rarity", "entropy")
@@ -59,24 +59,33 @@ def _entropy(windows: NDArray[Any]) -> NDArray[np.float64]:
     return bits / np.log2(np.maximum(fresh.sum(axis=1), 2))
 
 
-def window_scores(name: str, stream: TokenStream, length: int, stride: int, count: int) -> NDArray[np.float64]:
-    """For the first `count` windows, of which only the last may be short."""
+def window_scores(
+    name: str, stream: TokenStream, phase: Phase, length: int, stride: int, count: int
+) -> NDArray[np.float64]:
+    """For the phase's first `count` windows, of which only the last may be short."""
     if name not in NAMES:
         raise ShardmillError(f"There is no score {name!r}. {choices(name, NAMES)}")
 
     def compute() -> NDArray[np.float64]:
         scorer = _rarity(stream) if name == "rarity" else _entropy
-        full = min(count, max(0, (len(stream) - length) // stride + 1))
+        full = min(count, max(0, (phase.stop - phase.start - length) // stride + 1))
         step = max(1, STEP_TOKENS // max(length, stride))
 
         def score(first: int) -> NDArray[np.float64]:
-            tokens = stream.read(first * stride, (min(first + step, full) - 1) * stride + length)
+            tokens = stream.read(
+                phase.start + first * stride, phase.start + (min(first + step, full) - 1) * stride + length
+            )
             return scorer(sliding_window_view(tokens, length)[::stride])
 
         with ThreadPoolExecutor(cores()) as pool:
             scores = list(pool.map(score, range(0, full, step)))
         return np.concatenate(
-            [np.zeros(0), *scores, *([scorer(stream[full * stride :][None])] if count > full else [])]
+            [
+                np.zeros(0),
+                *scores,
+                *([scorer(stream[phase.start + full * stride : phase.stop][None])] if count > full else []),
+            ]
         )
 
-    return cached_array(f"scores/{fingerprint(FORMAT_VERSION, stream.identity, name, length, stride, count)}", compute)
+    key = fingerprint(FORMAT_VERSION, stream.identity, phase.start, name, length, stride, count)
+    return cached_array(f"scores/{key}", compute)

@@ -29,6 +29,7 @@ class ShardFiles:
         self.folder, self.manifest, self.number = folder, manifest, number
         self.entry = manifest.shards[number]
         self.dtype = np.dtype(manifest.dtype).newbyteorder("<")
+        self._last_read = (0, 0)
 
     @property
     def header_bytes(self) -> int:
@@ -42,10 +43,12 @@ class ShardFiles:
         return np.frombuffer(data, self.dtype)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
-        """A short remote read fetches whole blocks, which serve the reads that follow it."""
+        """A short remote read that goes on from the last fetches whole blocks, which serve those that follow it."""
         if not self.folder.location.remote:
             return mapped(self)[start:stop]
-        if stop - start > BLOCK_TOKENS:
+        last_start, last_stop = self._last_read
+        self._last_read = start, stop
+        if stop - start > BLOCK_TOKENS or not last_start <= start <= last_stop:
             return self.fetch(start, stop)
         first, last = start // BLOCK_TOKENS, (stop - 1) // BLOCK_TOKENS
         blocks = _block(self, first) if first == last else np.concatenate([_block(self, first), _block(self, last)])

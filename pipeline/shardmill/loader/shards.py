@@ -87,11 +87,12 @@ class ShardStream(TokenStream):
 
     @property
     def phases(self) -> list[Phase]:
-        groups = itertools.groupby(range(len(self._shards)), lambda at: self._shards[at].entry.phase)
-        numbered = [(name, list(numbers)) for name, numbers in groups]
-        return [
-            Phase(name, self._starts[ats[0]], self._starts[ats[-1] + 1]) for name, ats in numbered
-        ] or super().phases
+        phases = []
+        for name, group in itertools.groupby(range(len(self._shards)), lambda at: self._shards[at].entry.phase):
+            numbers = list(group)
+            identity = fingerprint([self._shards[at].entry.tokens_file.sha256 for at in numbers], self._source)
+            phases.append(Phase(name, self._starts[numbers[0]], self._starts[numbers[-1] + 1], identity))
+        return phases or super().phases
 
     def _by_shard(self, start: int, stop: int) -> Iterator[tuple[ShardFiles, int, int, int]]:
         """Each shard that the range touches; where its tokens start in the stream; and the range among them."""
@@ -119,6 +120,8 @@ class ShardStream(TokenStream):
         if self._is_plain and stop <= self._starts[at]:  # the usual case, which a training loop waits for
             first = self._starts[at - 1]
             return mapped(self._shards[at - 1])[start - first : stop - first]
+        if self._source and not self._is_local:
+            return self.read_many([(start, stop)])[0]
         tokens, filled = np.empty(stop - start, self.dtype), 0
         for shard, low, high in self._ranges(start, stop):  # one at a time, since a view keeps its file open
             tokens[filled : (filled := filled + high - low)] = shard.read(low, high)

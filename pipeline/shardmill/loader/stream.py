@@ -16,6 +16,7 @@ class Phase(NamedTuple):
     name: str | None
     start: int
     stop: int
+    identity: str  # changes with any of its tokens
 
 
 class TokenStream(ABC):
@@ -51,7 +52,7 @@ class TokenStream(ABC):
     @property
     def phases(self) -> list[Phase]:
         """They cover the stream. One without phases has a single one, which has no name."""
-        return [Phase(None, 0, self._length)]
+        return [Phase(None, 0, self._length, self.identity)]
 
     def document_starts(self, start: int, tokens: NDArray[Any]) -> NDArray[np.int64]:
         """The places in `tokens`, which were read at `start`, at which a document begins."""

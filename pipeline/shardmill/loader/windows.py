@@ -1,10 +1,11 @@
 """A stream as windows of tokens: a map-style dataset that needs no PyTorch."""
 
+import bisect
 import copy
 import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -13,7 +14,7 @@ from numpy.typing import NDArray
 from shardmill.errors import ShardmillError
 from shardmill.hashing import LazyPermutation
 from shardmill.loader.scores import window_scores
-from shardmill.loader.stream import TokenStream
+from shardmill.loader.stream import Phase, TokenStream
 
 IGNORED = -100  # the label that PyTorch's cross-entropy skips
 BLOCK_PER_GAP = 32  # of overlapping windows, about one in this many is given up to keep splits apart
@@ -34,11 +35,29 @@ class _Blocks:
         return block * size + block - (block - extra) * (block > extra) + offset  # the first `extra` are one longer
 
 
+@dataclass(frozen=True, slots=True)
+class _Run:
+    """The windows of one phase. None reaches into the next, so adding a phase changes none of them."""
+
+    phase: Phase
+    all: int
+    count: int  # of those, in this dataset
+    scores: dict[str, NDArray[np.float64]]  # of all
+    numbers: Callable[[Any], Any] | None = None  # from a place here to a window of the phase
+
+    def all_numbers(self) -> NDArray[np.int64]:
+        places = np.arange(self.count)
+        return self.numbers(places) if self.numbers else places
+
+
 class Windows:
     """Windows of `length` tokens that start every `stride` tokens, back to back by default.
 
     An item is a dict of int64 arrays: always "input_ids", and those of "labels", "attention_mask" and "position_ids"
     that are asked for. Each name in `scores` adds a float. A short last window is dropped, or padded with `pad_id`.
+
+    With `labels=True` each label is the next token. `labels="unshifted"` is for models that shift them themselves, as
+    those of transformers do. `origins` adds the window's "position" in the stream, and the "source" there.
     """
 
     def __init__(
@@ -49,11 +68,12 @@ class Windows:
         stride: int | None = None,
         last: Literal["drop", "pad"] = "drop",
         pad_id: int | None = None,
-        labels: bool = False,
+        labels: bool | Literal["unshifted"] = False,
         attention_mask: bool = False,
         masked_ids: Collection[int] = (),
         position_ids: bool = False,
         scores: str | Sequence[str] = (),
+        origins: bool = False,
     ) -> None:
         stride = length if stride is None else stride
         if not isinstance(stream, TokenStream):
@@ -66,43 +86,79 @@ class Windows:
         if length < 1 or stride < 1 or last not in ("drop", "pad"):
             raise ShardmillError("Windows need a length and a stride of at least 1, and `last` is 'drop' or 'pad'.")
         self.stream, self.length, self.stride = stream, operator.index(length), operator.index(stride)
-        self._tokens = len(stream)
-        full = max(0, (self._tokens - length) // stride + 1)
-        uncovered = self._tokens > max(full * stride, (full - 1) * stride + length if full else 0)
-        self._all = self._count = full + (last == "pad" and uncovered)
-        self._pad_id = stream.pad_id if pad_id is None and self._all > full else pad_id
-        self._labels, self._position_ids = labels, position_ids
+        if labels not in (True, False, "unshifted"):
+            raise ShardmillError(f"`labels` is True, False or 'unshifted', not {labels!r}.")
+        self._labels, self._position_ids, self._origins = labels, position_ids, origins
+        self._reach = self.length + (bool(labels) and labels != "unshifted")
         self._masked_ids = list(masked_ids) if attention_mask or len(masked_ids) else None
-        self._numbers: Callable[[Any], Any] | None = None  # from a place here to a window of the stream
-        self._scores = {name: self._all_scores(name) for name in ([scores] if isinstance(scores, str) else scores)}
+        self._set_runs(
+            [self._run(phase, last, [scores] if isinstance(scores, str) else scores) for phase in stream.phases]
+        )
+        is_short = any(
+            (run.all - 1) * stride + length > run.phase.stop - run.phase.start for run in self._runs if run.all
+        )
+        self._pad_id = stream.pad_id if pad_id is None and is_short else pad_id
+
+    def _run(self, phase: Phase, last: str, scores: Sequence[str]) -> _Run:
+        tokens, length, stride = phase.stop - phase.start, self.length, self.stride
+        full = max(0, (tokens - length) // stride + 1)
+        uncovered = tokens > max(full * stride, (full - 1) * stride + length if full else 0)
+        count = full + (last == "pad" and uncovered)
+        return _Run(phase, count, count, {name: self._scores_of(name, phase, count) for name in scores})
+
+    def _set_runs(self, runs: list[_Run]) -> None:
+        self._runs, self._firsts = runs, list(itertools.accumulate((run.count for run in runs), initial=0))
+        self._places = range(self._firsts[-1])
 
     def __len__(self) -> int:
-        return self._count
+        return len(self._places)
 
     def __iter__(self) -> Iterator[dict[str, Any]]:
-        return map(self.__getitem__, range(self._count))
+        return map(self.__getitem__, self._places)
+
+    @property
+    def phase_sizes(self) -> list[int]:
+        """How many of the windows each phase has, in their order."""
+        return [run.count for run in self._runs]
+
+    def _locate(self, at: int) -> tuple[_Run, int, int]:
+        """A window's run, and the range of the stream that it needs."""
+        at = self._places[at]
+        number = bisect.bisect_right(self._firsts, at) - 1
+        run, at = self._runs[number], at - self._firsts[number]
+        start = run.phase.start + (int(run.numbers(at)) if run.numbers else at) * self.stride
+        return run, start, min(start + self._reach, run.phase.stop)
 
     def start(self, at: int) -> int:
         """Where a window starts in the stream."""
-        at = range(self._count)[operator.index(at)]
-        return (int(self._numbers(at)) if self._numbers else at) * self.stride
+        return self._locate(operator.index(at))[1]
 
     def __getitem__(self, at: int) -> dict[str, Any]:
-        start, length = self.start(at), self.length
-        tokens = self.stream.read(start, min(start + length + self._labels, self._tokens))
-        real = tokens[:length] if self._labels else tokens
+        run, start, stop = self._locate(at)
+        return self._item(run, start, self.stream.read(start, stop))
+
+    def __getitems__(self, places: Sequence[int]) -> list[dict[str, Any]]:
+        """For PyTorch's DataLoader. Remote windows are fetched together."""
+        found = [self._locate(at) for at in places]
+        tokens = self.stream.read_many([(start, stop) for _, start, stop in found])
+        return [self._item(run, start, own) for (run, start, _), own in zip(found, tokens, strict=True)]
+
+    def _item(self, run: _Run, start: int, tokens: NDArray[Any]) -> dict[str, Any]:
+        real = tokens[: self.length] if self._labels else tokens
         item: dict[str, Any] = {"input_ids": self._padded(real, self._pad_id)}
         if self._labels:
-            item["labels"] = self._padded(tokens[1:], IGNORED)
+            item["labels"] = self._padded(real if self._labels == "unshifted" else tokens[1:], IGNORED)
         if self._masked_ids is not None:
             item["attention_mask"] = self._padded(~np.isin(real, self._masked_ids), 0)
         if self._position_ids:
-            origins = np.zeros(len(real), np.int64)
+            openings = np.zeros(len(real), np.int64)
             starts = self.stream.document_starts(start, real)
-            origins[starts] = starts
-            item["position_ids"] = self._padded(np.arange(len(real)) - np.maximum.accumulate(origins), 0)
-        for name, scores in self._scores.items():
-            item[name] = float(scores[start // self.stride])
+            openings[starts] = starts
+            item["position_ids"] = self._padded(np.arange(len(real)) - np.maximum.accumulate(openings), 0)
+        if self._origins:
+            item["position"], item["source"] = start, self.stream.source_at(start)
+        for name in run.scores:
+            item[name] = float(run.scores[name][(start - run.phase.start) // self.stride])
         return item
 
     def _padded(self, values: NDArray[Any], filler: Any) -> NDArray[np.int64]:
@@ -110,9 +166,9 @@ class Windows:
             return values.astype(np.int64)
         return np.concatenate([values.astype(np.int64), np.full(self.length - len(values), filler)])
 
-    def _view(self, numbers: Callable[[Any], Any], count: int) -> Self:
+    def _view(self, runs: list[_Run]) -> Self:
         view = copy.copy(self)
-        view._numbers, view._count = numbers, count
+        view._set_runs(runs)
         return view
 
     def split(self, fractions: float | Sequence[float], *, seed: int = 0) -> list[Self]:
@@ -123,34 +179,41 @@ class Windows:
         shares = list(fractions) if isinstance(fractions, Sequence) else [fractions, 1 - fractions]
         if min(shares) < 0 or abs(sum(shares) - 1) > 1e-6:
             raise ShardmillError(f"Give a fraction from 0 to 1, or several that add up to 1, not {fractions}.")
-        if self._numbers:
+        if self._runs[0].numbers:
             raise ShardmillError(
                 "These windows are already split or sorted. Split first, giving every fraction at once."
             )
+        by_run = [self._split(run, shares, ("split", seed, *[at] * bool(at))) for at, run in enumerate(self._runs)]
+        return [self._view(list(runs)) for runs in zip(*by_run, strict=True)]
+
+    def _split(self, run: _Run, shares: list[float], seed: tuple[int | str, ...]) -> list[_Run]:
         gap = self.length // self.stride if self.stride < self.length else 0  # reaches past the last label too
-        span = self._all + gap
+        span = run.all + gap
         blocks = max(1, span // (BLOCK_PER_GAP * gap), min(10, span // (4 * gap))) if gap else max(1, span)
         kept = max(1, span // blocks - gap)
-        usable = max(0, min(self._all, blocks * kept) - gap * (len(shares) - 1))
+        usable = max(0, min(run.all, blocks * kept) - gap * (len(shares) - 1))
         edges = [round(usable * share) for share in itertools.accumulate(shares[:-1], initial=0)] + [usable]
-        order = LazyPermutation(blocks, "split", seed)
+        order = LazyPermutation(blocks, *seed)
         return [
-            self._view(_Blocks(order, span, kept, first + gap * number), stop - first)
+            replace(run, numbers=_Blocks(order, span, kept, first + gap * number), count=stop - first)
             for number, (first, stop) in enumerate(itertools.pairwise(edges))
         ]
 
-    def _all_scores(self, name: str) -> NDArray[np.float64]:
-        return window_scores(name, self.stream, self.length, self.stride, self._all)
+    def _scores_of(self, name: str, phase: Phase, count: int) -> NDArray[np.float64]:
+        return window_scores(name, self.stream, phase, self.length, self.stride, count)
 
-    def _all_numbers(self) -> NDArray[np.int64]:
-        places = np.arange(self._count)
-        return self._numbers(places) if self._numbers else places
+    def _own_scores(self, name: str, run: _Run) -> NDArray[np.float64]:
+        return self._scores_of(name, run.phase, run.all)[run.all_numbers()]
 
     def scores(self, name: str) -> NDArray[np.float64]:
         """Each window's "rarity" or "entropy". They are computed once, and kept in the user's cache."""
-        return self._all_scores(name)[self._all_numbers()]
+        return np.concatenate([self._own_scores(name, run) for run in self._runs])
 
     def sorted_by(self, name: str, *, descending: bool = False) -> Self:
-        """The same windows, in order of a score."""
-        order = np.argsort(self.scores(name) * (-1 if descending else 1), kind="stable")
-        return self._view(self._all_numbers()[order].take, self._count)
+        """The same windows, in order of a score inside each phase."""
+        orders = [
+            np.argsort(self._own_scores(name, run) * (-1 if descending else 1), kind="stable") for run in self._runs
+        ]
+        return self._view(
+            [replace(run, numbers=run.all_numbers()[order].take) for run, order in zip(self._runs, orders, strict=True)]
+        )

@@ -14,6 +14,25 @@ class Mixture(NamedTuple):
     weights: Sequence[float] | None
 
 
+class Phase(NamedTuple):
+    name: str | None  # None for the one mixture of a job without phases
+    mixture: Mixture
+
+
+def known_tokens(phases: Sequence[Phase]) -> int:
+    return sum(phase.mixture.tokens or 0 for phase in phases)
+
+
+def overall_weights(phases: Sequence[Phase]) -> Sequence[float] | None:
+    """Each source's share of all phases. A phase of unknown size counts as much as the largest."""
+    mixtures = [phase.mixture for phase in phases]
+    if len(mixtures) == 1:
+        return mixtures[0].weights
+    largest = max(mixture.tokens or 1 for mixture in mixtures)
+    rows = [[(tokens or largest) * one / sum(weights) for one in weights] for tokens, weights in mixtures if weights]
+    return [sum(column) for column in zip(*rows, strict=True)] if len(rows) == len(mixtures) else None
+
+
 def shares(total: int, weights: Sequence[float]) -> list[int]:
     """Whole numbers in proportion to the weights that add up to `total`."""
     sums = list(itertools.accumulate(map(Fraction, weights), initial=Fraction(0)))

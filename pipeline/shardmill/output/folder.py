@@ -13,7 +13,7 @@ from shardmill.output.trainers import JOINED
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.storage import Entry, Location, delete_all
 
-MANIFEST_VERSION = 1
+MANIFEST_VERSION = 2
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 INDEX = "index"
@@ -28,7 +28,7 @@ WORK = "_work"
 # For readers of folders that may hold an output: one of these marks it, and the pattern fits what any job leaves.
 MARKS = (RECORD, TOKENIZER_NOTE)
 ANY_JOBS_FILE = re.compile(
-    rf"_\w+\.json|_claim|{LAYOUT}|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
+    rf"_\w+\.json|_claim|{LAYOUT}(\.\d+)?|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
     rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|((train|val)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
 )
 
@@ -141,13 +141,19 @@ class OutputFolder:
 
     def delete_job(self, naming: Naming) -> None:
         """The manifest goes first, so that no reader takes what is left for a finished job."""
-        for name in (MANIFEST, DAMAGE_NOTE, LAYOUT):
+        for name in (MANIFEST, DAMAGE_NOTE):
             (self / name).delete()
+        self.delete_layouts()
         delete_all(self / path for path in self.shard_paths(naming))
         for name in naming.folders:
             (self / name).prune()
         if (report := self / REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
             report.delete()
+
+    def delete_layouts(self, but: str | None = None) -> None:
+        """Each append stores one under its own number."""
+        names = (name for name in self._listing() if re.fullmatch(rf"{LAYOUT}(\.\d+)?", name))
+        delete_all(self / name for name in names if name != but)
 
     def _backups(self) -> Iterator[Location]:
         return (self / f"{TOKENIZER}.backup-{number}" for number in itertools.count(1))

@@ -55,6 +55,15 @@ class SourceSummary:
 
 
 @dataclass(frozen=True)
+class PhaseSummary:
+    name: str
+    tokens: int
+    first_shard: int
+    shards: int
+    target_tokens: dict[str, int]  # by source
+
+
+@dataclass(frozen=True)
 class TokenizerSummary:
     identity: str
     vocab_size: int
@@ -111,6 +120,8 @@ class Manifest:
     inputs: dict[str, InputFiles]
     shards: list[Shard]
     joined_files: list[File] = field(default_factory=list)  # each split in one file, for a trainer that needs it
+    phases: list[PhaseSummary] = field(default_factory=list)
+    appends: int = 0
 
     def files(self) -> Iterator[File]:
         yield from self.tokenizer.files

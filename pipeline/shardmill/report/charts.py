@@ -56,7 +56,9 @@ def draw_charts(figures: dict[str, Any]) -> dict[str, str]:
         edges, tops = np.arange(shares.shape[1] + 1) * mixture["shards_per_bar"] - 0.5, np.cumsum(shares, axis=0)
         for name, share, top in zip(colour, shares, tops, strict=True):
             axes.stairs(top, edges, baseline=top - share, fill=True, color=colour[name])
-        for asked in np.cumsum(list((mixture["asked"] or {}).values()))[:-1]:
+        for first in mixture["phase_starts"].values():
+            axes.axvline(first - 0.5, color="black", linestyle="--", linewidth=1)
+        for asked in () if figures["phases"] else np.cumsum(list((mixture["asked"] or {}).values()))[:-1]:
             axes.axhline(asked, color="black", linestyle="--", linewidth=1)
         axes.set(xlim=(edges[0], edges[-1]), ylim=(0, 1))
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))

@@ -28,6 +28,8 @@ def _mixture(manifest: Manifest) -> dict[str, Any]:
     """Adjoining shards share a bar when there are many."""
     shards, names = manifest.shards, list(manifest.sources)
     weights = [source["weight"] or 0 for source in manifest.config["sources"]]
+    if manifest.phases:
+        weights = [sum(phase.target_tokens.get(name, 0) for phase in manifest.phases) for name in names]
     tokens = np.array(
         [[shard.sources[name].tokens if name in shard.sources else 0 for name in names] for shard in shards]
     )
@@ -37,6 +39,7 @@ def _mixture(manifest: Manifest) -> dict[str, Any]:
         "asked": {name: weight / sum(weights) for name, weight in zip(names, weights, strict=True)}
         if any(weights)
         else None,
+        "phase_starts": {phase.name: phase.first_shard for phase in manifest.phases},
         "shards_per_bar": step,
         "per_shard": dict(zip(names, (grouped / grouped.sum(axis=1, keepdims=True)).T.tolist(), strict=True)),
     }

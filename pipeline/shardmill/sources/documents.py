@@ -133,7 +133,7 @@ def read_documents(unit: Unit, tally: Tally) -> Generator[Documents, None, None]
     with closing(_unchanged_rows(unit)) as batches:
         for rows in batches:
             batch = _documents(_valid(rows, unit.reading), unit, tally)
-            for step in unit.view.steps:
+            for step in unit.view.all_steps:
                 batch = step(batch, tally.removed) if len(batch.rows) else batch
             tally.documents += len(batch.rows)
             tally.bytes += int(sizes(batch.texts).sum())

@@ -16,7 +16,7 @@ from shardmill.records import to_json
 from shardmill.sources.files import Found, find_files, format_of
 from shardmill.sources.formats.whole_files import group
 from shardmill.sources.units import UNIT_BYTES, Unit
-from shardmill.sources.view import Reading, View
+from shardmill.sources.view import Holdout, Reading, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 
@@ -138,10 +138,10 @@ def _found(source: "Source", work: WorkFolder, commit: str | None) -> Found:
     return find_files(source, work.out.location)
 
 
-def resolve(source: "Source", work: WorkFolder, commit: str | None = None) -> Input:
+def resolve(source: "Source", work: WorkFolder, commit: str | None = None, holdout: Holdout | None = None) -> Input:
     found = _found(source, work, commit)
     source = source.model_copy(update=found.settings)
-    view = view_of(source)
+    view = replace(view_of(source), holdout=holdout)
     if source.dataset is not None:
         from shardmill.sources.in_memory import ID, TEXT
 

@@ -1,5 +1,6 @@
 """Units of work, and what reading one gives."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -77,6 +78,24 @@ class Unit:
             return RowRange(ALL_FILES, self.file_number, self.file_number + len(self.files))
         assert self.first_row is not None
         return RowRange(self.file_number, self.first_row, self.stop_row)
+
+    def _extent(self) -> list[tuple[float, float]]:
+        if self.format == "files":
+            span: tuple[float, float] = (self.file_number, self.file_number + len(self.files))
+        else:
+            span = (self.start, self.stop or math.inf)
+        window = (self.window_start, self.window_start + (self.window_rows or math.inf))
+        return [span, window, (0, self.max_documents or math.inf)]
+
+    @property
+    def scope(self) -> int:
+        """Only units with the same one can share rows."""
+        return ALL_FILES if self.format == "files" else self.file_number
+
+    def covers(self, other: "Unit") -> bool:
+        """Whether it has all of the other's rows."""
+        pairs = zip(self._extent(), other._extent(), strict=True)
+        return self.scope == other.scope and all(own[0] <= its[0] and its[1] <= own[1] for own, its in pairs)
 
     @property
     def shape_key(self) -> str:

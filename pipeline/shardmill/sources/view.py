@@ -3,18 +3,22 @@
 Sampling, encoding, `plan`, `compare` and `verify` all see a source through its view, with `read_documents`.
 """
 
+import itertools
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 from shardmill.hashing import fingerprint
 from shardmill.records import to_json
-from shardmill.texts import Texts, take
+from shardmill.texts import Texts, buffers, take
+
+OTHER_SIDE = "held_out"  # the reason under which a holdout counts what it leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -66,9 +70,44 @@ class Step(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
+class Holdout:
+    """The last step. A hash of its text alone decides a document's side, in every job and every release."""
+
+    share: float
+    keeps_held_out: bool = False
+    columns: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def key(self) -> str:
+        return f"holdout {self.share!r} {self.keeps_held_out}"
+
+    def __call__(self, batch: Documents, removed: Counter[str]) -> Documents:
+        data, offsets = buffers(batch.texts)
+        text, bounds = data.data, itertools.pairwise(offsets.tolist())
+        hashes = np.fromiter((xxh3_64_intdigest(text[start:stop]) for start, stop in bounds), np.uint64)
+        kept = np.flatnonzero((hashes < np.uint64(self.share * 2**64)) == self.keeps_held_out)
+        removed[OTHER_SIDE] += len(hashes) - len(kept)
+        return batch.take(kept)
+
+
+@dataclass(frozen=True, slots=True)
 class View:
     reading: Reading = Reading()
     steps: tuple[Step, ...] = ()
+    holdout: Holdout | None = None
+
+    @property
+    def all_steps(self) -> tuple[Step, ...]:
+        return (*self.steps, self.holdout) if self.holdout else self.steps
+
+    @property
+    def is_held_out(self) -> bool:
+        return bool(self.holdout and self.holdout.keeps_held_out)
+
+    def held_out(self) -> "View":
+        """Of the documents on the other side."""
+        assert self.holdout is not None
+        return replace(self, holdout=replace(self.holdout, keeps_held_out=True))
 
     @property
     def columns(self) -> list[str]:
@@ -76,4 +115,4 @@ class View:
 
     @property
     def key(self) -> str:
-        return fingerprint(to_json(self.reading), [step.key for step in self.steps])
+        return fingerprint(to_json(self.reading), [step.key for step in self.all_steps])

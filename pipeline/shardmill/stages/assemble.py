@@ -49,6 +49,7 @@ class ShardWriter:
             documents=len(shard.order) - shard.carried,
             ends_with_cut=shard.ends_with_cut,
             sources=shard.amounts,
+            phase=plan.phase,
             files=[File.write(self.out, stem + kind.suffix, tokens), *others],  # the tokens appear last
         )
         (self.receipts / f"{task.number}.json").write(json.dumps(to_json(entry)).encode())

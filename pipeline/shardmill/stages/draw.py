@@ -25,6 +25,7 @@ from shardmill.stages.pools import is_one_pool, pools
 from shardmill.stages.runner import Waves, ask
 
 NEVER_AGAIN = 1 << 30  # the count of a validation document
+UNLIMITED = 1 << 62
 NEARLY_ALL = 0.9  # of a pool. Past this it is encoded whole, which spares gathering its parts again
 MOST_GROWTH = 64  # of the surveyed keys, from one wave to the next
 
@@ -60,9 +61,14 @@ class Pass:
 
 class Drawer:
     def __init__(
-        self, catalog: Catalog, usage: Usage, source_pools: Callable[[], Iterator[list[Unit]]] | None = None
+        self,
+        catalog: Catalog,
+        usage: Usage,
+        source_pools: Callable[[], Iterator[list[Unit]]] | None = None,
+        tokens_per_byte: float = 1.0,
     ) -> None:
-        self.catalog, self.usage = catalog, usage
+        """`tokens_per_byte` is a first guess."""
+        self.catalog, self.usage, self._first_guess = catalog, usage, tokens_per_byte
         self._pools = source_pools or (lambda: pools(catalog))
         self._parts: dict[tuple[Place, Grid], Part] = {}
         self._everything: Pass | None = None
@@ -73,6 +79,12 @@ class Drawer:
             self._everything = Pass(is_all=True)
             self._everything.add([self._remember(Wanted(unit, EVERYTHING), part) for unit, part in done])
         return self._everything
+
+    def unused(self, most_tokens: int | None = None) -> Waves[Pass]:
+        """The documents that no phase has used, or as many of them as fit."""
+        if self.catalog.needs_capping:
+            yield from self.everything()
+        return (yield from self._pass(0, most_tokens or UNLIMITED, exact=False))
 
     def draw(self, target: int, exact: bool) -> Waves[list[Pass]]:
         """Documents that come as near to `target` as they can without passing it. If the total is to be `exact`, the
@@ -121,7 +133,7 @@ class Drawer:
         )
         held: list[list[Wanted]] = []
         while found.tokens < target:
-            tokens_per_byte = found.tokens / nominal if found.tokens else 1.0
+            tokens_per_byte = found.tokens / nominal if found.tokens else self._first_guess
             # One wave takes all the pools that are likely to fit.
             room = (target - found.tokens) / tokens_per_byte
             likely = []

@@ -1,92 +1,33 @@
-"""Turns the documents drawn for a mixture into a section of the layout."""
+"""Turns the documents drawn for each phase, and those held out, into sections of the layout."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from typing import TYPE_CHECKING
 
 import numpy as np
-from numpy.typing import NDArray
 
 from shardmill.engines import Load
-from shardmill.errors import ShardmillError, raise_if_error
+from shardmill.errors import ShardmillError
 from shardmill.log import log
-from shardmill.mixture.order import SLICE, SLICES_PER_SHARD, Seed, Share, Slices, order_slices, total
+from shardmill.mixture.order import SLICES_PER_SHARD, Seed, Share, order_slices, total
 from shardmill.mixture.sharding import auto_shard_tokens, check_shard_count
-from shardmill.mixture.targets import Mixture
-from shardmill.sources.documents import check_bad_share
-from shardmill.sources.units import Tally
+from shardmill.mixture.targets import Mixture, Phase, known_tokens
+from shardmill.sources.documents import check_bad_share, tally_of
+from shardmill.stages.accounts import Account
 from shardmill.stages.catalog import Catalog
-from shardmill.stages.draw import Drawer, Pass, Taken
-from shardmill.stages.encode import EncodeStage
-from shardmill.stages.layout import Account, Layout, Section, Use, fragments
-from shardmill.stages.part_maker import NO_TOKENS
-from shardmill.stages.parts import TOKEN_END, Part
+from shardmill.stages.draw import Drawer, Pass, Taken, Usage
+from shardmill.stages.holdout import draw_held_out
+from shardmill.stages.layout import Section, Use
+from shardmill.stages.parts import Part
+from shardmill.stages.provision import Parts
 from shardmill.stages.reads import Read
+from shardmill.stages.runner import run_waves_together
 from shardmill.stages.select import Draw, select
+from shardmill.stages.slicing import SliceTask, find_slice_ends, slices_of
+from shardmill.stages.usage import usage_of
 from shardmill.texts import starts_of
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Output
-
-
-class Parts:
-    """The part of each of a layout's uses. Those that are not known to be whole are checked, or made again."""
-
-    def __init__(self, layout: Layout, encode: EncodeStage) -> None:
-        self.layout, self.encode = layout, encode
-        self.known: dict[int, Part] = {}
-
-    def provide(self, uses: Iterable[int]) -> None:
-        if not (needed := sorted(set(uses) - self.known.keys())):
-            return
-        with self.encode.waves() as run_wave:
-            made = run_wave([self.layout.uses[at].task for at in needed])
-        for at, part in zip(needed, map(raise_if_error, made), strict=True):
-            use = self.layout.uses[at]
-            if (part.documents, part.tokens) != (use.documents, use.tokens):
-                raise ShardmillError(
-                    f"{use.unit} no longer gives the tokens that it gave. Start anew with --overwrite."
-                )
-            self.known[at] = part
-
-    def forget(self, urls: set[str]) -> None:
-        self.known = {at: part for at, part in self.known.items() if part.location.url not in urls}
-
-    def lengths(self, use_starts: NDArray[np.int64], first: int, count: int) -> NDArray[np.int64]:
-        found = fragments(use_starts, np.array([first]), np.array([first + count])).tolist()
-        self.provide(use for use, _, _ in found)
-        return np.concatenate([np.diff(self.known[use].table(at, n)[:, TOKEN_END]) for use, at, n in found])
-
-
-class SliceTask(NamedTuple):
-    part: Part
-    before: int  # tokens of its pass
-    step: int
-
-    def __str__(self) -> str:
-        return self.part.location.url
-
-
-def find_slice_ends(task: SliceTask) -> NDArray[np.int64]:
-    """A slice ends with each document that reaches a multiple of `step`. Gives rows of (documents, tokens) so far."""
-    found = [np.zeros((0, 2), np.int64)]
-    for first, table in task.part.table_in_steps():
-        bounds = table[:, TOKEN_END]
-        ends = np.flatnonzero(np.diff((bounds + task.before) // task.step)) + 1
-        found.append(np.stack([first + ends, bounds[ends]], axis=1))
-    return np.concatenate(found)
-
-
-def _slices(parts: Sequence[Part], ends: Iterator[NDArray[np.int64]], first: int) -> Slices:
-    rows, so_far = [np.zeros((1, 2), np.int64)], np.zeros(2, np.int64)
-    for part in parts:
-        rows.append(next(ends) + so_far)
-        so_far += (part.documents, part.tokens)
-    bounds = np.concatenate([*rows, [so_far]])
-    bounds = bounds[:-1] if bounds[-1, 0] == bounds[-2, 0] else bounds
-    slices = np.empty(len(bounds) - 1, SLICE)
-    slices["first"], slices["documents"], slices["tokens"] = first + bounds[:-1, 0], *np.diff(bounds, axis=0).T
-    return slices
+    from shardmill.config.schema import Holdout, Output
 
 
 def count_dropped(section: Section, parts: Parts) -> None:
@@ -104,36 +45,94 @@ def count_dropped(section: Section, parts: Parts) -> None:
 
 
 class LayoutBuilder:
-    def __init__(self, catalogs: Sequence[Catalog], output: "Output", parts: Parts) -> None:
-        self.catalogs, self.output, self.parts, self.layout = catalogs, output, parts, parts.layout
+    def __init__(self, catalogs: Sequence[Catalog], output: "Output", seed: int, parts: Parts) -> None:
+        self.catalogs, self.output, self.seed, self.parts, self.layout = catalogs, output, seed, parts, parts.layout
         self.runner = parts.encode.runner
+        self.layout.accounts += [Account() for _ in catalogs[len(self.layout.accounts) :]]
 
-    def add(self, mixture: Mixture, seed: Seed) -> None:
-        """Encodes what the mixture needs, and adds its section."""
+    def add(self, phases: Sequence[Phase], holdout: "Holdout | None") -> None:
+        """Encodes what the phases need, and adds their sections, after one for what the new sources hold out."""
+        layout, place = self.layout, len(self.layout.sections)
+        if not layout.shard_tokens and all(phase.mixture.tokens for phase in phases):
+            layout.shard_tokens = auto_shard_tokens(known_tokens(phases), self.output.least_shard_tokens)
+        for phase in phases:
+            layout.sections.append(
+                self._phase(phase, 0 if holdout or layout.sections else self.output.validation_shards)
+            )
+        if holdout and (section := self._held_out(holdout)):
+            layout.sections.insert(place, section)
+        layout.reads = list(dict.fromkeys(layout.reads))
+
+    def _phase(self, phase: Phase, validation_shards: int) -> Section:
+        mixture = phase.mixture
+        drawers = [
+            Drawer(catalog, self._usage(at) if mixture.weights is None or mixture.weights[at] else {})
+            for at, catalog in enumerate(self.catalogs)
+        ]
         takes_all = mixture.tokens is None and mixture.weights is None
         with self.parts.encode.waves(self.layout.shard_tokens if takes_all else 0) as run_wave:
-            draws = select([Drawer(catalog, {}) for catalog in self.catalogs], mixture, run_wave)
+            draws = select(drawers, mixture, run_wave)
         for source, draw in enumerate(draws):
-            self._count_reads(source, draw.passes[0] if draw.passes else Pass())
-        with self.runner.meter("layout"):
-            section = self._order(draws, seed, self.output.validation_shards, exact=mixture.tokens is not None)
-        self.layout.sections.append(section)
-        count_dropped(section, self.parts)
+            self._count_draw(source, draw.passes[0] if draw.passes else Pass())
+        seed = (self.seed, phase.name or "") if self.layout.sections else (self.seed,)
+        with self.runner.meter("layout") as meter:
+            meter.note = f"phase {phase.name}" if phase.name else ""
+            section = self._order(draws, seed, validation_shards, exact=mixture.tokens is not None)
+        section.phase = phase.name
+        self._drop_last(section)
         self._warn_of_absent_sources(mixture, section)
+        return section
 
-    def _count_reads(self, source: int, first_pass: Pass) -> None:
-        catalog, account = self.catalogs[source], self.layout.accounts[source]
-        tally = Tally.sum(tally for _, tally in first_pass.reads)
-        check_bad_share(catalog.source.name, tally, catalog.source.max_bad_share)
-        if first_pass.reads and tally.documents_read < (asked := catalog.source.max_documents or 0):
+    def _usage(self, source: int) -> Usage:
+        account = self.layout.accounts[source]
+        if not account.units:  # release 1 did not record what it read
+            units = list(dict.fromkeys(use.unit for use in self.layout.uses if use.source == source))
+            tallies = self.runner.results(tally_of, units, Load(remote=self.catalogs[source].remote))
+            account.count_reads(zip(units, tallies, strict=True))
+        return usage_of(self.parts, source)
+
+    def _held_out(self, holdout: "Holdout") -> Section | None:
+        """A source keeps the validation documents that it has."""
+        done = {use.source for use in self.layout.uses if use.unit.view.is_held_out}
+        waves = {
+            at: draw_held_out(catalog, self.layout.accounts[at], holdout.max_tokens)
+            for at, catalog in enumerate(self.catalogs)
+            if at not in done
+        }
+        if not waves:
+            return None
+        with self.parts.encode.waves() as run_wave:
+            passes = run_waves_together(waves, run_wave)
+        for source, one in passes.items():
+            self._count_draw(source, one)
+            if not one.tokens:
+                log.warning(
+                    f"Source {self.catalogs[source].source.name} has no validation documents. Raise holdout.share or "
+                    "holdout.max_tokens."
+                )
+        draws = [
+            Draw(passes[at].tokens, [passes[at]]) if at in passes else Draw(0, []) for at in range(len(self.catalogs))
+        ]
+        if not any(draw.target for draw in draws):
+            return None
+        section = self._order(draws, (self.seed, "held out"), 0, exact=False)
+        if section.tokens > self.layout.shard_tokens:
+            self._drop_last(section)
+        section.validation_shards, section.is_held_out = self.layout.shards_in(section), True
+        return section
+
+    def _count_draw(self, source: int, first_pass: Pass) -> None:
+        settings, account = self.catalogs[source].source, self.layout.accounts[source]
+        is_new = not account.units
+        account.count_reads(first_pass.reads)
+        check_bad_share(settings.name, account.tally, settings.max_bad_share)
+        if is_new and first_pass.reads and (found := account.tally.documents_read) < (settings.max_documents or 0):
             log.warning(
-                f"Source {catalog.source.name} has only {tally.documents_read:,} of the {asked:,} documents asked for."
+                f"Source {settings.name} has only {found:,} of the {settings.max_documents:,} documents asked for."
             )
         self.layout.reads += [Read(source, unit, tally.digest) for unit, tally in first_pass.reads]
-        account.tally = Tally.sum([account.tally, tally])
-        account.not_needed += tally.documents
         for taken in first_pass.taken:
-            _count_first_use(account, taken.part)
+            account.count_first_use(taken.part, taken.unit.view.is_held_out)
 
     def _add_uses(self, source: int, taken: Sequence[Taken]) -> list[Part]:
         taken = sorted((one for one in taken if one.part.documents), key=lambda one: one.unit.place)
@@ -162,7 +161,7 @@ class LayoutBuilder:
         for catalog, draw, own in zip(self.catalogs, draws, runs, strict=True):
             sliced = []
             for run in own:
-                sliced.append(_slices(run, ends, first))
+                sliced.append(slices_of(run, ends, first))
                 first += total(sliced[-1], "documents")
             *passes, spare_slices = sliced
             repeated = len(passes) == 1 and draw.passes[0].is_all and total(passes[0]) < draw.target
@@ -189,14 +188,18 @@ class LayoutBuilder:
             if stream.spares_used[source] and len(draw.passes) > 1:
                 account.repeats += 1
             elif stream.spares_used[source] and (spare := draw.passes[0].spare):
-                _count_first_use(account, spare.part)
-        dropped = stream.tokens % layout.shard_tokens if self.output.drop_last else 0
-        if dropped == stream.tokens:
+                account.count_first_use(spare.part, is_held_out=False)
+        return Section(stream.slices, stream.tokens, 0, validation_shards, targets)
+
+    def _drop_last(self, section: Section) -> None:
+        dropped = section.tokens % self.layout.shard_tokens if self.output.drop_last else 0
+        if dropped == section.tokens:
             raise ShardmillError(
-                f"The mixture's {stream.tokens:,} tokens leave no shard to write. Lower output.shard_tokens, turn "
+                f"The mixture's {section.tokens:,} tokens leave no shard to write. Lower output.shard_tokens, turn "
                 "drop_last off, or give the sources more text."
             )
-        return Section(stream.slices, stream.tokens - dropped, dropped, validation_shards, targets)
+        section.tokens, section.dropped_tokens = section.tokens - dropped, dropped
+        count_dropped(section, self.parts)
 
     def _warn_of_absent_sources(self, mixture: Mixture, section: Section) -> None:
         if mixture.weights is None:
@@ -210,9 +213,3 @@ class LayoutBuilder:
                     f"Source {self.catalogs[source].source.name} has a weight but gets no tokens: its share, "
                     f"{section.targets[source]:,} tokens, holds none of its documents. Raise its weight or the total."
                 )
-
-
-def _count_first_use(account: Account, part: Part) -> None:
-    noted = Counter({kind: one.total for kind, one in part.noted.items()})
-    account.noted = Counter(dict(sorted((account.noted + noted).items())))
-    account.not_needed -= part.documents + noted[NO_TOKENS]

@@ -5,7 +5,6 @@ Documents are numbered through all uses. A section is a stream of slices of them
 
 import bisect
 import itertools
-from collections import Counter
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -15,7 +14,8 @@ from numpy.typing import NDArray
 
 from shardmill.mixture.grid import EVERYTHING, Grid
 from shardmill.mixture.order import Slices
-from shardmill.sources.units import Tally, Unit
+from shardmill.sources.units import Unit
+from shardmill.stages.accounts import Account
 from shardmill.stages.part_maker import EncodeTask
 from shardmill.stages.reads import Read
 from shardmill.texts import starts_of
@@ -37,23 +37,14 @@ class Use(NamedTuple):
 
 
 @dataclass
-class Account:
-    """What became of a source's rows. Each number is counted by the stage that decides it."""
-
-    tally: Tally = field(default_factory=Tally)  # reading
-    noted: Counter[str] = field(default_factory=Counter)  # encoding, of the documents drawn
-    not_needed: int = 0  # drawing
-    repeats: int = 0  # drawing and ordering
-    dropped_last: int = 0  # cutting into shards
-
-
-@dataclass
 class Section:
     slices: Slices
     tokens: int  # in its shards
     dropped_tokens: int
     validation_shards: int
     targets: list[int]  # by source
+    phase: str | None = None
+    is_held_out: bool = False
 
     @cached_property
     def slice_starts(self) -> NDArray[np.int64]:
@@ -66,6 +57,7 @@ class ShardPlan(NamedTuple):
     skip: int  # tokens of the fragments that belong to earlier shards
     tokens: int
     remaining: int  # tokens from this shard's start to the end of its section
+    phase: str | None
 
 
 @dataclass
@@ -126,6 +118,7 @@ class ShardPlanner:
             skip=start - int(section.slice_starts[first]),
             tokens=stop - start,
             remaining=section.tokens - start,
+            phase=section.phase,
         )
 
 

@@ -11,7 +11,8 @@ from shardmill.mixture.grid import Grid
 from shardmill.mixture.order import SLICE
 from shardmill.records import to_json
 from shardmill.sources.units import Tally
-from shardmill.stages.layout import Account, Layout, Section, Use
+from shardmill.stages.accounts import Account
+from shardmill.stages.layout import Layout, Section, Use
 from shardmill.stages.part_maker import NO_TOKENS
 from shardmill.stages.reads import FORMATS, WIDTH, Read, unit_from_row, unit_to_row
 from shardmill.storage import Location
@@ -32,7 +33,7 @@ def save_layout(layout: Layout, location: Location) -> None:
     notes = {
         "format_version": FORMAT_VERSION,
         "shard_tokens": layout.shard_tokens,
-        "accounts": [vars(one) | {"tally": one.tally.to_json()} for one in layout.accounts],
+        "accounts": [_account_notes(one) for one in layout.accounts],
         "sections": [{name: getattr(one, name) for name in _SECTION_FIELDS} for one in layout.sections],
         "grids": to_json(list(grids)),
     }
@@ -60,15 +61,21 @@ def load_layout(location: Location, inputs: Sequence["Input"], validation_shards
         uses.append(Use(*unit_from_row(row[:WIDTH], inputs), documents, tokens, grids[grid], bool(is_opening)))
     return Layout(
         notes["shard_tokens"],
-        [_account(one) for one in notes["accounts"]],
+        [_account(*pair) for pair in zip(notes["accounts"], inputs, strict=True)],
         [Section(arrays[f"slices {at}"].view(SLICE), **one) for at, one in enumerate(notes["sections"])],
         uses,
         [Read.from_row(row, inputs) for row in arrays["reads"].tolist()],
     )
 
 
-def _account(stored: dict[str, Any]) -> Account:
+def _account_notes(account: Account) -> dict[str, Any]:
+    units = [[unit_to_row(0, unit), to_json(tally)] for unit, tally in account.units]
+    return vars(account) | {"tally": account.tally.to_json(), "units": units}
+
+
+def _account(stored: dict[str, Any], source: "Input") -> Account:
     fields: dict[str, Any] = stored | {"tally": Tally.from_json(stored["tally"]), "noted": Counter(stored["noted"])}
+    fields["units"] = [(unit_from_row(row, [source])[1], Tally.from_json(tally)) for row, tally in stored["units"]]
     return Account(**fields)
 
 
@@ -78,7 +85,8 @@ def _from_release_1(stored: Arrays, inputs: Sequence["Input"], validation_shards
     for source, documents, tokens, kind, file_number, files, *bounds in arrays["uses"].tolist():
         size, start, stop, first_row, rows, cap = bounds
         stop_row = first_row + rows if rows >= 0 else -1
-        unit = [FORMATS.index(notes["formats"][kind]), file_number, files, size, start, stop, first_row, stop_row, rows]
+        unit = [FORMATS.index(notes["formats"][kind]), file_number, files, False, size, start, stop, first_row]
+        unit += [stop_row, rows]
         uses.append(Use(*unit_from_row([source, *unit, cap, 0, -1], inputs), documents, tokens, is_opening=True))
     for source in notes["sources"]:
         tally = Tally.from_json(source["tally"])

@@ -11,20 +11,21 @@ if TYPE_CHECKING:
 # Both are part of the stored format: add only at their ends.
 FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text", "files")
 FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "window_start", "window_rows")
-WIDTH = 4 + len(FIELDS)
+WIDTH = 5 + len(FIELDS)
 
 
 def unit_to_row(source: int, unit: Unit) -> list[int]:
     numbers = [-1 if (value := getattr(unit, name)) is None else value for name in FIELDS]
-    return [source, FORMATS.index(unit.format), unit.file_number, len(unit.files), *numbers]
+    return [source, FORMATS.index(unit.format), unit.file_number, len(unit.files), unit.view.is_held_out, *numbers]
 
 
 def unit_from_row(row: Sequence[int], inputs: Sequence["Input"]) -> tuple[int, Unit]:
-    source, kind, first, count, *numbers = row
+    source, kind, first, count, is_held_out, *numbers = row
     fields: dict[str, Any] = {name: None if value < 0 else value for name, value in zip(FIELDS, numbers, strict=True)}
     own = inputs[source]
     files = tuple(own.files[first : first + count])
-    return source, Unit(own.view, FORMATS[kind], files, first, seed=own.seeds[first], **fields)
+    view = own.view.held_out() if is_held_out else own.view
+    return source, Unit(view, FORMATS[kind], files, first, seed=own.seeds[first], **fields)
 
 
 class Read(NamedTuple):

@@ -60,6 +60,7 @@ class Seen(NamedTuple):
     unit_bytes: int | None
     last_key: int | None
     end: tuple[int, int, int | None] | None  # of `max_documents`: a file's number, a unit's start, and its documents
+    holdout: float | None = None  # the share that was held out
 
     @classmethod
     def of(cls, catalog: Catalog, sampled: Sequence[Sampled]) -> "Seen":
@@ -67,7 +68,15 @@ class Seen(NamedTuple):
             return cls(catalog.input.files_key, None, None, None, None)
         last = catalog.units()[-1] if catalog.source.max_documents else None
         end = (last.file_number, last.start, last.max_documents) if last else None
-        return cls(catalog.input.files_key, sampled[0].seed, sampled[0].unit_bytes, sampled[0].last_key, end)
+        first, holdout = sampled[0], catalog.input.view.holdout
+        return cls(
+            catalog.input.files_key,
+            first.seed,
+            first.unit_bytes,
+            first.last_key,
+            end,
+            holdout.share if holdout else None,
+        )
 
     def excludes(self, unit: Unit, first: int, count: int) -> NDArray[np.bool_]:
         """For documents of a unit that was cut to `unit_bytes`, numbered from its start."""

@@ -26,7 +26,7 @@ def _sizes(drawers: Sequence[Drawer], mixture: Mixture, run_wave: RunWave) -> li
 
 def _draw(drawer: Drawer, target: int | None, exact: bool) -> Waves[Draw]:
     if target is None:
-        whole = yield from drawer.everything()
+        whole = yield from (drawer.unused() if drawer.usage else drawer.everything())
         return Draw(whole.tokens, [whole])
     return Draw(target, (yield from drawer.draw(target, exact)) if target else [])
 
@@ -62,10 +62,14 @@ def _check(drawers: Sequence[Drawer], mixture: Mixture, draws: Sequence[Draw], s
     for name, weight, supply, drawer in zip(names, weights, supplies, drawers, strict=True):
         if weight and supply == 0 and not drawer.usage:
             raise ShardmillError(f"Source {name} has no documents. Check it, or set its weight to 0.")
+    if not any(draw.target for draw in draws) and any(drawer.usage for drawer in drawers):
+        raise ShardmillError(
+            "Earlier phases have used up a source of a phase that has no `tokens`. Give it some, and raise max_epochs."
+        )
     if not any(draw.target for draw in draws):
         raise ShardmillError(
             "The sources hold no documents: every row is null, empty or skipped. Check `path` and `column`."
         )
-    for name, supply in zip(names, supplies, strict=True):
-        if supply == 0 and mixture.weights is None:
+    for name, supply, drawer in zip(names, supplies, drawers, strict=True):
+        if supply == 0 and mixture.weights is None and not drawer.usage:
             log.warning(f"Source {name} has no documents.")

@@ -12,8 +12,8 @@ from shardmill.output.manifest import Shard
 from shardmill.records import from_json
 from shardmill.stages.arrangement import Origin, ShardTask
 from shardmill.stages.assemble import ShardWriter, memory_to_write
-from shardmill.stages.lay_out import Parts
 from shardmill.stages.layout import ShardPlanner
+from shardmill.stages.provision import Parts
 from shardmill.stages.runner import MAX_ROUNDS
 from shardmill.storage import Location
 

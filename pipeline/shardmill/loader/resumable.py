@@ -1,0 +1,52 @@
+"""A DataLoader that knows its step. This is the one module that needs PyTorch."""
+
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from torch.utils.data import DataLoader
+
+from shardmill.errors import ShardmillError
+from shardmill.loader.sampler import WindowSampler
+from shardmill.loader.windows import Windows
+
+
+class ResumableLoader(DataLoader):
+    def __init__(self, windows: Windows, sampler: WindowSampler, settings: dict[str, Any], **options: Any) -> None:
+        """`settings` are those that decide a step's windows."""
+        super().__init__(windows, batch_sampler=sampler, **options)
+        self._sampler, self._settings = sampler, settings | {"length": windows.length, "stride": windows.stride}
+        self._phases = [
+            f"{phase.identity} {size}" for phase, size in zip(windows.stream.phases, windows.phase_sizes, strict=True)
+        ]
+        self._first_step = self._step = sampler._start
+
+    def __iter__(self) -> Iterator[Any]:
+        self._step = self._sampler._start
+        return self._counted(self._sampler._steps(), super().__iter__())
+
+    def _counted(self, steps: Iterator[int], batches: Iterator[Any]) -> Iterator[Any]:
+        for step, batch in zip(steps, batches, strict=False):
+            self._step = step + 1
+            yield batch
+        self._sampler._start_at(self._first_step)  # a loaded state serves one pass
+
+    def state_dict(self) -> dict[str, Any]:
+        """Plain values, the same on every rank. It counts the batches handed out, not those that workers hold."""
+        return {
+            "step": self._step,
+            "steps_per_epoch": self._sampler.steps_per_epoch,
+            "phases": self._phases,
+            **self._settings,
+        }
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        """The next pass goes on from there, at any world size, and also after phases were appended."""
+        for name, value in self._settings.items():
+            if state[name] != value:
+                raise ShardmillError(f"The state was saved with {name}={state[name]}, not {value}. Use the same.")
+        if self._phases[: len(state["phases"])] != list(state["phases"]):
+            raise ShardmillError("The state was saved for other data. Open the same output, split and source.")
+        if len(self._phases) > len(state["phases"]) and state["step"] > state["steps_per_epoch"]:
+            raise ShardmillError("The state is from a later epoch, and phases have been added since. Use `start_step`.")
+        self._sampler._start_at(state["step"])
+        self._step = state["step"]
