@@ -8,6 +8,7 @@ env_vars:
 pip: # as in constraints.txt; for python-bpe.yaml add black and autopep8
   - backports.zstd==1.9.0
   - boto3==1.45.8
+  - cramjam==2.15.1
   - datasets==5.2.0
   - huggingface_hub==2.8.0
   - isal==1.9.1

@@ -1,12 +1,14 @@
 """The per-user folder for things that can be computed again: machine code, character classes and scores."""
 
 import functools
+import hashlib
 import os
+import pickle
 import tempfile
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -15,6 +17,8 @@ from shardmill.errors import ShardmillError
 from shardmill.storage import Location, locate
 from shardmill.storage.checked import read_arrays, write_arrays
 from shardmill.storage.store import get_or_make
+
+T = TypeVar("T")
 
 
 @functools.cache
@@ -30,6 +34,20 @@ def cache_folder() -> Path | None:
             if folder != shared or folder.lstat().st_uid == os.getuid():
                 return folder
     return None
+
+
+def cached_object(name: str, compute: Callable[[], T]) -> T:
+    """As `cached_array`, for anything that can be pickled. `name` must change with the code that makes it."""
+    return pickle.loads(cached_array(name, lambda: np.frombuffer(pickle.dumps(compute()), np.uint8)).data)
+
+
+@functools.cache
+def source_digest() -> str:
+    """Of all of shardmill's code."""
+    digest = hashlib.sha256()
+    for path in sorted(Path(__file__).parent.rglob("*.py")):
+        digest.update(path.read_bytes())
+    return digest.hexdigest()[:12]
 
 
 def cached_array(name: str, compute: Callable[[], NDArray[Any]]) -> NDArray[Any]:

@@ -324,6 +324,7 @@ def push(
 def main() -> None:
     stopping.stop_on_signals()
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # its idle threads spin, and nothing here needs them
+    os.environ.setdefault("MIMALLOC_PURGE_DELAY", "5000")  # Arrow then reuses its memory; fresh pages are dear
     gc.set_threshold(100_000)  # spares a quarter of the time that imports take
     atexit.register(gc.freeze)  # and a last search of all that they made
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]

@@ -56,5 +56,34 @@ def datatrove(corpus: str, tokenizer: str, out: str) -> None:
     LocalPipelineExecutor([ParquetReader(corpus), writer], tasks=2, workers=2, logging_dir=f"{out}/logs").run()
 
 
+def script(corpus: str, tokenizer: str, out: str) -> None:
+    """What a user who cares about speed writes. It does not shuffle, hash, index or resume."""
+    import awkward
+    import gigatoken
+    import numpy as np
+
+    encoder = gigatoken.Tokenizer(tokenizer)
+    Path(out).mkdir()
+    for number, file in enumerate(sorted(Path(corpus).rglob("*.parquet"))):
+        documents = encoder.encode_files(gigatoken.ParquetFileSource([str(file)], column="text"))
+        lengths, ids = np.asarray(awkward.num(documents)), np.asarray(awkward.flatten(documents))
+        np.insert(ids, np.cumsum(lengths) - lengths, 50256).astype(np.uint32, copy=False).tofile(f"{out}/{number}.bin")
+
+
+def transfers(bucket: str, prefix: str, folder: str) -> None:
+    """Downloads what lies under `prefix`, and uploads the files of `folder`, with boto3's own parallel transfers."""
+    import io
+    from concurrent.futures import ThreadPoolExecutor
+
+    import boto3
+
+    client = boto3.client("s3")
+    keys = [item["Key"] for item in client.list_objects_v2(Bucket=bucket, Prefix=prefix)["Contents"]]
+    files = [file for file in Path(folder).rglob("*") if file.is_file()]
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(lambda key: client.download_fileobj(bucket, key, io.BytesIO()), keys))
+        list(pool.map(lambda file: client.upload_file(str(file), bucket, f"copy/{file.name}"), files))
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

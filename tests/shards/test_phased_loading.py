@@ -114,7 +114,7 @@ def test_unshifted_labels_give_transformers_the_loss_of_shifted_ones():
     import transformers
 
     model = transformers.GPT2LMHeadModel(
-        transformers.GPT2Config(50, 16, 8, 1, 1, bos_token_id=0, eos_token_id=0)
+        transformers.GPT2Config(vocab_size=50, n_embd=8, n_layer=1, n_head=1, bos_token_id=0, eos_token_id=0)
     ).eval()
     theirs, ours = (
         next(iter(shardmill.data_loader(shardmill.synthetic_stream(9), length=12, global_batch_size=1, **options)))

@@ -28,6 +28,7 @@ class Load(NamedTuple):
     light: bool = False  # each is a read or two, so a few hundred are not worth sending anywhere
     pooled: bool = False  # the work holds state that is costly to build, and deserves actors
     memory: int = 1 << 30
+    waits_for_disk: bool = False
 
 
 def cores() -> int:

@@ -17,6 +17,7 @@ DEFAULTS = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_UV_RUN_RUNTIME_ENV": "0",
     "OPENBLAS_NUM_THREADS": "1",
+    "MIMALLOC_PURGE_DELAY": "5000",
 }
 # A private cluster has no use for these, and Ray has no switch for them. The first asks cloud metadata addresses who
 # hosts it, and the second costs a second at shutdown. This file replaces four private functions of Ray in all, so

@@ -1,7 +1,5 @@
 """What runs inside a Ray worker, around a stage's function. It needs no Ray itself."""
 
-import functools
-import hashlib
 import os
 import pickle
 import tempfile
@@ -13,6 +11,7 @@ from importlib.metadata import PackageNotFoundError, version
 from pathlib import Path
 from typing import Any
 
+from shardmill.cache import source_digest
 from shardmill.engines.base import attempt, in_threads
 from shardmill.errors import ShardmillError
 from shardmill.storage import Entry
@@ -34,16 +33,8 @@ FORWARDED = (
 Bundle = list[tuple[int, Any]]  # numbered tasks
 
 
-@functools.cache
-def _own_digest() -> str:
-    digest = hashlib.sha256()
-    for path in sorted(Path(__file__).parents[1].rglob("*.py")):
-        digest.update(path.read_bytes())
-    return digest.hexdigest()[:12]
-
-
 def versions_of(packages: Iterable[str]) -> dict[str, str]:
-    found = {"shardmill": f"build {_own_digest()}"}
+    found = {"shardmill": f"build {source_digest()}"}
     for name in packages:
         try:
             found[name] = version(name)

@@ -21,9 +21,9 @@ class File:
         return cls(path, len(data), hashlib.sha256(data).hexdigest())
 
     @classmethod
-    def write(cls, folder: Location, path: str, chunks: Iterable[Any]) -> Self:
+    def write(cls, folder: Location, path: str, chunks: Iterable[Any], uncached: bool = False) -> Self:
         digest, size = hashlib.sha256(), 0
-        with (folder / path).create() as sink:
+        with (folder / path).create(uncached=uncached) as sink:
             for chunk in chunks:
                 digest.update(chunk)
                 sink.write(chunk)
@@ -41,6 +41,7 @@ class File:
         if problem := self.size_problem(location.stat()):
             return problem
         digest = hashlib.sha256()
-        for start in range(0, self.size, HASHED_BYTES):
-            digest.update(location.read(start, start + HASHED_BYTES))
+        with location.lending() as borrow:
+            for start in range(0, self.size, HASHED_BYTES):
+                digest.update(borrow(start, start + HASHED_BYTES))
         return None if digest.hexdigest() == self.sha256 else "its content does not have the manifest's hash"

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.engines.base import cores
 from shardmill.hashing import permutation
 from shardmill.output.index import SCHEMA
 from shardmill.output.manifest import Amount
@@ -16,9 +17,11 @@ from shardmill.stages.parts import BYTE_END, ID_END, ROW, TABLE_STEP, TOKEN_END,
 from shardmill.storage.checked import read_many
 from shardmill.texts import buffers, from_buffers, from_bytes, integers, is_utf8, pooled, spans, starts_of, take
 
-CHUNK_TOKENS = 1 << 17  # widened, hashed and written while it is in the CPU's cache
+CHUNK_TOKENS = 1 << 18  # widened, hashed and written while it is in the CPU's cache
 INDEX_ROWS = 1 << 17
-FETCHES = 8
+LARGE_READ = 1 << 16  # tokens. Such reads wait for the disk, so several are under way at once
+
+_fetchers = ThreadPoolExecutor(8 * cores())
 
 
 class Origin(NamedTuple):
@@ -70,11 +73,10 @@ class Arrangement:
         whole = self.order[self.carried : max(self.carried, len(self.order) - (self.overhang > 0))]
         if seed is not None:
             whole[:] = whole[permutation(len(whole), "documents", seed, task.number)]
-        self.is_shuffled = seed is not None
         self.placed = np.zeros(len(self.order) + 1, np.uint32)
         np.cumsum(np.diff(self.bounds)[self.order], out=self.placed[1:])
 
-    def _by_part(self, read: Callable[[Part, list[int]], None]) -> None:
+    def _by_part(self, read: Callable[[Part, list[int]], None], are_large: bool = False) -> None:
         """Calls `read` with a part and the places of some of its fragments, until all are done."""
         by_use: dict[int, list[int]] = {}
         for place, use in enumerate(self.fragments[:, 0].tolist()):
@@ -85,8 +87,7 @@ class Arrangement:
             for first, last in spans(starts_of(self.fragments[places, 2]), TABLE_STEP)
         ]
         parts = [self.origins[places[0]].part for places in groups]
-        with ThreadPoolExecutor(FETCHES) as pool:
-            list((pool.map if parts[0].location.remote else map)(read, parts, groups))
+        list((_fetchers.map if are_large or parts[0].location.remote else map)(read, parts, groups))
 
     def _read_tables(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
         """Gives each document's tokens and bytes."""
@@ -131,21 +132,23 @@ class Arrangement:
             low, high = max(0, edges[at]), max(0, edges[at + 1])
             return int(self.openings[at, 0]) + low - edges[at], tokens[low:high]
 
-        self._by_part(lambda part, places: part.read_tokens(map(stretch, places)))
+        self._by_part(
+            lambda part, places: part.read_tokens(map(stretch, places)), len(tokens) > LARGE_READ * len(edges)
+        )
         return tokens
 
     def chunks(self, dtype: Any) -> Iterator[NDArray[Any]]:
-        """The shard's tokens."""
-        tokens = self._gather()
-        documents = from_buffers(tokens, self.bounds.astype(np.int64) * tokens.itemsize, pa.large_binary())
-        for first, last in spans(self.placed.astype(np.int64), CHUNK_TOKENS):
-            if not self.is_shuffled or last == first + 1:
-                run = tokens[self.bounds[self.order[first]] : self.bounds[self.order[last - 1] + 1]]
-            else:
-                data, offsets = buffers(take(documents, self.order[first:last]))
-                run = data[: offsets[-1]].view(tokens.dtype)
-            for start in range(0, len(run), CHUNK_TOKENS):
-                yield run[start : start + CHUNK_TOKENS].astype(dtype, copy=False)
+        """The shard's tokens. Each chunk is good until the next."""
+        from shardmill.tokenizer.kernels.gather import gather_tokens
+
+        tokens, chunk = self._gather(), np.empty(CHUNK_TOKENS, dtype)
+        starts = np.arange(0, self.plan.tokens, CHUNK_TOKENS, dtype=np.uint32)
+        for start, place in zip(
+            starts.tolist(), (np.searchsorted(self.placed, starts, "right") - 1).tolist(), strict=True
+        ):
+            out = chunk[: self.plan.tokens - start]
+            gather_tokens(tokens, self.bounds, self.order[place:], start - int(self.placed[place]), out)
+            yield out
 
     def _ids(self) -> Any:
         if self.id_sizes is None:

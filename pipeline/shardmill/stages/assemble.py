@@ -50,7 +50,7 @@ class ShardWriter:
             ends_with_cut=shard.ends_with_cut,
             sources=shard.amounts,
             phase=plan.phase,
-            files=[File.write(self.out, stem + kind.suffix, tokens), *others],  # the tokens appear last
+            files=[File.write(self.out, stem + kind.suffix, tokens, uncached=True), *others],  # the tokens appear last
         )
         (self.receipts / f"{task.number}.json").write(json.dumps(to_json(entry)).encode())
         return entry

@@ -17,6 +17,7 @@ from shardmill.stages.parts import Choice
 from shardmill.stages.runner import LARGE_WAVE, Runner, RunWave
 
 PART_NAME = re.compile(r"([0-9a-f]{32})-([0-9a-f]{32})-[0-9a-f]+\.part")
+CACHED_TEXT_BYTES = 2 << 30  # less has small shards, which read their parts in stretches too short for a disk
 MOST_ORPHANS = 8  # files whose parts are tried for one unit
 
 
@@ -59,7 +60,8 @@ class EncodeStage:
         seen: set[tuple[Any, ...]] = set()
 
         def run_wave(tasks: list[PartTask]) -> list[Any]:
-            tasks = [self._with_stored(task) for task in tasks]
+            is_large = sum(task.unit.size for task in tasks) > CACHED_TEXT_BYTES
+            tasks = [self._with_stored(replace(task, uncached=is_large)) for task in tasks]
             # A pool takes seconds to start, which a few units that top up an earlier wave do not repay.
             pooled = sum(map(_may_encode, tasks)) >= (LARGE_WAVE if self._pool_has_run else 1)
             self._pool_has_run |= pooled

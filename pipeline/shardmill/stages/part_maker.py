@@ -40,6 +40,7 @@ class PartTask:
     opening: int | None = None
     stored: tuple[str, ...] = ()  # the names of this unit's parts
     orphans: tuple[str, ...] = ()  # those of parts that may be this unit's, from before its file was moved or touched
+    uncached: bool = False  # its part goes past the system's cache
 
     @property
     def keying(self) -> Keying:
@@ -127,7 +128,7 @@ class PartMaker:
 
     def encode(self, task: PartTask, choice: Choice) -> Part:
         location, tally = self.location(task, choice), Tally()
-        with create_checked(location) as file, closing(read_documents(task.unit, tally)) as batches:
+        with create_checked(location, task.uncached) as file, closing(read_documents(task.unit, tally)) as batches:
             writer = PartWriter(file, self.encoder.dtype)
             chosen = (batch.take(np.flatnonzero(choice.holds(batch.rows))) for batch in batches)
             for number, batch in enumerate(batch for batch in chosen if len(batch.rows)):

@@ -74,7 +74,7 @@ class WriteStage:
 
     def _write(self, numbers: Sequence[int], shards: dict[int, Shard]) -> set[str]:
         """Adds to `shards`. Returns the parts that turned out to be damaged."""
-        damaged, load = set(), Load(self._remote, memory=self._memory())
+        damaged, load = set(), Load(self._remote, memory=self._memory(), waits_for_disk=True)
         with (
             self.runner.meter("write", len(numbers)) as meter,
             closing(self.runner.outcomes(self.writer, map(self._task, numbers), len(numbers), load)) as outcomes,

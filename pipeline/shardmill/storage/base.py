@@ -3,7 +3,7 @@
 import io
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast
 
@@ -18,6 +18,9 @@ class Access:
     profile: str | None = None
     anonymous: bool = False
     requester_pays: bool = False
+
+
+Borrow = Callable[[int, int], memoryview]
 
 
 class Sink(Protocol):
@@ -70,6 +73,10 @@ class Location(ABC):
     def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
         """A range of bytes, short if the file ends first. With `version`, fails if the file has changed."""
 
+    def lending(self) -> AbstractContextManager[Borrow]:
+        """For many reads of ranges, whose bytes are good only until this thread's next."""
+        return nullcontext(lambda start, stop: memoryview(self.read(start, stop)))
+
     def stat(self) -> Entry | None:
         """The file here, or None if there is none or it is a folder."""
         raise NotImplementedError
@@ -78,10 +85,11 @@ class Location(ABC):
         """Every file below this folder, or those at most `depth` levels down, in no fixed order."""
         raise NotImplementedError
 
-    def create(self, durable: bool = False) -> AbstractContextManager[Sink]:
+    def create(self, durable: bool = False, uncached: bool = False) -> AbstractContextManager[Sink]:
         """A file that appears, whole, only when the block ends without an error.
 
         A `durable` file also survives a power cut that comes right after. Others may then be found cut short.
+        An `uncached` one is not worth the system's memory, as it is not read soon, or only in large stretches.
         """
         raise NotImplementedError
 

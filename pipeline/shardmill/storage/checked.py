@@ -14,13 +14,13 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64_digest
 
 from shardmill.errors import DamagedFile
-from shardmill.storage.base import Location, MissingFile, Sink
+from shardmill.storage.base import Borrow, Location, MissingFile, Sink
 
 BLOCK = 1 << 15
 HASH = 8
 STORED_BLOCK = BLOCK + HASH
 REMOTE_GAP = 1 << 19  # fetching this much that is not needed costs less than another request
-STEP = 256 * BLOCK  # the most that one request reads or one write buffers
+STEP = 256 * BLOCK  # the most that one request reads
 
 
 class CheckedWriter:
@@ -42,17 +42,14 @@ class CheckedWriter:
             return
         self._emit(memoryview(self._tail))
         whole = room + (len(view) - room) // BLOCK * BLOCK
-        for start in range(room, whole, STEP):
-            self._emit(view[start : min(start + STEP, whole)])
+        self._emit(view[room:whole])
         self._tail = bytes(view[whole:])
 
     def _emit(self, view: memoryview) -> None:
-        chunks: list[bytes | memoryview] = []
         for start in range(0, len(view), BLOCK):
-            block = view[start : start + BLOCK]
-            chunks += (block, xxh3_64_digest(block, self._blocks))
+            self._sink.write(block := view[start : start + BLOCK])
+            self._sink.write(xxh3_64_digest(block, self._blocks))
             self._blocks += 1
-        self._sink.write(b"".join(chunks))
 
     def finish(self) -> None:
         footer = json.dumps(self.footer).encode()
@@ -61,23 +58,29 @@ class CheckedWriter:
 
 
 @contextmanager
-def create_checked(location: Location) -> Iterator[CheckedWriter]:
+def create_checked(location: Location, uncached: bool = False) -> Iterator[CheckedWriter]:
     """Write content, and fill in the writer's `footer`."""
-    with location.create() as sink:
+    with location.create(uncached=uncached) as sink:
         writer = CheckedWriter(sink)
         yield writer
         writer.finish()
 
 
-def _blocks(location: Location, start: int, stop: int) -> Iterator[memoryview]:
-    """The content from `start` to `stop`, a checked block at a time."""
+@contextmanager
+def _opened(location: Location) -> Iterator[Borrow]:
+    try:
+        with location.lending() as borrow:
+            yield borrow
+    except MissingFile:
+        raise DamagedFile(location.url) from None
+
+
+def _blocks(location: Location, borrow: Borrow, start: int, stop: int) -> Iterator[memoryview]:
+    """The content from `start` to `stop`, a checked block at a time. Each is good until the next."""
     last = -(-stop // BLOCK) if stop > start else 0
     for first in range(start // BLOCK, last, STEP // BLOCK):
         numbers = range(first, min(last, first + STEP // BLOCK))
-        try:
-            stored = memoryview(location.read(first * STORED_BLOCK, numbers.stop * STORED_BLOCK))
-        except MissingFile:
-            raise DamagedFile(location.url) from None
+        stored = borrow(first * STORED_BLOCK, numbers.stop * STORED_BLOCK)
         for number in numbers:
             block, stored = stored[:STORED_BLOCK], stored[STORED_BLOCK:]
             low, high = max(0, start - number * BLOCK), min(BLOCK, stop - number * BLOCK)
@@ -86,37 +89,39 @@ def _blocks(location: Location, start: int, stop: int) -> Iterator[memoryview]:
             yield block[low:high]
 
 
-def read_into(location: Location, start: int, target: NDArray[Any]) -> None:
-    """Fill the contiguous array `target` with the content at byte `start`."""
+def _fill(location: Location, borrow: Borrow, start: int, target: NDArray[Any]) -> None:
     room = target.reshape(-1).view(np.uint8).data
-    for block in _blocks(location, start, start + len(room)):
+    for block in _blocks(location, borrow, start, start + len(room)):
         room[: len(block)] = block
         room = room[len(block) :]
 
 
 def read_many(location: Location, wanted: Sequence[tuple[int, NDArray[Any]]]) -> None:
-    """`read_into` for several pairs of start and target. Those that lie close together share a request."""
-    gap = REMOTE_GAP if location.remote else 0
+    """Fills each contiguous array with the content at its byte. Those that lie close together share a request."""
+    gap = REMOTE_GAP if location.remote else BLOCK
     groups: list[list[tuple[int, NDArray[Any]]]] = []
     stop = 0
     for start, target in sorted((pair for pair in wanted if pair[1].size), key=lambda pair: pair[0]):
-        if not groups or start - stop > gap or start + target.nbytes - groups[-1][0][0] > STEP:
+        is_large = not location.remote and target.nbytes > BLOCK  # which would only be copied twice
+        if not groups or is_large or start - stop > gap or start + target.nbytes - groups[-1][0][0] > STEP:
             groups.append([])
         groups[-1].append((start, target))
         stop = start + target.nbytes
-    for group in groups:
-        if len(group) == 1:
-            read_into(location, *group[0])
-            continue
-        first = group[0][0]
-        data = read_array(location, first, max(start + target.nbytes for start, target in group) - first, np.uint8)
-        for start, target in group:
-            target.reshape(-1).view(np.uint8)[:] = data[start - first : start - first + target.nbytes]
+    with _opened(location) as borrow:
+        for group in groups:
+            if len(group) == 1:
+                _fill(location, borrow, *group[0])
+                continue
+            first = group[0][0]
+            data = np.empty(max(start + target.nbytes for start, target in group) - first, np.uint8)
+            _fill(location, borrow, first, data)
+            for start, target in group:
+                target.reshape(-1).view(np.uint8)[:] = data[start - first : start - first + target.nbytes]
 
 
 def read_array(location: Location, start: int, count: int, dtype: Any) -> NDArray[Any]:
     array = np.empty(count, dtype)
-    read_into(location, start, array)
+    read_many(location, [(start, array)])
     return array
 
 
@@ -126,12 +131,17 @@ def read_footer(location: Location, check_all: bool = False) -> dict[str, Any]:
     if size < 8:
         raise DamagedFile(location.url)
     if check_all:
-        for _ in _blocks(location, 0, size):
-            pass
-    length = int.from_bytes(b"".join(_blocks(location, size - 8, size)), "little")
+        with _opened(location) as borrow:
+            for _ in _blocks(location, borrow, 0, size):
+                pass
+    length = int.from_bytes(read_array(location, size - 8, 8, np.uint8).tobytes(), "little")
     try:
         # A file that was cut at the end of a block has valid blocks, and no footer.
-        footer = json.loads(b"".join(_blocks(location, size - 8 - length, size - 8))) if length < size - 7 else None
+        footer = (
+            json.loads(read_array(location, size - 8 - length, length, np.uint8).tobytes())
+            if length < size - 7
+            else None
+        )
     except ValueError:
         footer = None
     if not isinstance(footer, dict):
@@ -158,5 +168,5 @@ def read_arrays(location: Location) -> Arrays:
     arrays = {}
     for name, (start, dtype, shape) in footer["arrays"].items():
         arrays[name] = np.empty(shape, dtype)
-        read_into(location, start, arrays[name])
+        read_many(location, [(start, arrays[name])])
     return Arrays(footer["facts"], arrays)

@@ -12,7 +12,8 @@ from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
 from shardmill.errors import ShardmillError
-from shardmill.storage.base import Entry, Location, MissingFile, Sink
+from shardmill.storage.base import Borrow, Entry, Location, MissingFile, Sink
+from shardmill.storage.direct import FileReader, FileWriter
 
 # Hex digits only, so that readers which look for "train" or "val" in a name never pick one up.
 TEMPORARY = re.compile(r"\.shardmill-[0-9a-f]{32}\.tmp")
@@ -79,6 +80,11 @@ class LocalLocation(Location):
             file.seek(start)
             return file.read(-1 if stop is None else stop - start)
 
+    @contextmanager
+    def lending(self) -> Iterator[Borrow]:
+        with self._explained("read"), open(self.url, "rb", buffering=0) as file:
+            yield FileReader(file.fileno()).borrow
+
     def open(self, entry: Entry) -> BinaryIO:
         self.read(0, 0, entry.version)
         return open(self.url, "rb", buffering=0)
@@ -102,10 +108,11 @@ class LocalLocation(Location):
                 yield Entry(inner, -1, "broken link")  # reading it fails and names it, so it is not lost silently
 
     @contextmanager
-    def create(self, durable: bool = False) -> Iterator[Sink]:
+    def create(self, durable: bool = False, uncached: bool = False) -> Iterator[Sink]:
         with self._explained("write"), _temporary(self.parent.url) as (path, descriptor):
-            with open(os.dup(descriptor), "wb") as file:  # closing a copy reports late errors, and keeps the lock
-                yield file
+            with FileWriter(descriptor) if uncached else open(descriptor, "wb", closefd=False) as writer:
+                yield writer
+            os.close(os.dup(descriptor))  # closing a copy reports late errors, and keeps the lock
             if durable:
                 os.fsync(descriptor)
             os.replace(path, self.url)

@@ -217,7 +217,7 @@ class S3Location(Location):
             arguments["ContinuationToken"] = page["NextContinuationToken"]
 
     @contextmanager
-    def create(self, durable: bool = False) -> Iterator[Sink]:
+    def create(self, durable: bool = False, uncached: bool = False) -> Iterator[Sink]:
         upload = _Upload(self)
         try:
             yield upload

@@ -75,7 +75,8 @@ def find_columns(schema: Any, view: View, where: object) -> Paths:
 def values_at(batch: Any, path: Sequence[str]) -> Any:
     """A null struct gives a null."""
     array = batch.column(path[0])
-    array = array.combine_chunks() if isinstance(array, pa.ChunkedArray) else array
+    if isinstance(array, pa.ChunkedArray):
+        array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     for name in path[1:]:
         array = array.flatten()[array.type.get_field_index(name)]
     return array

@@ -8,7 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.sources.formats.columns import Path, find_columns, group_into_units, rows_of, unreadable
+from shardmill.sources.formats import parquet_pages
+from shardmill.sources.formats.columns import Path, Paths, find_columns, group_into_units, rows_of, unreadable
 from shardmill.sources.units import BATCH_BYTES, UNIT_BYTES, Rows, Unit
 from shardmill.storage import Entry
 
@@ -51,18 +52,58 @@ def cut(whole: Unit, target: int) -> list[Unit]:
     )
 
 
-def _batches(file: Any, unit: Unit, leaves: list[int]) -> Iterator[Any]:
+def _batches(file: Any, groups: range, leaves: list[int]) -> Iterator[Any]:
     """Bounded by bytes. The footer's sizes cannot do that, since a dictionary can hide any number of copies."""
-    assert unit.stop is not None
     wanted = FIRST_BATCH_ROWS
-    for batch in file.reader.iter_batches(wanted, range(unit.start, unit.stop), leaves, use_threads=False):
+    for batch in file.reader.iter_batches(wanted, groups, leaves, use_threads=False):
         yield batch
         wanted = max(1, min(8 * wanted, MOST_BATCH_ROWS, len(batch) * BATCH_BYTES // max(1, batch.nbytes)))
         file.reader.set_batch_size(wanted)
 
 
+def _stored_range(column: Any) -> tuple[int, int]:
+    start = column.data_page_offset
+    if column.has_dictionary_page and 0 < column.dictionary_page_offset < start:
+        start = column.dictionary_page_offset
+    return start, column.total_compressed_size
+
+
+def _quick_batches(file: Any, source: Any, groups: range, paths: Paths) -> Iterator[Any]:
+    """As `_batches`, with the text decoded by `parquet_pages`. Arrow takes over where that gives up."""
+    footer, (name,) = file.metadata, paths.text
+    (leaf,), others = _leaf_numbers(footer, [paths.text]), _leaf_numbers(footer, paths.all[1:])
+    is_nullable = footer.schema.column(leaf).max_definition_level > 0
+    for number in groups:
+        group, done = footer.row_group(number), 0
+        beside = file.reader.read_row_group(number, others, use_threads=False) if others else None
+        start, size = _stored_range(group.column(leaf))
+        try:
+            source.seek(start)
+            for texts in parquet_pages.read_chunk(source.read_buffer(size), group.num_rows, is_nullable, BATCH_BYTES):
+                yield (
+                    beside.slice(done, len(texts)).append_column(name, texts)
+                    if beside
+                    else pa.record_batch([texts], [name])
+                )
+                done += len(texts)
+        except parquet_pages.Unusual:
+            for batch in _batches(file, range(number, number + 1), sorted([leaf, *others])):
+                yield batch.slice(min(done, len(batch)))
+                done = max(0, done - len(batch))
+
+
+def _is_quick(footer: Any, groups: range, paths: Paths) -> bool:
+    leaf = _leaf_numbers(footer, [paths.text])[0]
+    columns = [footer.row_group(number).column(leaf) for number in groups]
+    return len(paths.text) == 1 and all(
+        parquet_pages.is_usual(column, footer.schema.column(leaf)) and column.total_compressed_size <= UNIT_BYTES
+        for column in columns
+    )
+
+
 def read(unit: Unit) -> Iterator[Rows]:
-    footer, remote = _footer(unit.file), unit.file.location.remote
+    assert unit.stop is not None
+    footer, remote, groups = _footer(unit.file), unit.file.location.remote, range(unit.start, unit.stop)
     paths = find_columns(footer.schema.to_arrow_schema(), unit.view, unit.file.location)
     at_once = remote and unit.size <= STREAMED_BYTES and unit.max_documents is None and unit.window_rows is None
     with _opened(unit.file, unit) as source:
@@ -74,4 +115,7 @@ def read(unit: Unit) -> Iterator[Rows]:
             binary_type=pa.large_binary(),
             page_checksum_verification=True,
         )
-        yield from rows_of(_batches(file, unit, _leaf_numbers(footer, paths.all)), paths, unit)
+        if not remote and _is_quick(footer, groups, paths):
+            yield from rows_of(_quick_batches(file, source, groups, paths), paths, unit)
+        else:
+            yield from rows_of(_batches(file, groups, _leaf_numbers(footer, paths.all)), paths, unit)

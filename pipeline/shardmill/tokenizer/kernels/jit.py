@@ -68,6 +68,7 @@ class _Cache(caching.FunctionCache):
 def kernel(function: F) -> F:
     """A compiled function that Python calls."""
     compiled = numba.njit(**OPTIONS)(function)
+    compiled._compilation_chain_init_hook = lambda: None  # it would import every installed extension of Numba
     # Numba holds its lock while it compiles, but not while it looks over the arguments and what it has compiled.
     compiled._compile_for_args = global_compiler_lock(compiled._compile_for_args)
     if cache_folder() is not None:
