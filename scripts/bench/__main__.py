@@ -4,14 +4,18 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import encoding, jobs, loading, memory, scale, shuffling, training
+from bench import encoding, jobs, loading, memory, routes, scale, script, shuffling, training
 from bench.common import DOCS, Bench
 
 SECTIONS = {
     "encode": encoding.measure,
     "train": training.measure,
+    "script": script.measure,
     "job": jobs.against_datatrove,
-    "routes": jobs.routes,
+    "formats": routes.formats,
+    "small": routes.small_files,
+    "s3": routes.s3,
+    "first": routes.first_run,
     "plan": jobs.plan,
     "shuffle": shuffling.measure,
     "scale": scale.growth,

@@ -28,6 +28,7 @@ class Timed(NamedTuple):
     output: str
     peak: float  # MB resident in the process itself
     worker_peak: float  # and in the largest of its children
+    cpu: float  # seconds, of the process and of the children that it waited for
 
 
 def peak_of(pid: int) -> float:
@@ -36,12 +37,16 @@ def peak_of(pid: int) -> float:
     return 0
 
 
+def _children_cpu() -> float:
+    return os.times().children_user + os.times().children_system
+
+
 def timed(*command: Any, cap: float = math.inf, status: int = 0, **environment: str) -> Timed:
     """Runs Python on the first CORES cores, from its start to its exit with `status`. Kills it past `cap` MB."""
     chosen = sorted(os.sched_getaffinity(0))[:CORES]
     os.sync()  # so that no earlier run's writes are paid for by this one
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
-        began = time.monotonic()
+        began, spent = time.monotonic(), _children_cpu()
         process = subprocess.Popen(
             [sys.executable, *map(str, command)],
             stdout=output,
@@ -69,7 +74,7 @@ def timed(*command: Any, cap: float = math.inf, status: int = 0, **environment: 
         errors.seek(0)
         if process.returncode != status:
             raise SystemExit(f"{command} failed, at a peak of {own:.0f} MB:\n{errors.read()[-3000:]}")
-        return Timed(seconds, output.read(), own, workers)
+        return Timed(seconds, output.read(), own, workers, _children_cpu() - spent)
 
 
 def median(runs: Iterable[Any], key: Any = lambda run: run.seconds) -> Any:

@@ -1,8 +1,6 @@
-"""Whole jobs on two cores: beside datatrove, by other routes, and against `plan`."""
+"""Whole jobs on two cores: beside datatrove, and against `plan`."""
 
-import json
 import shutil
-import sys
 import threading
 import time
 from pathlib import Path
@@ -10,12 +8,7 @@ from pathlib import Path
 import numpy as np
 
 import shardmill
-from bench.common import DOCS, ROUNDS, Bench, Timed, hashes, median, table, timed
-
-sys.path.append(str(DOCS.parent / "tests"))
-from support.servers import FaultyProxy, minio
-
-LATENCY, BANDWIDTH = 0.02, 100e6  # of the simulated link to S3: seconds a request, and bytes a second a connection
+from bench.common import ROUNDS, Bench, Timed, hashes, median, table, timed
 
 
 def _watched(bench: Bench, config: Path, *overrides: str) -> tuple[Timed, list[float], dict]:
@@ -40,11 +33,11 @@ def _sum_of_ids(arrays: list) -> int:
 
 def against_datatrove(bench: Bench) -> str:
     bench.warm_up()
-    plain = "output.shuffle=false"
+    plain, ray = "output.shuffle=false", "execution.engine=ray"
     variants = {
-        "Ray": [plain],
-        "Ray, shuffled": [],
-        "Ray, uint16 as datatrove writes": [plain, "output.dtype=uint16"],
+        "Ray": [plain, ray],
+        "Ray, shuffled": [ray],
+        "Ray, uint16 as datatrove writes": [plain, ray, "output.dtype=uint16"],
         "inline": [plain, "execution.engine=inline"],
     }
     config = bench.config()
@@ -85,56 +78,6 @@ def against_datatrove(bench: Bench) -> str:
     return (
         f"{table(header, rows)}\n\nShuffling changes the whole job's time by {shuffling:+.0%}. "
         f"A shard is {shard:.0f} MB."
-    )
-
-
-def routes(bench: Bench) -> str:
-    bench.warm_up()
-    (lines := bench.scratch / "jsonl").mkdir()
-    for number, (_, whole) in enumerate(bench.tables()):
-        with (lines / f"{number:04}.jsonl").open("w") as file:
-            file.writelines(json.dumps(row, ensure_ascii=False) + "\n" for row in whole.to_pylist())
-    inline = "execution.engine=inline"
-    rounds = [
-        [bench.shardmill("run", bench.config(sources=[{"path": str(path)}]), inline) for path in (bench.corpus, lines)]
-        for _ in range(ROUNDS)
-    ]
-    parquet, jsonl = (median(runs, lambda one: one[0].seconds) for runs in zip(*rounds, strict=True))
-    runs = {"local parquet": parquet, "local JSONL": jsonl}
-
-    with minio(bench.scratch / "minio") as server, FaultyProxy(server.port) as link:
-        for file in bench.files:
-            server.client.upload_file(str(file), server.bucket, f"in/{file.parent.name}/{file.name}")
-        config = bench.config(sources=[{"path": f"s3://{server.bucket}/in"}])
-        runs["S3 in and out"] = bench.shardmill(
-            "run", config, inline, f"output.path=s3://{server.bucket}/a", **server.environment
-        )
-        link.latency, link.bandwidth = LATENCY, BANDWIDTH
-        far = server.environment | {"AWS_ENDPOINT_URL": link.url}
-        runs["S3 over the slow link"] = bench.shardmill(
-            "run", config, inline, f"output.path=s3://{server.bucket}/b", **far
-        )
-    if any(hashes(manifest) != hashes(parquet[1]) for _, manifest in runs.values()):
-        raise SystemExit("The routes wrote different shards.")
-
-    def working(manifest: dict) -> float:
-        return manifest["seconds"]["encode"]
-
-    rows = [
-        (
-            name,
-            f"{run.seconds:.1f}",
-            f"{parquet[0].seconds / run.seconds:.0%}",
-            f"{working(manifest):.1f}",
-            f"{working(parquet[1]) / working(manifest):.0%}",
-        )
-        for name, (run, manifest) in runs.items()
-    ]
-    added = runs["S3 over the slow link"][0].seconds - runs["S3 in and out"][0].seconds
-    return table(["Route", "whole process, s", "of parquet's speed", "encode stage, s", "of parquet's speed"], rows) + (
-        f"\n\nThe slow link held requests up for {link.delayed:.0f} s in all, or {link.delayed / 2:.0f} s for each "
-        "core, "
-        f"and added {added:.0f} s to the job. The rest overlapped other work."
     )
 
 

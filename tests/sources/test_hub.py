@@ -65,11 +65,30 @@ def test_a_dataset_gives_the_shards_of_local_parquet_through_faults(hub, job, co
     hub.fault = lambda method, path: (
         faults(method, path) if ".parquet" in path or ".gz" in path else once.pop(method, None)
     )
-    once["GET"] = 503
+    once["GET"], hub.store.fault = 503, faults
     manifest = job.run(sources=SMALL | {"config": config})
     assert hashes(manifest) == expected
     assert manifest["inputs"]["source1"]["commit"] == hub.first
-    assert hub.faults >= 2
+    assert hub.faults + hub.store.faults >= 2
+
+
+@pytest.mark.parametrize("engine", ["inline", "ray"])
+def test_a_file_is_resolved_once_for_all_its_units(hub, job, small_units, engine, request):
+    if engine == "ray":
+        request.getfixturevalue("shared_ray")
+    job.run(f"execution.engine={engine}", sources=SMALL)
+    assert len(hub.store.requests) > 2 * 8
+    assert max(hub.resolves.values()) == 1
+
+
+def test_addresses_expire_and_resolves_are_rationed(hub, job, small_units, monkeypatch):
+    expected, hub.store.lifetime, hub.quota = hashes(job.run()), 2, 6
+    monkeypatch.setenv("HF_TOKEN", TOKEN)
+    assert hashes(job.run(sources=SMALL)) == expected
+    assert hub.rationed
+    assert max(hub.resolves.values()) > 1
+    assert not any(headers["Authorization"] for _, _, headers in hub.store.requests)
+    assert b"Signature" not in b"".join(snapshot(job.out).values())
 
 
 def test_only_the_needed_files_and_columns_are_fetched(hub, job):

@@ -18,7 +18,7 @@ def numbers(tmp_path_factory):
     return file
 
 
-@pytest.fixture(params=["one file", "stretches", "stretches of lines", "windows"])
+@pytest.fixture(params=["one file", "stretches", "stretches of lines", "windows", "small files"])
 def sorted_source(request, tmp_path, monkeypatch):
     """20,000 like documents, in a source that is read in full or in each of the ways of a large one."""
     texts = [f"document {number:05} of a sorted source" for number in range(20_000)]
@@ -37,6 +37,8 @@ def sorted_source(request, tmp_path, monkeypatch):
         return tmp_path / "in.jsonl"
     if request.param == "windows":
         monkeypatch.setattr("shardmill.stages.pools.WINDOW_ROWS", (0, 20, 60, None))
+        monkeypatch.setattr("shardmill.sources.formats.small_files.LEAST_FILES", 1000)
+    if request.param in ("windows", "small files"):
         for first in range(0, len(texts), 100):
             write_parquet(tmp_path / f"in/{first:05}.parquet", texts[first : first + 100], first, row_group_size=100)
         return tmp_path / "in"

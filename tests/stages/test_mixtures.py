@@ -166,7 +166,8 @@ def test_a_sample_is_fair_and_a_larger_one_holds_it(job, sorted_source, encoded,
     tenths = np.bincount([row // 2000 for row in small])
     assert np.abs(tenths - len(small) / 10).max() < 3.5 * np.sqrt(len(small) / 10)
     counts = json.loads((job.out / "manifest.json").read_text())["sources"]["source1"]
-    assert (counts["rows"] == 20_000) if "one file" in request.node.name else counts["rows"] < 3000
+    whole_files = {"one file": 20_000, "small files": 10_000}.get(request.node.callspec.params["sorted_source"])
+    assert counts["rows"] == whole_files if whole_files else counts["rows"] < 3000
     assert all(
         row["row"] == int(row["id"][4:]) % (100 if sorted_source.is_dir() else 10**6) for row in index_of(job.out)
     )

@@ -4,7 +4,10 @@ import base64
 import hashlib
 import json
 import re
-from urllib.parse import parse_qs, unquote, urlsplit
+import time
+from collections import Counter
+from types import SimpleNamespace
+from urllib.parse import parse_qs, quote, unquote, urlsplit
 
 from support.servers import Server
 
@@ -20,12 +23,43 @@ def _error(status, code):
     return _json({"error": code}, status, **{"X-Error-Code": code})
 
 
+class Store(Server):
+    """Serves data files at signed addresses, which expire after `lifetime` requests."""
+
+    def __init__(self, hub):
+        super().__init__()
+        self.hub, self.signed, self.lifetime = hub, [], float("inf")
+
+    def sign(self, files, name, sha, wanted):
+        self.signed.append(SimpleNamespace(file=(files, name, sha), only=wanted, uses=0))
+        return f"{self.url}/{len(self.signed) - 1}/{quote(name)}?Signature=secret"
+
+    def answer(self, method, path, headers, body):
+        signed = self.signed[int(path.split("/")[1])]
+        signed.uses += 1
+        if signed.uses > self.lifetime or signed.only not in (None, headers.get("Range")):
+            return 403, {}, b""
+        return self.hub._file(method, *signed.file, headers.get("Range"))
+
+
 class Hub(Server):
     def __init__(self):
         super().__init__()
         self.commits = {}  # repository -> commit -> files; the last commit is main
         self.gated = set()
         self.sent = {}  # path -> bytes served
+        self.resolves = Counter()  # by path
+        self.quota, self._window = None, (0, 0)  # resolves a second; and the second that is running, with its count
+        self.rationed = 0
+        self.store = Store(self)
+
+    def __enter__(self):
+        self.store.__enter__()
+        return super().__enter__()
+
+    def __exit__(self, *_):
+        self.store.__exit__()
+        super().__exit__()
 
     def commit(self, repository, files):
         sha = hashlib.sha1(repr((repository, sorted(files.items()))).encode()).hexdigest()
@@ -76,7 +110,19 @@ class Hub(Server):
             lines = [line["value"] for line in map(json.loads, body.splitlines()) if line["key"] == "file"]
             sha = self.commit(repository, files | {line["path"]: base64.b64decode(line["content"]) for line in lines})
             return _json({"commitUrl": f"{self.url}/{repository}/commit/{sha}", "commitOid": sha})
+        if inner in files and inner.endswith((".parquet", ".gz")):
+            return self._redirect(files, inner, sha, headers.get("Range"))
         return self._file(method, files, inner, sha, headers.get("Range"))
+
+    def _redirect(self, files, name, sha, wanted):
+        second = int(time.monotonic())
+        self._window = (second, self._window[1] + 1 if self._window[0] == second else 1)
+        if self.quota and self._window[1] > self.quota:
+            self.rationed += 1
+            return 429, {"RateLimit": '"resolvers";r=0;t=1'}, b""
+        self.resolves[name] += 1
+        facts = {"X-Repo-Commit": sha, "X-Linked-Size": len(files[name]), "X-Linked-ETag": '"large"'}
+        return 302, facts | {"Location": self.store.sign(files, name, sha, wanted)}, b""
 
     def _entries(self, files):
         folders = {name[:at] for name in files for at, character in enumerate(name) if character == "/"}

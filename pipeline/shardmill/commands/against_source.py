@@ -78,6 +78,7 @@ def compare_with_source(output: Output, runner: Runner, count: int) -> tuple[int
         if entry is None or entry.size != recorded.size:
             problems[path] = "this input is gone or has changed since the job ran, so it cannot be compared"
             continue
+        source = source.model_copy(update={"max_documents": None})
         view = view_of(source)
         view = replace(view, reading=replace(view.reading, on_bad_rows="skip"))  # a bad row nearby is no matter here
         texts = _texts_at(Catalog(runner, Input(source, view, [entry])), {row["row"] for row in documents})

@@ -52,6 +52,7 @@ def write_demo(out: Location) -> Location:
         "holdout": {"share": 0.03},
         "tokenizer": {"train": {"vocab_size": 4096, "sample_bytes": "5MB"}},
         "output": {"path": out.url, "shard_tokens": "250k"},
+        "execution": {"engine": "ray"},  # as on a cluster. For so small a job, `auto` would take threads
     }
     config.write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
     return config

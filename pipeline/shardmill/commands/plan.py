@@ -13,6 +13,7 @@ from shardmill.engines.base import cores
 from shardmill.engines.inline import InlineEngine
 from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
+from shardmill.job.engine_choice import RAY_SECONDS, choose_engine
 from shardmill.job.ownership import check_recipe
 from shardmill.job.setting import Job
 from shardmill.job.trainers import fitted
@@ -32,7 +33,6 @@ FAST_BYTES, SLOW_BYTES = 48 << 20, 2 << 20  # encoded, by the kernels or by a li
 STAND_IN_ERROR = 0.04
 INDEX_BYTES, TABLE_BYTES = 16, 32  # for each document: in the index, about; and in its part
 WRITE_BYTES_PER_SECOND = 500e6  # on one core
-RAY_SECONDS = 8
 
 
 def _stand_in(config: Config, blueprint: Blueprint, samples: Sequence[Sequence[UnitSample]]) -> Spec:
@@ -135,7 +135,8 @@ def plan(config: Config) -> dict[str, Any]:
     if shards <= validation_shards:
         warnings.append("There will be no train shard. Lower output.shard_tokens or output.validation_shards.")
     written, workers = tokens * np.dtype(output.dtype).itemsize, config.execution.workers or cores()
-    start_up = RAY_SECONDS if config.execution.engine == "ray" else 0
+    engine = choose_engine(config, [one.input for one in catalogs], recipe, tokens).engine
+    start_up = RAY_SECONDS if engine == "ray" else 0
     return {
         "sources": sources,
         "stand_in_tokenizer": stand_in,

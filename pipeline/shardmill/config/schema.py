@@ -305,7 +305,7 @@ class Phase(Section):
 
 
 class Execution(Section):
-    engine: Literal["ray", "inline"] = "ray"
+    engine: Literal["auto", "ray", "inline"] = "auto"
     workers: Annotated[Positive, Field(le=100_000)] | None = None
     work_dir: Path | None = None
 

@@ -3,7 +3,7 @@
 from shardmill.engines.base import Engine, Load
 from shardmill.engines.inline import InlineEngine
 
-__all__ = ["Engine", "Load", "make_engine"]
+__all__ = ["Engine", "InlineEngine", "Load", "make_engine"]
 
 
 def make_engine(name: str, workers: int | None = None) -> Engine:

@@ -82,7 +82,7 @@ class RayEngine(Engine):
         self._packages = ["pyarrow"]
         self._checked: Setting | None = None
 
-    def __exit__(self, *_: object) -> None:
+    def close(self) -> None:
         self._session.close()
 
     def start(self) -> None:

@@ -7,11 +7,12 @@ from typing import Any
 from shardmill.config.comparing import changed_keys
 from shardmill.config.loading import load_config
 from shardmill.config.schema import Config
-from shardmill.engines import make_engine
 from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
 from shardmill.job.appending import Appending
 from shardmill.job.continuation import Continuation, continuation
+from shardmill.job.engine_choice import choose_engine
+from shardmill.job.local_work import keep_parts_local
 from shardmill.job.ownership import Ownership, check_recipe
 from shardmill.job.production import Production
 from shardmill.job.record import Record
@@ -19,11 +20,13 @@ from shardmill.job.setting import Job
 from shardmill.job.trainers import fitted
 from shardmill.loader.shards import Output
 from shardmill.log import log
+from shardmill.mixture.targets import known_tokens
 from shardmill.output.folder import TOKENIZER
 from shardmill.output.manifest import Manifest
 from shardmill.output.trainers import lines_to_paste
 from shardmill.records import to_json
 from shardmill.stages.catalog import Catalog
+from shardmill.tokenizer.warming import compile_ahead
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
@@ -31,17 +34,19 @@ ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Output:
     if append and (overwrite or not config.phases):
         raise ShardmillError("--append adds the config's new `phases` to an output. Give some, and no --overwrite.")
-    with make_engine(config.execution.engine, config.execution.workers) as engine:
-        job = Job.of(config, engine)
+    with Job.started(config) as job:
         earlier = None if overwrite else Record.read(job.out, job.out.find_manifest())
         recipe = tokenizers.read_recipe(job, earlier)
         job.config = fitted(config, tokenizers.vocab_size(config, recipe))
         if earlier is None or earlier.may_change:
             check_recipe(job, recipe)
+        compile_ahead(recipe.document, tokenizers.vocab_size(config, recipe))
         if append:
             job.out.read_manifest()  # there must be a finished job
         catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
+        job.use_engine(*choose_engine(config, [one.input for one in catalogs], recipe, known_tokens(job.phases)))
         with job.claimed(catalogs, tokenizers.packages_of(recipe)):
+            keep_parts_local(job, [one.input for one in catalogs])
             plan = _continuation(job, catalogs, append) if append or (earlier and earlier.appends) else None
             job.config, inputs = plan.before if plan else (job.config, [catalog.input for catalog in catalogs])
             owner = Ownership(job, inputs, recipe, overwrite)
@@ -107,10 +112,10 @@ def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:
         raise ShardmillError(
             "This config loads a tokenizer, so there is none to train. Give `tokenizer.train` in place of `load`."
         )
-    with make_engine(config.execution.engine, config.execution.workers) as engine:
-        job = Job.of(config, engine)
+    with Job.started(config) as job:
         recipe, earlier = tokenizers.read_recipe(job), Record.read(job.out, None)
         catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
+        job.use_engine(*choose_engine(config, [one.input for one in catalogs], recipe, known_tokens(job.phases)))
         with job.claimed(catalogs, tokenizers.packages_of(recipe)):
             manifest = job.out.find_manifest()
             record = Record.read(job.out, manifest)

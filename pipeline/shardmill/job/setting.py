@@ -5,7 +5,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shardmill.config.schema import Config
-from shardmill.engines import Engine
+from shardmill.engines import Engine, InlineEngine, make_engine
+from shardmill.log import log
 from shardmill.mixture.targets import Mixture, Phase
 from shardmill.output.folder import WORK, OutputFolder
 from shardmill.output.work import WorkFolder
@@ -31,6 +32,22 @@ class Job:
         out, named = OutputFolder(locate(config.output.path, config.output.access)), config.execution.work_dir
         work = WorkFolder(locate(named, config.output.access) if named else out / WORK, out, is_named=bool(named))
         return cls(config, Runner(engine), out, work)
+
+    @classmethod
+    @contextmanager
+    def started(cls, config: Config) -> Iterator["Job"]:
+        """With the config's engine. `auto` begins in threads, until `use_engine` is called."""
+        name = config.execution.engine
+        job = cls.of(config, make_engine("inline" if name == "auto" else name, config.execution.workers))
+        try:
+            yield job
+        finally:
+            job.runner.engine.close()
+
+    def use_engine(self, name: str, reason: str) -> None:
+        if self.config.execution.engine == "auto" and isinstance(self.runner.engine, InlineEngine):
+            log.info(f"engine  {name}, because {reason}")
+            self.runner.engine = make_engine(name, self.config.execution.workers)
 
     @property
     def phases(self) -> list[Phase]:
@@ -62,6 +79,7 @@ class Job:
         catalogs = []
         for source in self.config.sources:
             if hasattr(source.dataset, "map_batches"):
+                self.use_engine("ray", "a source is a Ray dataset")
                 self.runner.engine.start()  # before the dataset starts a Ray of its own
             resolved = resolve(source, self.work, (commits or {}).get(source.name), self.holdout)
             catalogs.append(Catalog(self.runner, resolved))

@@ -6,10 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 
+from shardmill.cache import cache_folder
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.output.folder import WORK, OutputFolder
-from shardmill.storage import Entry, Location, delete_all
+from shardmill.storage import Entry, Location, delete_all, locate
 
 RESULT = re.compile(r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|counts|lengths|sums|kept|arrow)")
 RECEIPT = re.compile(r"\d+\.json")
@@ -28,10 +29,17 @@ class WorkFolder:
     location: Location
     out: OutputFolder
     is_named: bool  # by the user, and so kept
+    has_local_parts: bool = False
+
+    @property
+    def local_place(self) -> Location | None:
+        """For the parts of an output that is remote."""
+        folder = cache_folder() if self.out.location.remote else None
+        return locate(folder / f"parts-{fingerprint(repr(self.out.location))}") if folder else None
 
     @property
     def parts(self) -> Location:
-        return self.location / "parts"
+        return (self.has_local_parts and self.local_place) or self.location / "parts"
 
     @property
     def counts(self) -> Location:
@@ -74,7 +82,7 @@ class WorkFolder:
         default = WorkFolder(self.out / WORK, self.out, is_named=False)
         if self.is_named and self.location == default.location:
             return
-        for folder in (default.parts, default.counts, default.inputs):
+        for folder in filter(None, (default.parts, default.counts, default.inputs, self.local_place)):
             _clear(folder, RESULT)
         for folder in {entry.location.parent for entry in default.location.walk(2)}:
             if RECEIPTS.fullmatch(folder.name):

@@ -11,7 +11,7 @@ from xxhash import xxh3_64
 from shardmill.errors import ShardmillError
 from shardmill.sources.formats import reader
 from shardmill.sources.streams import line_place
-from shardmill.sources.units import Rows, Tally, Unit, too_large
+from shardmill.sources.units import ROW_BITS, Rows, Tally, Unit, too_large
 from shardmill.sources.view import Documents, Reading
 from shardmill.texts import MAX_DOCUMENT_BYTES, buffers, from_bytes, is_utf8, nulls, sizes
 
@@ -44,6 +44,8 @@ def _valid(rows: Rows, reading: Reading) -> Rows:
 
 def row_place(unit: Unit, number: int) -> str:
     """Names a row that is counted from the unit's start."""
+    if unit.is_group:
+        return row_place(unit.member(number >> ROW_BITS), number % (1 << ROW_BITS))
     if unit.format in ("jsonl", "text"):
         return line_place(unit, number)
     if unit.format == "files":
@@ -52,7 +54,9 @@ def row_place(unit: Unit, number: int) -> str:
 
 
 def _place(unit: Unit, rows: Rows, at: int) -> str:
-    return row_place(unit, int(rows.numbers[at])) if rows.lines is None else line_place(unit, int(rows.lines[at]))
+    if rows.lines is None:
+        return row_place(unit, int(rows.numbers[at]))
+    return line_place(unit.member(int(rows.numbers[at]) >> ROW_BITS) if unit.is_group else unit, int(rows.lines[at]))
 
 
 def _unchanged_rows(unit: Unit) -> Generator[Rows, None, None]:

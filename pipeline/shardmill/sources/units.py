@@ -21,6 +21,9 @@ BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 3 * MAX_DOCUMENT_BYTES  # as stored: JSON may spell a character with three times its bytes
 OTHER_COLUMNS_SHARE = 8  # beside the largest document, a row may hold an eighth as much again
 ALL_FILES = -1  # stands for a file's number where each file is a row
+GROUPED_FILES = -2  # and where small files share a unit. A row's number there is its file's, and then its own:
+ROW_BITS = 32
+GROUP = " group"  # ends the format of such a unit
 
 
 class Place(NamedTuple):
@@ -44,7 +47,7 @@ class RowRange(NamedTuple):
 class Unit:
     view: View
     format: str
-    files: tuple[Entry, ...]  # several only where each is one document
+    files: tuple[Entry, ...]  # several where each is one document, or in a group
     file_number: int  # of the first, within its source
     size: int  # an estimate of the text's bytes
     start: int = 0  # in row groups, record batches or bytes
@@ -66,6 +69,15 @@ class Unit:
         return self.view.reading
 
     @property
+    def is_group(self) -> bool:
+        return self.format.endswith(GROUP)
+
+    def member(self, number: int) -> "Unit":
+        """One of a group's files."""
+        file = self.files[number]
+        return Unit(self.view, self.format.removesuffix(GROUP), (file,), self.file_number + number, file.size)
+
+    @property
     def place(self) -> Place:
         return Place(
             self.file_number, self.start, self.window_start, len(self.files), self.stop or 0, self.window_rows or 0
@@ -76,11 +88,13 @@ class Unit:
         """The rows that the unit's own row numbers count through."""
         if self.format == "files":
             return RowRange(ALL_FILES, self.file_number, self.file_number + len(self.files))
+        if self.is_group:
+            return RowRange(GROUPED_FILES, self.file_number << ROW_BITS, self.file_number + len(self.files) << ROW_BITS)
         assert self.first_row is not None
         return RowRange(self.file_number, self.first_row, self.stop_row)
 
     def _extent(self) -> list[tuple[float, float]]:
-        if self.format == "files":
+        if self.scope < 0:
             span: tuple[float, float] = (self.file_number, self.file_number + len(self.files))
         else:
             span = (self.start, self.stop or math.inf)
@@ -90,7 +104,7 @@ class Unit:
     @property
     def scope(self) -> int:
         """Only units with the same one can share rows."""
-        return ALL_FILES if self.format == "files" else self.file_number
+        return GROUPED_FILES if self.is_group else ALL_FILES if self.format == "files" else self.file_number
 
     def covers(self, other: "Unit") -> bool:
         """Whether it has all of the other's rows."""

@@ -27,8 +27,9 @@ _fetchers = ThreadPoolExecutor(8 * cores())
 class Origin(NamedTuple):
     part: Part
     source: int
-    files: tuple[str, ...]  # several if each is one document
+    files: tuple[str, ...]
     first_row: int
+    row_bits: int  # of a row's number in the part. Those above count through the files
 
 
 class ShardTask(NamedTuple):
@@ -170,23 +171,21 @@ class Arrangement:
         first_files = dict(zip(origins, starts_of([len(one.files) for one in origins.values()]).tolist(), strict=False))
         by_fragment = np.array(
             [
-                (origin.source, first_files[use], len(origin.files) > 1, origin.first_row)
+                (origin.source, first_files[use], origin.row_bits, origin.first_row)
                 for use, origin in zip(self.fragments[:, 0].tolist(), self.origins, strict=True)
             ]
         )
         sources = from_bytes([name.encode() for name in self.source_names])
         for first in range(start, len(self.order), INDEX_ROWS):
             chosen, bounds = self.order[first : first + INDEX_ROWS], self.placed[first : first + INDEX_ROWS + 1]
-            source, first_file, one_per_file, first_row = by_fragment[
-                np.searchsorted(self.firsts, chosen, "right") - 1
-            ].T
+            source, first_file, row_bits, first_row = by_fragment[np.searchsorted(self.firsts, chosen, "right") - 1].T
             rows, lengths = self.rows[chosen].astype(np.int64), np.diff(bounds).astype(np.int64)
             if first + INDEX_ROWS >= len(self.order):
                 lengths[-1] += min(self.overhang, self.plan.remaining - self.plan.tokens)
             columns = [
                 take(sources, source),
-                take(names, np.where(one_per_file, first_file + rows, first_file)),
-                integers(np.where(one_per_file, 0, first_row + rows)),
+                take(names, first_file + (rows >> row_bits)),
+                integers(first_row + rows % (1 << row_bits)),
                 pa.nulls(len(chosen), pa.string()) if ids is None else _as_text(take(ids, chosen)),
                 integers(np.full(len(chosen), self.task.number)),
                 integers(bounds[:-1]),

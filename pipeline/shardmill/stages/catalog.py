@@ -12,6 +12,7 @@ from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.hashing import permutation, random_keys
 from shardmill.sources import units as unit_sizes
 from shardmill.sources.formats import reader
+from shardmill.sources.formats.small_files import grouped
 from shardmill.sources.units import Place, Tally, Unit
 from shardmill.stages.numbering import Numbering
 from shardmill.stages.runner import Runner, UnitTask, Waves, ask, ask_despite_errors, take_until
@@ -33,13 +34,17 @@ Tallied = TypeVar("Tallied", bound=HasTally)
 @dataclass(frozen=True)
 class CutFile:
     target: int
+    max_documents: int | None = None
 
     def __call__(self, whole: Unit) -> list[Unit]:
+        if whole.format in ("csv", "tsv"):  # the only ones that must be read through to be cut
+            return reader(whole.format).cut(whole, self.target, self.max_documents)
         return reader(whole.format).cut(whole, self.target)
 
 
 class Catalog:
-    def __init__(self, runner: Runner, resolved: "Input") -> None:
+    def __init__(self, runner: Runner, resolved: "Input", wholes: Sequence[Unit] | None = None) -> None:
+        self._wholes = wholes
         self.runner = runner
         self.input = resolved
         self.source = resolved.source
@@ -48,13 +53,27 @@ class Catalog:
         self._cuts: dict[tuple[Place, int], list[Unit]] = {}
         self._capped: list[Unit] | None = None
 
+    @property
+    def wholes(self) -> Sequence[Unit]:
+        return self._wholes or self.input.wholes
+
+    def with_groups(self) -> "Catalog":
+        """In which small files that follow one another share a unit."""
+        return Catalog(self.runner, self.input, list(grouped(self.input.wholes)))
+
     def cut(self, wholes: Sequence[Unit], target: int | None = None) -> list[list[Unit]]:
         """Divides each of some files or units."""
         target = target or unit_sizes.UNIT_BYTES
         keys = [(whole.place, target) for whole in wholes]
         fresh = {key: whole for key, whole in zip(keys, wholes, strict=True) if key not in self._cuts}
         load = Load(remote=self.remote, light=True, memory=256 << 20)
-        self._cuts.update(zip(fresh, self.runner.results(CutFile(target), list(fresh.values()), load), strict=True))
+        self._cuts.update(
+            zip(
+                fresh,
+                self.runner.results(CutFile(target, self.source.max_documents), list(fresh.values()), load),
+                strict=True,
+            )
+        )
         return [self._cuts[key] for key in keys]
 
     @property
@@ -63,23 +82,23 @@ class Catalog:
 
     def units(self) -> list[Unit]:
         assert not self.needs_capping
-        return self._capped if self._capped is not None else list(itertools.chain(*self.cut(self.input.wholes)))
+        return self._capped if self._capped is not None else list(itertools.chain(*self.cut(self.wholes)))
 
     def check_first_file(self) -> None:
         """So that a wrong column or format is reported before any work starts."""
-        self.cut(self.input.wholes[:1])
+        self.cut(self.wholes[:1])
 
     def estimated_bytes(self) -> float:
         """Of text. For a source of many files, it is scaled up from some of them."""
         if self._capped is not None:
             return sum(unit.size for unit in self._capped)
-        wholes = self.input.wholes
+        wholes = self.wholes
         some = [wholes[at] for at in permutation(len(wholes), "size")[:SIZING_FILES]]
         text = sum(unit.size for units in self.cut(some) for unit in units)
         return text * sum(whole.size for whole in wholes) / max(1, sum(whole.size for whole in some))
 
     def in_order(self) -> Iterator[Unit]:
-        wholes, done = self.input.wholes, 0
+        wholes, done = self.wholes, 0
         while done < len(wholes):
             step = 1 + done // 4  # so at most a quarter more files are opened than are needed
             yield from itertools.chain(*self.cut(wholes[done : done + step]))
@@ -92,7 +111,7 @@ class Catalog:
             yield from _interleaved([list(units) for _, units in by_file], *seed)
             return
         most = target or unit_sizes.UNIT_BYTES
-        wholes = (self.input.wholes[at] for at in permutation(len(self.input.wholes), "files", *seed))
+        wholes = (self.wholes[at] for at in permutation(len(self.wholes), "files", *seed))
         while some := take_until(wholes, lambda whole: min(whole.size, most), max(wanted, 64 * most)):
             yield from _interleaved(self.cut(some, target), *seed)
             wanted *= 2

@@ -36,8 +36,10 @@ class EncodeStage:
     @cached_property
     def _orphaned(self) -> set[str]:
         """The keys of files that had parts made, and that are not among this job's as they are now."""
-        wholes = (whole for catalog in self._catalogs for whole in catalog.input.wholes)
-        return self._left_by_earlier_runs and self._left_by_earlier_runs - {whole.files_key for whole in wholes}
+        if not self._left_by_earlier_runs:
+            return set()
+        wholes = (whole for one in self._catalogs for catalog in (one, one.with_groups()) for whole in catalog.wholes)
+        return self._left_by_earlier_runs - {whole.files_key for whole in wholes}
 
     def _with_stored(self, task: PartTask) -> PartTask:
         if not self._stored:

@@ -12,6 +12,7 @@ from shardmill.mixture.order import SLICES_PER_SHARD, Seed, Share, order_slices,
 from shardmill.mixture.sharding import auto_shard_tokens, check_shard_count
 from shardmill.mixture.targets import Mixture, Phase, known_tokens
 from shardmill.sources.documents import check_bad_share, tally_of
+from shardmill.sources.formats.small_files import has_many_small
 from shardmill.stages.accounts import Account
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.draw import Drawer, Pass, Taken, Usage
@@ -46,9 +47,17 @@ def count_dropped(section: Section, parts: Parts) -> None:
 
 class LayoutBuilder:
     def __init__(self, catalogs: Sequence[Catalog], output: "Output", seed: int, parts: Parts) -> None:
-        self.catalogs, self.output, self.seed, self.parts, self.layout = catalogs, output, seed, parts, parts.layout
+        self.output, self.seed, self.parts, self.layout = output, seed, parts, parts.layout
         self.runner = parts.encode.runner
         self.layout.accounts += [Account() for _ in catalogs[len(self.layout.accounts) :]]
+        self.catalogs = [one.with_groups() if self._is_grouped(at, one) else one for at, one in enumerate(catalogs)]
+
+    def _is_grouped(self, source: int, catalog: Catalog) -> bool:
+        """A source stays as earlier phases took it, since they know its rows by their numbers in a unit."""
+        earlier = [use.unit for use in self.layout.uses if use.source == source]
+        if earlier := earlier + [unit for unit, _ in self.layout.accounts[source].units]:
+            return any(unit.is_group for unit in earlier)
+        return not catalog.source.max_documents and has_many_small(catalog.wholes)
 
     def add(self, phases: Sequence[Phase], holdout: "Holdout | None") -> None:
         """Encodes what the phases need, and adds their sections, after one for what the new sources hold out."""

@@ -18,6 +18,7 @@ from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import Documents
 from shardmill.stages import parts
 from shardmill.stages.parts import ROW, TOKEN_END, Choice, EncodedDocuments, Keying, Part, PartWriter, open_part
+from shardmill.stages.read_ahead import read_ahead
 from shardmill.stages.runner import MAX_ROUNDS
 from shardmill.storage import Location
 from shardmill.storage.checked import create_checked
@@ -29,6 +30,7 @@ from shardmill.tokenizer.harm import Notes
 
 NO_TOKENS = "no_tokens"
 BINS = 256
+LARGE_UNIT_BYTES = 128 << 20
 CHECKED_BATCHES = 16  # one in so many is encoded again by the tokenizer's library
 
 
@@ -128,7 +130,9 @@ class PartMaker:
 
     def encode(self, task: PartTask, choice: Choice) -> Part:
         location, tally = self.location(task, choice), Tally()
-        with create_checked(location, task.uncached) as file, closing(read_documents(task.unit, tally)) as batches:
+        batches = read_documents(task.unit, tally)
+        batches = read_ahead(batches) if task.unit.size > LARGE_UNIT_BYTES else batches
+        with create_checked(location, task.uncached) as file, closing(batches):
             writer = PartWriter(file, self.encoder.dtype)
             chosen = (batch.take(np.flatnonzero(choice.holds(batch.rows))) for batch in batches)
             for number, batch in enumerate(batch for batch in chosen if len(batch.rows)):

@@ -56,7 +56,7 @@ def pools(catalog: Catalog) -> Iterator[list[Unit]]:
     if is_one_pool(catalog):
         yield catalog.units()
         return
-    files = evenly(catalog.input.wholes)
+    files = evenly(catalog.wholes)
     units = evenly(list(itertools.chain(*catalog.cut(_in_order(files[:STRETCHES])))))
     spread = _in_order(units[:STRETCHES])
     stretches = evenly(list(itertools.chain(*catalog.cut(spread, STRETCH_BYTES))))

@@ -3,13 +3,14 @@
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardmill.sources.units import Unit
+from shardmill.sources.units import GROUP, Unit
 
 if TYPE_CHECKING:
     from shardmill.sources.inputs import Input
 
 # Both are part of the stored format: add only at their ends.
-FORMATS = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text", "files")
+_OF_FILES = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text")
+FORMATS = (*_OF_FILES, "files", *(name + GROUP for name in _OF_FILES))
 FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "window_start", "window_rows")
 WIDTH = 5 + len(FIELDS)
 
@@ -25,7 +26,8 @@ def unit_from_row(row: Sequence[int], inputs: Sequence["Input"]) -> tuple[int, U
     own = inputs[source]
     files = tuple(own.files[first : first + count])
     view = own.view.held_out() if is_held_out else own.view
-    return source, Unit(view, FORMATS[kind], files, first, seed=own.seeds[first], **fields)
+    seed = 0 if FORMATS[kind].endswith(GROUP) else own.seeds[first]
+    return source, Unit(view, FORMATS[kind], files, first, seed=seed, **fields)
 
 
 class Read(NamedTuple):

@@ -29,7 +29,7 @@ def probe(unit: Unit) -> Probe:
 
 def text_bytes(catalog: Catalog) -> float:
     """It depends on the data alone, and is exact for a few small files."""
-    files = evenly(catalog.input.wholes)[:PROBED_UNITS]
+    files = evenly(catalog.wholes)[:PROBED_UNITS]
     units = evenly([unit for units in catalog.cut(files) for unit in units])[:PROBED_UNITS]
     probes = catalog.runner.results(probe, units, Load(remote=catalog.remote, light=True))
     return catalog.estimated_bytes() * sum(one.text for one in probes) / max(1, sum(one.nominal for one in probes))

@@ -10,6 +10,7 @@ from shardmill.engines import Load
 from shardmill.errors import DamagedFile, ShardmillError, raise_if_error
 from shardmill.output.manifest import Shard
 from shardmill.records import from_json
+from shardmill.sources.units import ALL_FILES, GROUPED_FILES, ROW_BITS
 from shardmill.stages.arrangement import Origin, ShardTask
 from shardmill.stages.assemble import ShardWriter, memory_to_write
 from shardmill.stages.layout import ShardPlanner
@@ -69,7 +70,11 @@ class WriteStage:
         for at in dict.fromkeys(plan.fragments[:, 0].tolist()):
             source, unit = self.layout.uses[at].source, self.layout.uses[at].unit
             files = self.inputs[source].recorded.files[unit.file_number : unit.file_number + len(unit.files)]
-            origins[at] = Origin(self.parts.known[at], source, tuple(file.path for file in files), unit.first_row or 0)
+            paths, row_bits = (
+                tuple(file.path for file in files),
+                {GROUPED_FILES: ROW_BITS, ALL_FILES: 0}.get(unit.scope, 62),
+            )
+            origins[at] = Origin(self.parts.known[at], source, paths, unit.first_row or 0, row_bits)
         return ShardTask(number, plan, origins)
 
     def _write(self, numbers: Sequence[int], shards: dict[int, Shard]) -> set[str]:

@@ -3,9 +3,11 @@
 import importlib
 import math
 import re
+import threading
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from urllib.parse import urljoin, urlsplit
 
 from shardmill.errors import ShardmillError, first_line
 from shardmill.storage.base import Location
@@ -16,6 +18,7 @@ NAME = "the Hub"
 CONNECT_ATTEMPTS = 7
 LONGEST_ASKED_WAIT = 330.0  # the Hub's rate limits reset every five minutes
 READ_TIMEOUT = 60.0
+EXPIRED = (400, 401, 403, 410)
 
 
 def _http() -> Any:
@@ -71,26 +74,71 @@ def ask_hub(what: str, action: Callable[[], T]) -> T:
         ) from error
 
 
+_addresses: dict[str, str] = {}  # by a file's own address, where the Hub last sent us for it. Each is a credential
+_resolving = [threading.Lock() for _ in range(64)]
+
+
+def _restored(url: str, endpoint: str | None, address: str | None) -> "HubLocation":
+    location = HubLocation(url, endpoint)
+    if address:
+        _addresses.setdefault(location._own_address, address)
+    return location
+
+
 @dataclass(frozen=True)
 class HubLocation(Location):
-    """`url` is hf://datasets/REPOSITORY@COMMIT/PATH. A commit never changes, so versions need no check."""
+    """`url` is hf://datasets/REPOSITORY@COMMIT/PATH. A commit never changes, so versions need no check.
+
+    The Hub rations requests for a file, and answers each with a signed address that serves any range until it expires.
+    So that address is kept, and travels with a task to its worker.
+    """
 
     endpoint: str | None = None
 
-    def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _restored, (self.url, self.endpoint, _addresses.get(self._own_address))
+
+    @property
+    def _own_address(self) -> str:
         from huggingface_hub import hf_hub_url
-        from huggingface_hub.utils import build_hf_headers, get_session, hf_raise_for_status
+
+        repository, _, rest = self.url.removeprefix("hf://datasets/").partition("@")
+        commit, _, path = rest.partition("/")
+        return hf_hub_url(repository, path, repo_type="dataset", revision=commit, endpoint=self.endpoint)
+
+    def _send(self, method: str, address: str, headers: dict[str, str]) -> Any:
+        """The token goes to the Hub alone."""
+        from huggingface_hub.utils import build_hf_headers, get_session
+
+        is_hubs = urlsplit(address)[:2] == urlsplit(self._own_address)[:2]
+        headers = (build_hf_headers() if is_hubs else {}) | headers | {"Accept-Encoding": "identity"}
+        return get_session().request(
+            method, address, headers=headers, follow_redirects=method == "GET", timeout=READ_TIMEOUT
+        )
+
+    def _address(self, refused: str | None = None) -> str:
+        from huggingface_hub.utils import hf_raise_for_status
+
+        own = self._own_address
+        with _resolving[hash(own) % len(_resolving)]:
+            if _addresses.get(own) in (None, refused):
+                response = self._send("HEAD", own, {})  # with a range, the address would serve only that
+                if not response.is_redirect:
+                    hf_raise_for_status(response)
+                _addresses[own] = urljoin(own, response.headers["Location"]) if response.is_redirect else own
+            return _addresses[own]
+
+    def read(self, start: int = 0, stop: int | None = None, version: str | None = None) -> bytes:
+        from huggingface_hub.utils import hf_raise_for_status
 
         if stop is not None and stop <= start:
             return b""
-        repository, _, rest = self.url.removeprefix("hf://datasets/").partition("@")
-        commit, _, path = rest.partition("/")
-        address = hf_hub_url(repository, path, repo_type="dataset", revision=commit, endpoint=self.endpoint)
-        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}", "Accept-Encoding": "identity"}
+        wanted = {"Range": f"bytes={start}-{'' if stop is None else stop - 1}"}
 
         def request() -> bytes:
-            headers = build_hf_headers() | wanted
-            response = get_session().get(address, headers=headers, follow_redirects=True, timeout=READ_TIMEOUT)
+            response = self._send("GET", address := self._address(), wanted)
+            if response.status_code in EXPIRED:
+                response = self._send("GET", self._address(refused=address), wanted)
             if response.status_code == 416:
                 return b""
             hf_raise_for_status(response)

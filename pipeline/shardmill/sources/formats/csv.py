@@ -138,7 +138,8 @@ def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[
             return
 
 
-def cut(whole: Unit, target: int) -> list[Unit]:
+def cut(whole: Unit, target: int, most_rows: int | None = None) -> list[Unit]:
+    """The file is scanned only as far as `most_rows` reach, and its rest is one unit."""
     header = _header(whole)
     if header is None:
         return []
@@ -152,7 +153,11 @@ def cut(whole: Unit, target: int) -> list[Unit]:
         or not (header.delimiter.isascii() or header.width == 1)
     ):
         return [whole]
-    inner = [(offset, records - header.records) for offset, records in _record_starts(whole, header, target)]
+    inner = []
+    for offset, records in _record_starts(whole, header, target):
+        inner.append((offset, records - header.records))
+        if most_rows and inner[-1][1] >= 2 * most_rows:  # some rows may be empty
+            break
     edges = [(whole.start, whole.first_row), *inner, (whole.stop or whole.file.size, whole.stop_row)]
     return [
         replace(whole, start=start, stop=stop, size=stop - start, first_row=first_row, stop_row=stop_row)

@@ -54,25 +54,33 @@ def _parse(block: bytes, rows: int, names: list[str], id_type: Any) -> list[Any]
     return columns if usual and all(map(is_utf8, columns)) else None
 
 
-def read(unit: Unit) -> Iterator[Rows]:
+def plain_rows(block: bytes, unit: Unit, line: int = 0) -> Rows | None:
+    """Of a block that starts at `line`, if there is nothing unusual in it."""
     names = [name for name in (unit.reading.column, unit.reading.id_column) if name]
-    id_types = [pa.large_string(), pa.int64()][: len(names)]
+    starts, ends = line_bounds(block)
+    filled, data = np.flatnonzero(ends > starts), np.frombuffer(block, np.uint8)
+    objects = np.all(data[starts[filled]] == ord("{")) and np.all(data[ends[filled] - 1] == ord("}"))
+    if len(filled) and objects and not unit.view.columns and is_utf8(from_bytes([block])):
+        for id_type in (pa.large_string(), pa.int64())[: len(names)]:
+            if columns := _parse(block, len(filled), names, id_type):
+                ids = columns[1] if len(columns) > 1 else None
+                return Rows(columns[0], line + filled, line + len(starts), len(block), ids, line + filled)
+    return None
+
+
+def read(unit: Unit) -> Iterator[Rows]:
     gatherer, line = JsonGatherer(unit), unit.reading.skip_rows
     for block in line_blocks(unit):
         if line == 0 and unit.stop is None and PLAIN_JSON.match(block):
             yield from reader("json").read(unit)
             return
+        if rows := plain_rows(block, unit, line):
+            gatherer.unseen, line = {}, rows.next_number
+            yield rows
+            continue
         starts, ends = line_bounds(block)
         filled = np.flatnonzero(ends > starts)
         numbers, line = line + filled, line + len(starts)
-        data = np.frombuffer(block, np.uint8)
-        objects = np.all(data[starts[filled]] == ord("{")) and np.all(data[ends[filled] - 1] == ord("}"))
-        plain = len(filled) and objects and not unit.view.columns and is_utf8(from_bytes([block]))
-        attempts = id_types if plain else []
-        if columns := next(filter(None, (_parse(block, len(filled), names, kind) for kind in attempts)), None):
-            gatherer.unseen = {}
-            yield Rows(columns[0], numbers, line, len(block), columns[1] if len(columns) > 1 else None, numbers)
-            continue
         for number, start, end in zip(numbers.tolist(), starts[filled].tolist(), ends[filled].tolist(), strict=True):
             if raw := block[start:end].rstrip(b" \t\r\x1a"):
                 gatherer.add_json(number, number, raw)

@@ -28,18 +28,23 @@ def cut(whole: Unit, target: int) -> list[Unit]:
     return cut_at_lines(whole, target)
 
 
+def plain_rows(block: bytes, unit: Unit, line: int = 0) -> Rows:
+    """Of a block that starts at `line`."""
+    starts, ends = line_bounds(block)
+    data, blanks = np.frombuffer(block, np.uint8), list(BLANKS)
+    for at in np.flatnonzero(np.isin(data[starts], blanks) & np.isin(data[ends - 1], blanks)):
+        if not block[starts[at] : ends[at]].strip(BLANKS):
+            ends[at] = starts[at]
+    lines_and_ends = from_buffers(block, np.stack([starts, ends], axis=1).reshape(-1), pa.large_binary())
+    texts, numbers = take(lines_and_ends, np.arange(0, 2 * len(starts), 2)), np.arange(line, line + len(starts))
+    return Rows(texts, numbers, line + len(starts), len(block), lines=numbers)
+
+
 def _lines(unit: Unit) -> Iterator[Rows]:
     line = unit.reading.skip_rows
     for block in line_blocks(unit):
-        starts, ends = line_bounds(block)
-        data, blanks = np.frombuffer(block, np.uint8), list(BLANKS)
-        for at in np.flatnonzero(np.isin(data[starts], blanks) & np.isin(data[ends - 1], blanks)):
-            if not block[starts[at] : ends[at]].strip(BLANKS):
-                ends[at] = starts[at]
-        lines_and_ends = from_buffers(block, np.stack([starts, ends], axis=1).reshape(-1), pa.large_binary())
-        numbers = np.arange(line, line + len(starts))
-        line += len(starts)
-        yield Rows(take(lines_and_ends, np.arange(0, 2 * len(starts), 2)), numbers, line, len(block), lines=numbers)
+        yield (rows := plain_rows(block, unit, line))
+        line = rows.next_number
 
 
 def _between(unit: Unit, marker: bytes) -> Iterator[tuple[int, bytes]]:

@@ -1,8 +1,9 @@
 """How kernels are compiled and cached."""
 
+import fcntl
 import hashlib
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -34,11 +35,27 @@ def _sources_digest() -> str:
 DIGEST = _sources_digest()
 
 
+def kernel_folder() -> Path | None:
+    return (folder := cache_folder()) and folder / "kernels" / DIGEST
+
+
+def _one_process_at_a_time(name: str, compile_for: Callable[..., Any]) -> Callable[..., Any]:
+    """A node's other workers wait, and then find the machine code in the cache."""
+
+    def locked(*arguments: Any, **options: Any) -> Any:
+        with ExitStack() as stack:
+            with suppress(OSError):
+                fcntl.flock(stack.enter_context(open(f"{kernel_folder()}/{name}.lock", "ab")), fcntl.LOCK_EX)
+            return compile_for(*arguments, **options)
+
+    return locked
+
+
 class _Locator(caching.InTreeCacheLocator):
     """Keeps machine code in the user's cache, where any copy of the same source finds it, read-only or not."""
 
     def get_cache_path(self) -> str:
-        return f"{cache_folder()}/kernels/{DIGEST}"
+        return str(kernel_folder())
 
 
 class _Implementation(caching.CompileResultCacheImpl):
@@ -70,7 +87,9 @@ def kernel(function: F) -> F:
     compiled = numba.njit(**OPTIONS)(function)
     compiled._compilation_chain_init_hook = lambda: None  # it would import every installed extension of Numba
     # Numba holds its lock while it compiles, but not while it looks over the arguments and what it has compiled.
-    compiled._compile_for_args = global_compiler_lock(compiled._compile_for_args)
+    compiled._compile_for_args = global_compiler_lock(
+        _one_process_at_a_time(function.__name__, compiled._compile_for_args)
+    )
     if cache_folder() is not None:
         with suppress(RuntimeError):  # raised when the folder cannot be written after all
             compiled._cache = _Cache(function)

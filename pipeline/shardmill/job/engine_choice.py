@@ -1,0 +1,73 @@
+"""`engine: auto`: a cluster if there is one, and else threads or a private Ray, whichever will be done sooner."""
+
+import os
+import sys
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from shardmill.config.schema import Config
+from shardmill.engines.base import cores
+from shardmill.job.tokenizers import Recipe
+from shardmill.sources.compression import SUFFIXES
+from shardmill.sources.inputs import Input
+from shardmill.sources.streams import USUAL_RATIO
+from shardmill.stages.pools import USUAL_ROW_BYTES
+from shardmill.tokenizer.spec import Spec, flatten, is_byte_level
+
+RAY_SECONDS = 8  # to start and stop one
+BYTES_PER_TOKEN = 4
+# Rough bytes of text a second on one core: for the kernels, and for the work that only one thread can do at a time.
+KERNELS, THEIR_PYTHON = 150e6, 3000e6
+PARSED_IN_PYTHON = {"csv": 50e6, "tsv": 50e6, "json": 100e6}
+STEPS = {"python_format": 0.03e6, "python_layout": 50e6, "python_words": 2e6}
+NORMALIZER, LIBRARY_SPLITTER, LIBRARY, LIBRARY_LISTS = 10e6, 2e6, 2e6, 20e6
+
+
+class Choice(NamedTuple):
+    engine: str
+    reason: str
+
+
+def _cluster_reason() -> str | None:
+    """Why the job belongs on a Ray that is not its own, if it does."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "this program has started Ray"
+    if os.environ.get("RAY_ADDRESS"):
+        return "RAY_ADDRESS is set"
+    left = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
+    return "`ray start` has left a cluster here" if left.exists() else None
+
+
+def rough_text_bytes(one: Input) -> float:
+    packed = (".parquet", *SUFFIXES)
+    size = sum(file.size * (USUAL_RATIO if file.location.name.endswith(packed) else 1) for file in one.files)
+    return min(size, (one.source.max_documents or size) * USUAL_ROW_BYTES)
+
+
+def _seconds_per_byte(recipe: Recipe) -> tuple[float, float]:
+    """That hold Python's lock, and that do not."""
+    document = recipe.document
+    locked = 1 / THEIR_PYTHON + sum(1 / STEPS[name] for name in recipe.steps.names)
+    if not is_byte_level(document):
+        return locked + 1 / LIBRARY_LISTS + (not isinstance(recipe, Spec)) / LIBRARY_SPLITTER, 1 / LIBRARY
+    normalizers = {stage["type"] for stage in flatten(document.get("normalizer"), "normalizers")}
+    return locked + bool(normalizers - {"NFC"}) / NORMALIZER, 1 / KERNELS
+
+
+def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe, tokens: int) -> Choice:
+    """`tokens` are those that the job is known to need, or 0."""
+    if config.execution.engine != "auto":
+        return Choice(config.execution.engine, "the config says so")
+    if reason := _cluster_reason():
+        return Choice("ray", reason)
+    sizes, threads = [rough_text_bytes(one) for one in inputs], config.execution.workers or cores()
+    used = min(1, tokens * BYTES_PER_TOKEN / max(1, sum(sizes))) if tokens else 1
+    locked, free = (used * sum(sizes) * rate for rate in _seconds_per_byte(recipe))
+    for one, size in zip(inputs, sizes, strict=True):
+        if one.wholes and (rate := PARSED_IN_PYTHON.get(one.wholes[0].format)):
+            locked += used * size / rate
+    if locked > RAY_SECONDS + (locked + free) / threads:
+        return Choice("ray", "much of this job is Python, which only processes can share")
+    return Choice("inline", f"{threads} thread(s) will be done sooner than a private Ray")
