@@ -51,7 +51,7 @@ def growth(bench: Bench) -> str:
             (folder := bench.scratch / "in").mkdir()
             make(bench, folder, times)
             run, manifest = bench.shardmill(
-                "run", bench.config(sources=[{"path": str(folder)}]), "output.shard_tokens=10M"
+                "run", bench.config(sources=[{"path": str(folder)}]), "output.shard_tokens=10M", "execution.engine=ray"
             )
             files, size = len(manifest["inputs"]["source1"]["files"]), manifest["sources"]["source1"]["bytes"]
             once = firsts.setdefault(name, run.seconds)

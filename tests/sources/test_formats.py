@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 from shardmill import ShardmillError
 from shardmill.sources.documents import read_documents
+from shardmill.sources.formats import reader
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import View
 from shardmill.storage import locate

@@ -18,7 +18,8 @@ def upload(folder, place):
         locate(f"{place}/{file.name}").write(file.read_bytes())
 
 
-def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_units):
+def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_units, monkeypatch):
+    monkeypatch.setattr("shardmill.job.local_work.ROOM", float("inf"))
     expected, local = job.run(), shardmill.open_shards(job.out)
     upload(job.corpus, f"{s3}/in put é")
     upload(job.tokenizer, f"{s3}/tokenizer")
@@ -34,6 +35,7 @@ def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_un
 
 def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, small_units, caplog, monkeypatch):
     monkeypatch.setattr(claims, "PATIENCE", 0.1)  # the denied run cannot remove its claim
+    monkeypatch.setattr("shardmill.job.local_work.ROOM", float("inf"))  # as if the disk were too small
     expected = hashes(job.run())
     parts = []
 

@@ -170,7 +170,7 @@ class Faults:
                     f"s3://{server.bucket}/{self.folder.name}-{seed}",
                     server.environment | {"AWS_ENDPOINT_URL": proxy.url},
                 )
-                outage = draw.randint(30, 600)  # errors that retries cover, then one that they cannot
+                outage = draw.randint(30, 450)  # errors that retries cover, then one that they cannot
                 proxy.fault = lambda *_: (
                     403 if len(proxy.requests) > outage else draw.choice([429, 503, "drop", "cut", *[None] * 96])
                 )

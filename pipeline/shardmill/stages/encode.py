@@ -83,7 +83,7 @@ class EncodeStage:
                 return done.result
 
             light = all(isinstance(task, LengthsTask) for task in tasks)
-            return self.runner.wave(self.maker, tasks, Load(self.remote, light, pooled), on_result)
+            return self.runner.wave(self.maker, tasks, Load(self.remote, light, pooled, waits_for_disk=True), on_result)
 
         with self.runner.meter("encode") as meter:
             yield run_wave

@@ -75,25 +75,38 @@ def _opened(location: Location) -> Iterator[Borrow]:
         raise DamagedFile(location.url) from None
 
 
-def _blocks(location: Location, borrow: Borrow, start: int, stop: int) -> Iterator[memoryview]:
-    """The content from `start` to `stop`, a checked block at a time. Each is good until the next."""
-    last = -(-stop // BLOCK) if stop > start else 0
-    for first in range(start // BLOCK, last, STEP // BLOCK):
-        numbers = range(first, min(last, first + STEP // BLOCK))
-        stored = borrow(first * STORED_BLOCK, numbers.stop * STORED_BLOCK)
-        for number in numbers:
-            block, stored = stored[:STORED_BLOCK], stored[STORED_BLOCK:]
-            low, high = max(0, start - number * BLOCK), min(BLOCK, stop - number * BLOCK)
-            if len(block) < high + HASH or xxh3_64_digest(block[:-HASH], number) != block[-HASH:]:
-                raise DamagedFile(location.url)
-            yield block[low:high]
+def _check(location: Location, stored: memoryview, first: int, size: int) -> None:
+    """`stored` starts with block `first`, and must hold `size` bytes of content."""
+    blocks = -(-size // BLOCK)
+    if len(stored) < size + blocks * HASH:
+        raise DamagedFile(location.url)
+    for number in range(blocks):
+        block = stored[number * STORED_BLOCK : (number + 1) * STORED_BLOCK]
+        if xxh3_64_digest(block[:-HASH], first + number) != block[-HASH:]:
+            raise DamagedFile(location.url)
+
+
+def _copy_content(stored: NDArray[np.uint8], skip: int, target: NDArray[np.uint8]) -> None:
+    """In three copies, whatever the number of blocks."""
+    head = min(len(target), BLOCK - skip)
+    whole, tail = divmod(len(target) - head, BLOCK)
+    later = stored[STORED_BLOCK:]
+    target[:head] = stored[skip : skip + head]
+    target[head : head + whole * BLOCK].reshape(whole, BLOCK)[:] = later[: whole * STORED_BLOCK].reshape(
+        whole, STORED_BLOCK
+    )[:, :BLOCK]
+    target[head + whole * BLOCK :] = later[whole * STORED_BLOCK :][:tail]
 
 
 def _fill(location: Location, borrow: Borrow, start: int, target: NDArray[Any]) -> None:
-    room = target.reshape(-1).view(np.uint8).data
-    for block in _blocks(location, borrow, start, start + len(room)):
-        room[: len(block)] = block
-        room = room[len(block) :]
+    room = target.reshape(-1).view(np.uint8)
+    while len(room):
+        first, skip = divmod(start, BLOCK)
+        size = min(STEP, skip + len(room))
+        stored = borrow(first * STORED_BLOCK, (first - (-size // BLOCK)) * STORED_BLOCK)
+        _check(location, stored, first, size)
+        _copy_content(np.frombuffer(stored, np.uint8), skip, room[: size - skip])
+        room, start = room[size - skip :], start + size - skip
 
 
 def read_many(location: Location, wanted: Sequence[tuple[int, NDArray[Any]]]) -> None:
@@ -132,8 +145,9 @@ def read_footer(location: Location, check_all: bool = False) -> dict[str, Any]:
         raise DamagedFile(location.url)
     if check_all:
         with _opened(location) as borrow:
-            for _ in _blocks(location, borrow, 0, size):
-                pass
+            for first in range(0, -(-size // BLOCK), STEP // BLOCK):
+                stored = borrow(first * STORED_BLOCK, (first + STEP // BLOCK) * STORED_BLOCK)
+                _check(location, stored, first, min(STEP, size - first * BLOCK))
     length = int.from_bytes(read_array(location, size - 8, 8, np.uint8).tobytes(), "little")
     try:
         # A file that was cut at the end of a block has valid blocks, and no footer.

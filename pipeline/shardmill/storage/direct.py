@@ -13,11 +13,13 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 DIRECT = getattr(os, "O_DIRECT", 0)
 PAGE = 4096
 BUFFER_BYTES = 2 << 20
 WRITES_IN_FLIGHT = 4
-LEAST_DIRECT_READ = 1 << 17
+LEAST_DIRECT_READ = LEAST_UNLOCKED_COPY = 1 << 17
 # A disk that keeps its writers waiting for longer than this is better served by the cache.
 FREE_WAIT, WAIT_PER_BYTE = 1.0, 1e-9
 
@@ -90,15 +92,23 @@ class FileWriter:
                 _set_direct(self._descriptor, False)
                 self._is_direct = False
 
+    def _append(self, view: memoryview) -> None:
+        room = self._buffer[self._filled : self._filled + len(view)]
+        if len(view) < LEAST_UNLOCKED_COPY:
+            room[:] = view
+        else:
+            np.frombuffer(room, np.uint8)[:] = np.frombuffer(view, np.uint8)  # NumPy lets other threads run
+        self._filled += len(view)
+
     def write(self, data: Any) -> None:
         view = memoryview(data)
         view = view.cast("B") if view.nbytes else memoryview(b"")
         while len(view) >= (room := BUFFER_BYTES - self._filled):
-            self._buffer[self._filled :], view = view[:room], view[room:]
+            self._append(view[:room])
+            view = view[room:]
             self._writing.append((self._thread.submit(self._store, self._buffer), self._buffer))
             self._buffer, self._filled = self._free_buffer(), 0
-        self._buffer[self._filled : self._filled + len(view)] = view
-        self._filled += len(view)
+        self._append(view)
 
     def __enter__(self) -> "FileWriter":
         return self

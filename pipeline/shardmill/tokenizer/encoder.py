@@ -9,22 +9,19 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.cache import cached_object, source_digest
 from shardmill.errors import ShardmillError
-from shardmill.hashing import fingerprint
 from shardmill.texts import Texts, from_bytes, sizes, starts_of, take
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.harm import Harm, Notes
 from shardmill.tokenizer.library import LibraryEncoder
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.plan import Plan, make_plan, narrowest
-from shardmill.tokenizer.spec import DOCUMENT, Spec
+from shardmill.tokenizer.spec import Spec
 
 # Of a batch that is checked. The library is a hundred times slower, and would decide the time for small files.
 CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
 CHECKED_DOCUMENTS = 32
 NO_TOKEN = -1
-CACHED_PLAN_BYTES = 1 << 20  # of a tokenizer.json. A smaller one's plan is quickly made
 
 
 class Encoded(NamedTuple):
@@ -51,13 +48,6 @@ def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end
     places = np.stack([places for places, _ in marks], axis=1).reshape(-1)
     tokens = np.tile([token for _, token in marks], len(ends))
     return Encoded(np.insert(ids, places, tokens), ends + len(marks) * np.arange(1, len(ends) + 1))
-
-
-def _plan_of(spec: Spec) -> Plan:
-    if len(spec.files[DOCUMENT]) < CACHED_PLAN_BYTES:
-        return make_plan(spec)
-    key = fingerprint(spec.identity, spec.versions, np.__version__, source_digest())
-    return cached_object(f"plans/{key}", lambda: make_plan(spec))
 
 
 class _Kernels:
@@ -96,7 +86,7 @@ class Encoder:
         self.plan: Plan | None = None
         self.slow_reason: str | None = None
         try:
-            self.plan = _plan_of(spec)
+            self.plan = spec.cached("plan", lambda: make_plan(spec))
         except Unsupported as reason:
             self.slow_reason = str(reason)
         self.harm = Harm(spec, self.plan)

@@ -40,19 +40,27 @@ def compare_exports(spec: Spec, texts: Sequence[str] = SAMPLE_TEXTS) -> None:
                 )
 
 
+def _rank_files(encoder: Encoder) -> dict[str, bytes]:
+    """Those that the tokenizer lacks, once they are proved to give its ids."""
+    spec = encoder.spec
+    if RANKS in spec.files:
+        compare_exports(spec)
+        return {}
+    with suppress(ShardmillError):  # then it has no such form
+        candidate = Spec(spec.files | (files := as_rank_files(spec, encoder.plan)), spec.origin)
+        candidate.tokenizers = spec.tokenizers  # spares loading it again
+        compare_exports(candidate)
+        return files
+    return {}
+
+
 def complete(encoder: Encoder) -> None:
     """Adds tiktoken's form of the tokenizer where it has one, and proves that the forms agree."""
     spec = encoder.spec
-    if RANKS not in spec.files:
-        with suppress(ShardmillError):  # then it has no such form
-            candidate = Spec(spec.files | as_rank_files(spec, encoder.plan), spec.origin)
-            candidate.tokenizers = spec.tokenizers  # spares loading it again
-            compare_exports(candidate)
-            spec.files = candidate.files
-    elif spec.library == "tiktoken" and encoder.plan is None:
+    if spec.library == "tiktoken" and encoder.plan is None:
         log.warning(f"The ids of {spec.origin} are tiktoken's. The {DOCUMENT} that is saved for it may give others.")
     else:
-        compare_exports(spec)
+        spec.files |= spec.cached("ranks", lambda: _rank_files(encoder))
 
 
 def _nanochat_files(spec: Spec) -> dict[str, bytes]:

@@ -3,11 +3,14 @@
 import base64
 import hashlib
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any
+from typing import Any, TypeVar
 
+from xxhash import xxh3_128_hexdigest
+
+from shardmill.cache import cached_object, source_digest
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.tokenizer.bytelevel import unspell
@@ -15,6 +18,9 @@ from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.pattern.syntax import Dialect
 from shardmill.tokenizer.steps import Steps
 
+T = TypeVar("T")
+
+CACHED_BYTES = 1 << 20
 FORMAT_VERSION = 1
 DOCUMENT = "tokenizer.json"
 CONFIG = "tokenizer_config.json"
@@ -191,6 +197,14 @@ class Spec:
         for token, number in self.vocabulary.items():
             tokens[number] = (byte_level and number not in literal and unspell(token)) or token.encode()
         return tokens
+
+    def cached(self, what: str, compute: Callable[[], T]) -> T:
+        """Something that follows from the files alone. For a large tokenizer, it is kept in the user's cache."""
+        if len(self.files[DOCUMENT]) < CACHED_BYTES:
+            return compute()
+        files = {name: xxh3_128_hexdigest(data) for name, data in self.files.items()}
+        packages = [version(name) for name in ("numpy", "tiktoken", "tokenizers")]
+        return cached_object(f"tokenizers/{fingerprint(what, files, packages, source_digest())}", compute)
 
     def library_ids(self, texts: list[str]) -> list[list[int]]:
         """The reference encoding of texts that have been through the steps."""

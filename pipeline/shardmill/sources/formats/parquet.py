@@ -116,6 +116,12 @@ def read(unit: Unit) -> Iterator[Rows]:
             page_checksum_verification=True,
         )
         if not remote and _is_quick(footer, groups, paths):
-            yield from rows_of(_quick_batches(file, source, groups, paths), paths, unit)
+            batches = _quick_batches(file, source, groups, paths)
         else:
-            yield from rows_of(_batches(file, groups, _leaf_numbers(footer, paths.all)), paths, unit)
+            batches = _batches(file, groups, _leaf_numbers(footer, paths.all))
+        found = 0
+        for rows in rows_of(batches, paths, unit):
+            found = rows.next_number
+            yield rows
+        if found != unit.rows:  # Arrow passes over a page whose header is damaged
+            raise OSError(f"it gives {found:,} of its {unit.rows:,} rows")

@@ -106,6 +106,8 @@ def _parquet_together(unit: Unit, numbers: range) -> list[Rows] | None:
             if parquet.metadata.num_rows > MOST_ROWS_AT_ONCE or sum(sizes) > 16 * BATCH_BYTES:
                 return None  # a dictionary can hide any amount of text
             tables.append(parquet.read_all(leaves, use_threads=False))
+            if len(tables[-1]) != parquet.metadata.num_rows or not len(tables[-1]):
+                return None
             sizes.append(tables[-1].get_total_buffer_size())
         table = pa.concat_tables(tables).combine_chunks()
     except (pa.ArrowException, OSError):

@@ -44,8 +44,10 @@ def _one_process_at_a_time(name: str, compile_for: Callable[..., Any]) -> Callab
 
     def locked(*arguments: Any, **options: Any) -> Any:
         with ExitStack() as stack:
-            with suppress(OSError):
-                fcntl.flock(stack.enter_context(open(f"{kernel_folder()}/{name}.lock", "ab")), fcntl.LOCK_EX)
+            if folder := kernel_folder():
+                with suppress(OSError):
+                    folder.mkdir(parents=True, exist_ok=True)
+                    fcntl.flock(stack.enter_context(open(folder / f"{name}.lock", "ab")), fcntl.LOCK_EX)
             return compile_for(*arguments, **options)
 
     return locked
