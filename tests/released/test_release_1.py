@@ -2,28 +2,19 @@
 
 import json
 import shutil
-from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
 
 import shardmill
 from support import released
-from support.jobs import documents_of, index_of, need, result
+from support.jobs import documents_of, index_of, result
 from support.released import CONFIGS, JOBS, STORED, digests
 
 HASHES = json.loads((STORED / "v1/hashes.json").read_text())
 INTERFACE = json.loads((STORED / "v1/interface.json").read_text())
 # Results that were wrong: lone separators, and samples from the openings of units. A job that was laid out keeps them.
 CORRECTED = {"characters", "documents without tokens", "part of a source", "weights", "weights and a total"}
-
-
-@pytest.fixture
-def out(tmp_path, monkeypatch):
-    need(Path(released.HERE).exists(), "Linux's /proc")
-    released.copy_input(tmp_path)
-    monkeypatch.chdir(tmp_path)
-    return tmp_path / "out"
 
 
 @pytest.mark.parametrize("name", HASHES)

@@ -73,6 +73,14 @@ JOBS = {
     "writing-total": ("weights and a total", ".bin"),
     "writing-capped": ("capped", ".bin"),
 }
+# Version 2 of the manifest, the record and the layout. The first job is then appended to.
+PHASES = [
+    {"name": "main", "tokens": 1500, "weights": {"web": 3, "talk": 1}},
+    {"name": "anneal", "tokens": 900, "weights": {"web": 1, "talk": 1}},
+    {"name": "late", "tokens": 800, "weights": {"web": 1, "table": 1}},
+]
+PHASED = config([WEB, TALK]) | {"holdout": {"share": 0.1, "max_tokens": 200}, "phases": PHASES[:2]}
+APPENDED = PHASED | {"sources": [WEB, TALK, TABLE], "phases": PHASES}
 
 
 def copy_input(folder):
@@ -163,5 +171,15 @@ def store(target):
     (target / "interface.json").write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
+def store_version_2(target):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        copy_input(Path(scratch))
+        _run_until(PHASED, ".bin")
+        shutil.copytree("out", target / "writing")
+        shardmill.run(PHASED)
+        shardmill.run(APPENDED, append=True)
+        shutil.copytree("out", target / "appended")
+
+
 if __name__ == "__main__":
-    store(STORED / sys.argv[1])
+    {"v1": store, "v2": store_version_2}[sys.argv[1]](STORED / sys.argv[1])
