@@ -15,6 +15,7 @@ SIGNALS = (signal.SIGINT, signal.SIGTERM)
 GRACE = 4.0  # seconds for releasing the claim and stopping Ray
 
 requested = threading.Event()  # from then on, nothing is tried twice
+last_resorts: list[Callable[[], None]] = []  # for when there was no time to clean up
 
 
 class Stopped(BaseException):
@@ -38,6 +39,8 @@ def _watch(pipe: int) -> None:
         pass
     requested.set()
     time.sleep(GRACE)
+    for call in last_resorts:
+        call()
     leave(number)
 
 

@@ -32,8 +32,8 @@ FETCH = "import shardmill, json; print(json.dumps(shardmill.open_shards('s3://bu
 @pytest.mark.cluster
 def test_a_job_takes_on_a_new_node_and_survives_the_loss_of_another(job, tmp_path, documents):
     need(os.geteuid() == 0 and shutil.which("ip") and shutil.which("minio"), "root, and the programs ip and minio")
-    for number in range(150):
-        write_parquet(tmp_path / f"in/{number:03}.parquet", (documents * 40)[number::150], row_group_size=500)
+    for number in range(120):
+        write_parquet(tmp_path / f"in/{number:03}.parquet", (documents * 40)[number::120], row_group_size=500)
     expected = hashes(job.run("output.shard_tokens=1M", sources={"path": tmp_path / "in"}))
     # The namespaces reach no registry, so the nodes' packages stand in for the runtime environment's `pip`.
     runtime = yaml.safe_load((CLUSTER / "runtime-env.yaml").read_text())

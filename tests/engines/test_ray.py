@@ -95,7 +95,13 @@ def test_a_node_that_differs_is_refused(tmp_path, monkeypatch):
 
 def test_one_cpu_without_a_config_file_and_without_chatter(job, tmp_path):
     arguments = ["--input", f"{job.corpus}/*.parquet", "--tokenizer", job.tokenizer, "--output", tmp_path / "out"]
-    done = command("run", *arguments, "output.shard_tokens=30k", env={"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'})
+    done = command(
+        "run",
+        *arguments,
+        "output.shard_tokens=30k",
+        "execution.engine=ray",
+        env={"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'},
+    )
     assert {line.split()[0] for line in done.stderr.splitlines()} == {"encode", "layout", "write"}, done.stderr
     assert "tokens/s" in done.stderr
     manifest = job.run()

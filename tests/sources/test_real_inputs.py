@@ -253,6 +253,9 @@ def test_tables_with_escapes_titles_and_no_header(job, put):
     assert job.read(put("a.csv", sink.getvalue()), **options) == texts
     assert job.read(put("a.csv", 'a "title\n\nold,names\n' + sink.getvalue()), skip_rows=3, **options) == texts
     assert job.read(put("a.csv", 'id,text\n1,"C:\\temp \\"x\\""\n'), escape="\\") == ['C:\\temp "x"']
+    put("more/empty.csv")
+    for text in ('1;"a, b"\n2;c\n', '1, "a, b"\n2, c\n'):
+        assert job.read(put("more/a.csv", text).parent, column_names=["id", "text"]) == ["a, b", "c"]
     assert job.read(put("a.txt", "title\n\na\nb\n"), skip_rows=2) == ["a", "b"]
     assert [row["row"] for row in index_of(job.out)] == [2, 3]
     with pytest.raises(ShardmillError, match=r"a\.jsonl, line 3: not valid JSON"):

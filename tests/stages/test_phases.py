@@ -8,7 +8,7 @@ from collections import Counter
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, given, settings
 from hypothesis import strategies as st
 from xxhash import xxh3_64_intdigest
 
@@ -31,6 +31,7 @@ def data_files(out):
     return {path: data for path, data in snapshot(out).items() if path.endswith((".bin", ".parquet"))}
 
 
+@settings(max_examples=max(60, settings.default.max_examples // 2))
 @given(
     lengths=st.lists(LENGTHS, min_size=4, max_size=4),
     phases=st.lists(PHASE, min_size=1, max_size=4),

@@ -82,7 +82,7 @@ class Faults:
         shardmill.run(self.config)
         self.expected = _files(folder / "clean")
         # An append brings a new source, and repeats the old one.
-        sources = [{"path": folder / "in", "max_epochs": 2}, {"name": "late", "path": folder / "in"}]
+        sources = [{"path": folder / "in", "id_column": "id", "max_epochs": 2}, {"name": "late", "path": folder / "in"}]
         phases = [{"name": "late", "tokens": "9M", "weights": {"source1": 1, "late": 2}}]
         self.appending = [
             f"{key}={json.dumps(value, default=str)}" for key, value in {"sources": sources, "phases": phases}.items()

@@ -6,9 +6,10 @@ import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
+from shardmill import stopping
 from shardmill.errors import DEBUG, ShardmillError, first_line
 
 DEFAULTS = {
@@ -91,6 +92,15 @@ def _signals_held() -> Iterator[None]:
             signal.raise_signal(request)
 
 
+def _kill_own_processes() -> None:
+    """A half-started Ray's agents would outlive the driver."""
+    import psutil  # Ray brings it
+
+    for process in psutil.Process().children(recursive=True):
+        with suppress(psutil.Error):
+            process.kill()
+
+
 class RaySession:
     def __init__(self) -> None:
         self._ours = False
@@ -103,6 +113,7 @@ class RaySession:
 
             if not ray.is_initialized():
                 self._ours = True
+                stopping.last_resorts.append(_kill_own_processes)
                 self._initialize(ray)
         finally:
             for name in added:

@@ -38,7 +38,7 @@ def _lines(blocks: Iterable[bytes], delimiter: str, escape: str | None, at_start
     for block in blocks:
         text = block.decode(errors="surrogateescape")
         if cr_ends_rows is None:
-            cr_ends_rows = bool(LONE_CR.search(text, 0, text.index("\n") + 1))
+            cr_ends_rows = bool(LONE_CR.search(text, 0, text.find("\n") + 1))
         if escape:  # before an ordinary character it is text, as in C:\temp
             special = escape + delimiter + '"\r\n'
             escaped = re.compile(f"({re.escape(escape)})(.)", re.DOTALL)
@@ -83,7 +83,7 @@ def _header(unit: Unit) -> _Header | None:
     reading, given = unit.reading, list(unit.reading.column_names or ())
     head = next((block for block in line_blocks(replace(unit, start=0, stop=None)) if block.strip()), b"")
     usual = "\t" if unit.format == "tsv" else ","
-    found, first_rows = [], []
+    found, fits, first_rows = [], [], []
     for delimiter in reading.delimiter or dict.fromkeys(usual + DELIMITERS):
         rows: list[list[str]] = []
         with suppress(csv.Error):
@@ -92,11 +92,14 @@ def _header(unit: Unit) -> _Header | None:
         naming = [at for at, row in enumerate(rows) if _column(row, reading.column) is not None]
         if not given:
             found += [(at, delimiter, rows[at]) for at in naming if _can_be_header(rows, at)]
-        elif len(first_rows[-1]) == len(given):
-            found.append((-1, delimiter, given))
+        elif fitting := [row for row in rows if len(row) == len(given)]:
+            is_spaced = all(cell[:1] == " " for row in fitting for cell in row[1:])
+            names = [given[0], *(" " * is_spaced + name for name in given[1:])]
+            fits.append((len(fitting), (-1, delimiter, names)))
     if not any(first_rows):
         return None
     fallback = (-1, reading.delimiter or usual, given) if given else (0, usual, max(first_rows, key=len))
+    fallback = max(fits, key=lambda fit: fit[0], default=(0, fallback))[1]
     at, delimiter, cells = min(found, key=lambda one: (one[0], -len(one[2])), default=fallback)
 
     def find(name: str, fix: str = "") -> int:
@@ -111,7 +114,7 @@ def _header(unit: Unit) -> _Header | None:
     columns = [find(reading.column, "Set `column`. ")]
     columns += [find(reading.id_column, "Set `id_column`. ")] if reading.id_column else []
     others = [find(name) for name in unit.view.columns]
-    spaced = not given and len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
+    spaced = len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
     return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, others, spaced)
 
 
