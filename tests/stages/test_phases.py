@@ -170,7 +170,8 @@ def test_shares_hold_in_every_full_shard_and_the_commands_show_phases(job, two):
     assert [[one[key] for key in keys] for one in planned["phases"]] == [
         [one[key] for key in keys] for one in manifest["phases"]
     ]
-    cli("report", job.out)
+    share = result("report", job.out)["sources"]["a"]["share"]
+    assert share == pytest.approx((0.8 * 90 + 0.3 * 35) / 125, abs=0.001)
     shown = [
         cli("plan", config),
         cli("inspect", job.out),

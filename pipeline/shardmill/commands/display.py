@@ -57,7 +57,7 @@ def _phases(phases: Sequence[dict[str, Any]]) -> list[str]:
 def output(summary: dict[str, Any]) -> str:
     sources, total = summary["sources"], summary["tokens"]
     rows = [
-        (name, one["documents"], one["bytes"], one["tokens"], f"{one['tokens'] / total:.1%}", _reasons(one["skipped"]))
+        (name, one["documents"], one["bytes"], one["tokens"], f"{one['share']:.1%}", _reasons(one["skipped"]))
         for name, one in sources.items()
     ]
     rows.append(("total", summary["documents"], sum(one["bytes"] for one in sources.values()), total, "", ""))

@@ -30,6 +30,10 @@ def summary(output: Output) -> dict[str, Any]:
     splits = {
         one: {"shards": len(manifest.shards_of(one)), "tokens": manifest.tokens_of(one)} for one in ("val", "train")
     }
+    mixed = [one for one in manifest.shards if one.split == "train" or not manifest.config.get("holdout")]
+    for name, source in short["sources"].items():  # of the mixture, which leaves out what is held out
+        tokens = sum(one.sources[name].tokens for one in mixed if name in one.sources)
+        source["share"] = tokens / sum(one.tokens for one in mixed)
     for phase in short.setdefault("phases", []):
         own = manifest.shards[phase["first_shard"] :][: phase["shards"]]
         phase["sources"] = {
