@@ -14,7 +14,7 @@ from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.output.work import WorkFolder
 from shardmill.records import to_json
 from shardmill.sources.files import Found, find_files, format_of
-from shardmill.sources.formats.whole_files import group
+from shardmill.sources.formats.whole_files import group, group_ranges
 from shardmill.sources.units import UNIT_BYTES, Unit
 from shardmill.sources.view import Holdout, Reading, View
 from shardmill.storage import Entry, locate
@@ -93,14 +93,8 @@ class Input:
         return Unit(self.view, kind or "arrow", (entry,), number, entry.size, seed=self.seeds[number])
 
     def _groups(self) -> Iterator[Unit]:
-        """A group ends where a file's name says so, so that adding a file changes only its own group."""
-        first = size = 0
-        for stop, entry in enumerate(self.files, 1):
-            size += entry.size
-            ends = xxh3_64_intdigest(entry.location.name.encode(errors="replace")) % FILES_PER_GROUP == 0
-            if ends or size >= UNIT_BYTES or stop - first >= 8 * FILES_PER_GROUP or stop == len(self.files):
-                yield group(Unit(self.view, "files", (), 0, 0), self.files[first:stop], first)
-                first, size = stop, 0
+        for first, stop in group_ranges(self.files, FILES_PER_GROUP, UNIT_BYTES):
+            yield group(Unit(self.view, "files", (), 0, 0), self.files[first:stop], first)
 
 
 def entry_of(source: "Source", file: InputFile) -> Entry:

@@ -5,7 +5,7 @@ from collections import defaultdict
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.mixture.grid import EVERYTHING, NOTHING, Grid
+from shardmill.mixture.grid import NOTHING, Grid
 from shardmill.stages.draw import NEVER_AGAIN, Usage
 from shardmill.stages.layout import Layout, Use
 from shardmill.stages.parts import ROW, Part
@@ -37,9 +37,7 @@ def _by_rows(use: Use, part: Part, edges: NDArray[np.int64], counts: NDArray[np.
 
 def _window(use: Use) -> Grid:
     first, count = use.unit.window_start, use.unit.window_rows
-    return (
-        Grid.of_rows([first, first + count], [1, 0]) if count else Grid.of_rows([first], [1]) if first else EVERYTHING
-    )
+    return Grid.of_rows([first, first + count], [1, 0]) if count else Grid.of_rows([first], [1])
 
 
 def _total(grids: list[Grid]) -> Grid:

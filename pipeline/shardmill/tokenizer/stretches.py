@@ -12,6 +12,7 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property
 from typing import Any
 
+from shardmill.tokenizer.documents import bpe_model, new_document
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.pattern.syntax import PATTERNS
 from shardmill.tokenizer.spec import Document, flatten
@@ -49,10 +50,8 @@ def library_pipeline(normalizer: Document | None, pre_tokenizer: Document | None
     """A `tokenizers.Tokenizer` with only these parts."""
     import tokenizers
 
-    model = {"type": "BPE", "vocab": {}, "merges": []}
-    return tokenizers.Tokenizer.from_str(
-        json.dumps({"normalizer": normalizer, "pre_tokenizer": pre_tokenizer, "model": model})
-    )
+    document = new_document(normalizer=normalizer, pre_tokenizer=pre_tokenizer, model=bpe_model())
+    return tokenizers.Tokenizer.from_str(json.dumps(document))
 
 
 class Stretcher:

@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from shardmill.sources.formats import reader
 from shardmill.sources.formats.columns import find_columns, rows_of
+from shardmill.sources.formats.whole_files import group_ranges
 from shardmill.sources.streams import line_blocks
 from shardmill.sources.units import BATCH_BYTES, GROUP, ROW_BITS, Rows, Unit
 from shardmill.texts import spans, starts_of
@@ -36,21 +36,13 @@ def _group(members: Sequence[Unit]) -> Unit:
 
 
 def grouped(wholes: Sequence[Unit]) -> Iterator[Unit]:
-    """A group ends where a file's name says so, so that adding a file changes only its own group."""
     for (is_small, _), run in itertools.groupby(wholes, lambda whole: (_is_small(whole), whole.format)):
-        members, size = [], 0
-        for whole in run:
-            if not is_small:
-                yield whole
-                continue
-            members.append(whole)
-            size += whole.size
-            ends = xxh3_64_intdigest(whole.file.location.name.encode(errors="replace")) % FILES_PER_GROUP == 0
-            if ends or size >= GROUP_BYTES or len(members) >= 8 * FILES_PER_GROUP:
-                yield _group(members)
-                members, size = [], 0
-        if members:
-            yield _group(members)
+        members = list(run)
+        if is_small:
+            ranges = group_ranges([member.file for member in members], FILES_PER_GROUP, GROUP_BYTES)
+            yield from (_group(members[first:stop]) for first, stop in ranges)
+        else:
+            yield from members
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:
@@ -112,7 +104,7 @@ def _parquet_together(unit: Unit, numbers: range) -> list[Rows] | None:
         table = pa.concat_tables(tables).combine_chunks()
     except (pa.ArrowException, OSError):
         return None
-    if not len(table) or len(table.schema) < len(names):
+    if len(table.schema) < len(names):
         return None
     paths = find_columns(table.schema, unit.view, unit.files[numbers.start].location)
     counts = [len(one) for one in tables]

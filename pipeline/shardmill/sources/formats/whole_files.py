@@ -5,12 +5,24 @@ from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
+from xxhash import xxh3_64_intdigest
 
 from shardmill.sources.formats.text import refuse_columns
 from shardmill.sources.streams import NotText, file_chunks
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
 from shardmill.storage import Entry
 from shardmill.texts import MAX_DOCUMENT_BYTES, from_bytes, spans, starts_of
+
+
+def group_ranges(files: Sequence[Entry], usual_files: int, most_bytes: int) -> Iterator[tuple[int, int]]:
+    """A group ends where a file's name says so, so that adding a file changes only its own group."""
+    first = size = 0
+    for stop, entry in enumerate(files, 1):
+        size += entry.size
+        ends = xxh3_64_intdigest(entry.location.name.encode(errors="replace")) % usual_files == 0
+        if ends or size >= most_bytes or stop - first >= 8 * usual_files or stop == len(files):
+            yield first, stop
+            first, size = stop, 0
 
 
 def group(like: Unit, files: Sequence[Entry], first: int) -> Unit:
