@@ -136,7 +136,14 @@ def test_the_manual_has_every_key():
         return set(fields).union(*(keys(section_in(field.annotation)) for field in fields.values()))
 
     assert keys(shardmill.Config) <= set(
-        re.findall(r"\w+", " ".join(re.findall(r"`[^`\n]+`", (ROOT / "docs/config.md").read_text())))
+        re.findall(
+            r"\w+",
+            " ".join(
+                re.findall(
+                    r"`[^`\n]+`", "".join((ROOT / f"docs/{name}.md").read_text() for name in ("config", "curation"))
+                )
+            ),
+        )
     )
 
 

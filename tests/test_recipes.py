@@ -162,6 +162,16 @@ def test_pretrain_and_anneal(recipe, corpus, tmp_path):
     assert len(shardmill.open_shards(tmp_path / "out", "val", source="math")) > 1000
 
 
+def test_raw_web(recipe, tmp_path, documents):
+    prose = [text.replace("\n", " ") for text in documents[7:600]]
+    file, items = write_parquet(tmp_path / "in.parquet", prose * 2), write_parquet(tmp_path / "set.parquet", prose[::9])
+    overrides = (f"sources.crawl.path={file}", f"decontaminate.gsm8k.path={items}", "decontaminate.gsm8k.column=text")
+    funnel = recipe("raw-web", *overrides, "decontaminate.gsm8k.split=train")["sources"]["crawl"]["funnel"]
+    assert (
+        funnel["read"] > funnel["gopher_quality"] > funnel["c4"] > funnel["contaminated"] >= 2 * funnel["duplicate"] > 0
+    )
+
+
 @pytest.fixture
 def python_files(tmp_path):
     (folder := tmp_path / "python").mkdir()

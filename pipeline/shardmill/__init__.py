@@ -14,6 +14,7 @@ _HOMES = {
     "Tokenizer": "tokenizer.api",
     "WindowSampler": "loader.sampler",
     "Windows": "loader.windows",
+    "curate": "job",
     "data_loader": "loader.batches",
     "load_config": "config.loading",
     "open_shards": "loader.shards",
@@ -27,6 +28,7 @@ __all__ = [
     "Tokenizer",
     "WindowSampler",
     "Windows",
+    "curate",
     "data_loader",
     "load_config",
     "open_shards",
@@ -39,7 +41,7 @@ if TYPE_CHECKING:
     from shardmill.config.loading import load_config
     from shardmill.config.schema import Config
     from shardmill.errors import ShardmillError
-    from shardmill.job import run, train
+    from shardmill.job import curate, run, train
     from shardmill.loader.batches import data_loader
     from shardmill.loader.sampler import WindowSampler
     from shardmill.loader.shards import open_shards

@@ -42,6 +42,7 @@ TokenizerName = Annotated[
     str | None, typer.Option(metavar="NAME", help="A tokenizer to load. Otherwise one is trained.")
 ]
 OutputPath = Annotated[str | None, typer.Option(metavar="DIR", help="The output folder, local or s3://.")]
+Overwrite = Annotated[bool, typer.Option("--overwrite", help="Replace the job that the output holds.")]
 Out = Annotated[str, typer.Argument(metavar="OUT", help="A job's output folder, local or s3://.")]
 Tokenizer = Annotated[str, typer.Argument(metavar="TOKENIZER", help="A tokenizer's folder, file or name.")]
 Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="The S3 service, if not AWS_ENDPOINT_URL.")]
@@ -152,7 +153,7 @@ def run(
     inputs: InputPaths = None,
     tokenizer: TokenizerName = None,
     output: OutputPath = None,
-    overwrite: Annotated[bool, typer.Option("--overwrite", help="Replace the job that the output holds.")] = False,
+    overwrite: Overwrite = False,
     append: Annotated[bool, typer.Option("--append", help="Add the config's new phases to a finished output.")] = False,
     as_json: AsJson = False,
 ) -> None:
@@ -169,6 +170,21 @@ def train(
     from shardmill.commands import display
 
     _show(job.train(_config(settings, inputs, None, output)), as_json, display.training)
+
+
+@app.command(epilog=_example("curate web.yaml", "curate --input 'raw/*.jsonl.gz' --output clean dedup=minhash"))
+def curate(
+    settings: Settings = None,
+    inputs: InputPaths = None,
+    output: OutputPath = None,
+    overwrite: Overwrite = False,
+    as_json: AsJson = False,
+) -> None:
+    """Filter and deduplicate only, and write the kept documents as parquet."""
+    from shardmill import job
+    from shardmill.commands import display
+
+    _show(job.curate(_config(settings, inputs, None, output), overwrite=overwrite), as_json, display.curated)
 
 
 @app.command(epilog=_example("plan mix.yaml output.total_tokens=10B"))
@@ -213,11 +229,17 @@ def verify(
 
 @app.command(
     epilog=_example(
-        "inspect out", "inspect out --position 1234567", "inspect out --shard 3 --offset 500", "inspect out --id doc-17"
+        "inspect out",
+        "inspect out --position 1234567",
+        "inspect out --shard 3 --offset 500",
+        "inspect out --id doc-17",
+        "inspect out --removed duplicate",
     )
 )
 def inspect(
     out: Out,
+    reason: Annotated[str | None, typer.Argument(metavar="[REASON]", help="With --removed: only these.")] = None,
+    removed: Annotated[bool, typer.Option("--removed", help="Show examples of what curation removed.")] = False,
     position: Annotated[str | None, typer.Option(metavar="N", help="A token's position in the split.")] = None,
     split: Annotated[str, typer.Option(metavar="NAME", help="train, val or all.")] = "train",
     shard: Annotated[str | None, typer.Option(metavar="N", help="A shard's number or file name.")] = None,
@@ -233,11 +255,22 @@ def inspect(
     from shardmill.commands import display, inspect
     from shardmill.loader.shards import Output
     from shardmill.output.folder import OutputFolder
+    from shardmill.output.manifest import Curated
+    from shardmill.records import to_json
 
-    if sum(way is not None for way in (position, shard, name)) > 1 or (offset is not None and shard is None):
-        raise ShardmillError("Give just one of --position, --shard (with --offset) and --id.")
+    ways = sum(way is not None for way in (position, shard, name)) + removed
+    if ways > 1 or (offset is not None and shard is None) or (reason and not removed):
+        raise ShardmillError(
+            "Give just one of --position, --shard (with --offset), --id and --removed (with a reason)."
+        )
     folder = OutputFolder(_folder(out, endpoint_url, profile, anonymous))
-    manifest = folder.read_manifest()
+    manifest = folder.read_result() if removed or not ways else folder.read_manifest()
+    if removed:
+        from shardmill.commands.removed import removed as find_removed
+
+        return _show(find_removed(folder, manifest, reason), as_json, display.removed)
+    if isinstance(manifest, Curated):
+        return _show(to_json(manifest), as_json, display.curated)
     inspector = inspect.Inspector(Output(folder, manifest), context)
     if position is not None:
         places = [inspector.at(manifest.locate_in_split(split, _size(position, "--position")))]

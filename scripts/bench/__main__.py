@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import encoding, jobs, loading, memory, routes, scale, script, shuffling, training
+from bench import curation, encoding, jobs, loading, memory, routes, scale, script, shuffling, training
 from bench.common import DOCS, Bench
 
 SECTIONS = {
@@ -12,6 +12,8 @@ SECTIONS = {
     "train": training.measure,
     "script": script.measure,
     "job": jobs.against_datatrove,
+    "curation": curation.measure,
+    "dedup": curation.growth,
     "formats": routes.formats,
     "small": routes.small_files,
     "s3": routes.s3,

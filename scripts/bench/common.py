@@ -41,9 +41,9 @@ def _children_cpu() -> float:
     return os.times().children_user + os.times().children_system
 
 
-def timed(*command: Any, cap: float = math.inf, status: int = 0, **environment: str) -> Timed:
-    """Runs Python on the first CORES cores, from its start to its exit with `status`. Kills it past `cap` MB."""
-    chosen = sorted(os.sched_getaffinity(0))[:CORES]
+def timed(*command: Any, cap: float = math.inf, status: int = 0, cores: int = CORES, **environment: str) -> Timed:
+    """Runs Python on the first `cores`, from its start to its exit with `status`. Kills it past `cap` MB."""
+    chosen = sorted(os.sched_getaffinity(0))[:cores]
     os.sync()  # so that no earlier run's writes are paid for by this one
     with tempfile.TemporaryFile("w+") as output, tempfile.TemporaryFile("w+") as errors:
         began, spent = time.monotonic(), _children_cpu()
@@ -52,7 +52,7 @@ def timed(*command: Any, cap: float = math.inf, status: int = 0, **environment: 
             stdout=output,
             stderr=errors,
             env=os.environ
-            | {"RAYON_NUM_THREADS": str(CORES), "RAY_OVERRIDE_RESOURCES": f'{{"CPU": {CORES}}}'}
+            | {"RAYON_NUM_THREADS": str(cores), "RAY_OVERRIDE_RESOURCES": f'{{"CPU": {cores}}}'}
             | environment,
             preexec_fn=lambda: os.sched_setaffinity(0, chosen),
         )
@@ -113,7 +113,7 @@ class Bench:
         (file := self.scratch / "config.json").write_text(json.dumps(defaults | settings))
         return file
 
-    def shardmill(self, command: str, config: Path, *overrides: str, **environment: str) -> tuple[Timed, Any]:
+    def shardmill(self, command: str, config: Path, *overrides: str, **environment: Any) -> tuple[Timed, Any]:
         """A whole process, on an empty output folder."""
         shutil.rmtree(self.scratch / "out", ignore_errors=True)
         run = timed("-m", "shardmill", command, config, *overrides, "--json", **environment)

@@ -56,6 +56,30 @@ def datatrove(corpus: str, tokenizer: str, out: str) -> None:
     LocalPipelineExecutor([ParquetReader(corpus), writer], tasks=2, workers=2, logging_dir=f"{out}/logs").run()
 
 
+def datatrove_curation(corpus: str, tokenizer: str, out: str) -> None:
+    """Both Gopher filters, MinHash and tokenizing, as one task each."""
+    from datatrove.executor import LocalPipelineExecutor
+    from datatrove.pipeline import dedup, filters
+    from datatrove.pipeline.dedup.minhash import MinhashConfig
+    from datatrove.pipeline.readers import ParquetReader
+    from datatrove.pipeline.tokens import DocumentTokenizer
+    from datatrove.pipeline.writers import ParquetWriter
+    from datatrove.utils.hashing import HashConfig
+
+    config = MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))  # its default hash fails with xxhash 4
+    gopher = [filters.GopherRepetitionFilter(), filters.GopherQualityFilter()]
+    tokens = DocumentTokenizer(f"{out}/tokens", tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>")
+    pipelines = [
+        [ParquetReader(corpus), *gopher, ParquetWriter(f"{out}/kept"), dedup.MinhashDedupSignature(f"{out}/1", config)],
+        [dedup.MinhashDedupBuckets(f"{out}/1", f"{out}/2", config=config)],
+        [dedup.MinhashDedupCluster(f"{out}/2", f"{out}/3", config=config)],
+        [ParquetReader(f"{out}/kept"), dedup.MinhashDedupFilter(f"{out}/3"), tokens],
+    ]
+    for number, pipeline in enumerate(pipelines):
+        tasks = config.num_buckets if number == 1 else 1
+        LocalPipelineExecutor(pipeline, tasks=tasks, workers=1, logging_dir=f"{out}/logs-{number}").run()
+
+
 def script(corpus: str, tokenizer: str, out: str) -> None:
     """What a user who cares about speed writes. It does not shuffle, hash, index or resume."""
     import awkward

@@ -33,8 +33,19 @@ FETCH = "import shardmill, json; print(json.dumps(shardmill.open_shards('s3://bu
 def test_a_job_takes_on_a_new_node_and_survives_the_loss_of_another(job, tmp_path, documents):
     need(os.geteuid() == 0 and shutil.which("ip") and shutil.which("minio"), "root, and the programs ip and minio")
     for number in range(120):
-        write_parquet(tmp_path / f"in/{number:03}.parquet", (documents * 40)[number::120], row_group_size=500)
-    expected = hashes(job.run("output.shard_tokens=1M", sources={"path": tmp_path / "in"}))
+        texts = [f"{number % 110} {text}" for text in (documents * 40)[number % 110 :: 120]]
+        write_parquet(tmp_path / f"in/{number:03}.parquet", texts, row_group_size=500)
+    # The workers get the evaluation items through the work folder, since only the head has their file.
+    items = write_parquet(tmp_path / "items.parquet", documents[20:23])
+    settings = [
+        "output.shard_tokens=1M",
+        "dedup=exact",
+        f"decontaminate=[{{path: {items}}}]",
+        "sources.0.filters=[mask_pii]",
+    ]
+    manifest = job.run(*settings, sources={"path": tmp_path / "in"})
+    assert {"duplicate", "contaminated:evaluation1"} <= manifest["sources"]["source1"]["skipped"].keys()
+    expected = hashes(manifest)
     # The namespaces reach no registry, so the nodes' packages stand in for the runtime environment's `pip`.
     runtime = yaml.safe_load((CLUSTER / "runtime-env.yaml").read_text())
     del runtime["pip"]
@@ -63,7 +74,7 @@ def test_a_job_takes_on_a_new_node_and_survives_the_loss_of_another(job, tmp_pat
             "s3://bucket/in",
             "--tokenizer",
             job.tokenizer,
-            "output.shard_tokens=1M",
+            *settings,
         ]
 
         status, log = cluster.run("head", *run, "--output", "/mnt/out", cwd=ROOT)

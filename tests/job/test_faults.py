@@ -20,6 +20,7 @@ def faults(tmp_path_factory):
         "kill the driver in write",
         "kill the driver of an append in write",
         "kill the worker in encode",
+        "kill the driver in match",
         "full disk",
         KINDS[-1],
     ],

@@ -4,7 +4,6 @@ import csv
 import json
 from dataclasses import dataclass
 
-import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -14,6 +13,7 @@ from shardmill import ShardmillError
 from shardmill.sources.documents import read_documents, tally_of
 from shardmill.sources.formats import reader
 from shardmill.sources.units import Tally, Unit
+from shardmill.sources.values import as_arrow
 from shardmill.sources.view import View
 from shardmill.storage import locate
 
@@ -29,10 +29,9 @@ class AtLeast:
     def key(self):
         return f"at least {self.score}"
 
-    def __call__(self, batch, removed):
-        kept = np.flatnonzero(batch.columns[self.columns[0]].cast(pa.int64()).to_numpy() >= self.score)
-        removed[self.key] += len(batch.rows) - len(kept)
-        return batch.take(kept)
+    def __call__(self, batch, ledger):
+        scores = as_arrow(batch.columns[self.columns[0]]).cast(pa.int64()).to_numpy()
+        return ledger.remove(batch, scores < self.score, self.key)
 
 
 def unit_of(folder, kind, view):

@@ -26,10 +26,13 @@ from support.jobs import Job, real_documents, write_parquet
 from support.servers import FaultyProxy, minio, wait_until
 
 STAGES = {"count": "_work/counts/*.counts", "encode": "_work/parts/*.part", "write": "*.bin"}
+CURATING = {"scan": "_work/curation/*.scan", "match": "_work/curation/*.sent"}
 KINDS = [
     *(f"kill the {victim} in {stage}" for victim in ("driver", "worker") for stage in STAGES),
     *(f"kill the {victim} of an append in {stage}" for victim in ("driver", "worker") for stage in ("encode", "write")),
+    *(f"kill the {victim} in {stage}" for victim in ("driver", "worker") for stage in CURATING),
     "storage errors",
+    "damaged scan",
     "full disk",
     "damaged part",
     "damaged part, unnoticed until writing",
@@ -95,6 +98,17 @@ class Faults:
         shardmill.run(self.config, f"output.path={out}", *self.appending, append=True)
         return _files(out)
 
+    @functools.cached_property
+    def curating(self):
+        """Overrides for a job with enough documents for several partitions, and its files."""
+        for number in range(FILES):
+            texts = [f"a page of kind {(number * 10_000 + at) * 7 % 400_009} and so on" for at in range(10_000)]
+            write_parquet(self.folder / f"raw/{number:02}.parquet", texts, number * 10_000, row_group_size=10_000)
+        sources = [{"path": str(self.folder / "raw"), "id_column": "id", "where": "id NOT LIKE '%0'"}]
+        overrides = [f"sources={json.dumps(sources)}", "dedup=minhash"]
+        shardmill.run(self.config, f"output.path={self.folder / 'curated'}", *overrides)
+        return overrides, _files(self.folder / "curated")
+
     def start(self, out, engine, **environment):
         arguments = [
             sys.executable,
@@ -114,11 +128,12 @@ class Faults:
 
     def reach(self, process, out, stage, count):
         """Freezes the job's processes once `count` files of a stage exist, so that the fault lands in that stage."""
-        count += len(list((self.folder / "clean").glob(STAGES[stage]))) if self.extra else 0
-        wait_until(lambda: len(list(out.glob(STAGES[stage]))) >= count or process.poll() is not None, 200, stage)
+        pattern, appends = (STAGES | CURATING)[stage], "--append" in self.extra
+        count += len(list((self.folder / "clean").glob(pattern))) if appends else 0
+        wait_until(lambda: len(list(out.glob(pattern))) >= count or process.poll() is not None, 200, stage)
         family = [process, *process.children(recursive=True)]
         self.signal(family, signal.SIGSTOP)
-        is_unfinished = _files(out) == self.expected if self.extra else not (out / "manifest.json").exists()
+        is_unfinished = _files(out) == self.expected if appends else not (out / "manifest.json").exists()
         assert is_unfinished, "The job finished before the fault."
         assert process.poll() is None, self.log()
         return family
@@ -136,16 +151,16 @@ class Faults:
         wait_until(lambda: not any(map(alive, family)), 30, "the job's processes to end")
 
     def _strike_running(self, kind, out, engine, draw):
-        stage = kind.split()[-1] if kind.startswith("kill") else "encode"
+        stage = kind.split()[-1] if kind.startswith("kill") or "scan" in kind else "encode"
         process = self.start(out, engine)
-        family = self.reach(process, out, stage, draw.randint(1, 12))
+        family = self.reach(process, out, stage, draw.randint(1, 7 if stage == "match" else 12))
         while "worker" in kind and not (busy := _writing_in(out, family[1:])):  # an idle one's death proves nothing
             self.signal(family, signal.SIGCONT)
             time.sleep(0.003)
             family = self.reach(process, out, stage, 0)
         agents = [one for one in family if one.name().startswith(("ray::Dashboard", "ray::RuntimeEnv"))]
         if "damaged" in kind:
-            _flip(draw.choice(sorted(out.glob(STAGES[stage]))), draw)
+            _flip(draw.choice(sorted(out.glob((STAGES | CURATING)[stage]))), draw)
         victims = [draw.choice(busy)] if "worker" in kind else [] if "unnoticed" in kind else [process]
         self.signal(victims, signal.SIGKILL)
         self.signal(family, signal.SIGCONT)
@@ -163,6 +178,8 @@ class Faults:
         if "append" in kind:
             expected, self.extra = self.appended, [*self.appending, "--append"]
             shutil.copytree(self.folder / "clean", out)
+        elif kind.split()[-1] in CURATING:
+            self.extra, expected = self.curating
         with ExitStack() as stack:
             if kind == "storage errors":
                 proxy = stack.enter_context(FaultyProxy(server.port))

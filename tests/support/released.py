@@ -171,6 +171,14 @@ def store(target):
     (target / "interface.json").write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
+def store_curated(target):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        copy_input(Path(scratch))
+        for name, command in (("shards", shardmill.run), ("documents", shardmill.curate)):
+            command(CURATED)
+            shutil.move("out", target / name)
+
+
 def store_version_2(target):
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         copy_input(Path(scratch))
@@ -182,4 +190,4 @@ def store_version_2(target):
 
 
 if __name__ == "__main__":
-    {"v1": store, "v2": store_version_2}[sys.argv[1]](STORED / sys.argv[1])
+    {"v1": store, "v2": store_version_2, "curated": store_curated}[sys.argv[1]](STORED / sys.argv[1])

@@ -1,26 +1,21 @@
 """Reads documents from their sources again, encodes them with the reference library, and compares."""
 
-import bisect
 import itertools
 from collections import Counter
 from collections.abc import Iterator
-from contextlib import closing
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from shardmill.config.schema import Source
+from shardmill.commands.rereading import documents_at, present_entry, stored_source
 from shardmill.hashing import LazyPermutation
 from shardmill.job.record import Record
+from shardmill.job.steps import StepMaker
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.log import log
-from shardmill.output.folder import TOKENIZER
+from shardmill.output.folder import TOKENIZER, WORK
 from shardmill.output.index import read_index
-from shardmill.sources.documents import read_documents
-from shardmill.sources.inputs import Input, entry_of, view_of
-from shardmill.sources.units import BATCH_BYTES, Tally
-from shardmill.stages.catalog import Catalog
+from shardmill.output.work import WorkFolder
 from shardmill.stages.runner import Runner
 from shardmill.texts import starts_of
 from shardmill.tokenizer.loading import read_spec
@@ -33,21 +28,6 @@ def sample_index(output: Output, count: int) -> Iterator[dict[str, Any]]:
     shards = np.searchsorted(starts, chosen, "right") - 1
     for shard in np.unique(shards).tolist():
         yield from read_index(output.folder, shard).take(chosen[shards == shard] - starts[shard]).to_pylist()
-
-
-def _texts_at(catalog: Catalog, rows: set[int]) -> dict[int, str]:
-    """From a catalog of one file."""
-    units = catalog.numbering.number(catalog.cut(catalog.input.wholes, BATCH_BYTES)[0])
-    firsts, found = [unit.first_row or 0 for unit in units], {}
-    for at in sorted({bisect.bisect_right(firsts, row) - 1 for row in rows} - {-1}):
-        with closing(read_documents(units[at], Tally())) as batches:
-            for batch in batches:
-                numbers = batch.rows + firsts[at]
-                for place in np.flatnonzero(np.isin(numbers, list(rows))):
-                    found[int(numbers[place])] = batch.texts[place].as_py()
-                if numbers[-1] >= max(rows):
-                    break
-    return found
 
 
 def compare_with_source(output: Output, runner: Runner, count: int) -> tuple[int, dict[str, str]]:
@@ -66,22 +46,20 @@ def compare_with_source(output: Output, runner: Runner, count: int) -> tuple[int
         for first, last in zip(files.files, record.last_seen(name).files, strict=False)
     }
     cut_ends = {manifest.position(at, shard.tokens) for at, shard in enumerate(manifest.shards) if shard.ends_with_cut}
-    compared, problems = 0, {}
+    compared, problems, steps = 0, {}, StepMaker(WorkFolder(folder / WORK, folder, is_named=False))
     rows = sorted(sample_index(output, count), key=lambda row: (row["source"], row["file"]))
     for (name, path), group in itertools.groupby(rows, lambda row: (row["source"], row["file"])):
-        if settings[name]["dataset"]:
-            log.warning(f"Source {name} was given from Python, so its documents cannot be read again.")
+        if settings[name]["dataset"] or (source := stored_source(settings[name], manifest.inputs[name])).has_callable:
+            log.warning(
+                f"Source {name}, or a filter of it, was given from Python, so its documents cannot be read again."
+            )
             continue
-        source, documents = Source.model_validate(settings[name] | manifest.inputs[name].settings), list(group)
-        recorded = entry_of(source, last_seen[name, path])
-        entry = recorded if source.hub else recorded.location.stat()
-        if entry is None or entry.size != recorded.size:
+        documents, recorded = list(group), last_seen[name, path]
+        if (entry := present_entry(source, recorded)) is None:
             problems[path] = "this input is gone or has changed since the job ran, so it cannot be compared"
             continue
-        source = source.model_copy(update={"max_documents": None})
-        view = view_of(source)
-        view = replace(view, reading=replace(view.reading, on_bad_rows="skip"))  # a bad row nearby is no matter here
-        texts = _texts_at(Catalog(runner, Input(source, view, [entry])), {row["row"] for row in documents})
+        found = documents_at(runner, source, entry, {row["row"] for row in documents}, steps.rewriting(source))
+        texts = {row: batch.texts[0].as_py() for row, batch in found.items()}
         for row in documents:
             expected = [*before, *spec.library_ids([spec.steps.apply(texts.get(row["row"], ""), Counter())])[0], *after]
             start = manifest.position(row["shard"], row["offset"])

@@ -95,7 +95,8 @@ def _unseen_texts(catalog: Catalog, samples: Sequence[Seen], size: int) -> tuple
     share = holdout.share if holdout else min(shares, default=0)
     if share and (texts := _held_out_texts(catalog, share, size)):
         return texts, min(shares, default=share) >= share
-    if not (holdout or any(shares)) and (texts := _texts(catalog, samples, size)):
+    same_documents = all(sample.curation == catalog.input.curation_key for sample in samples)
+    if same_documents and not (holdout or any(shares)) and (texts := _texts(catalog, samples, size)):
         return texts, True if samples else None
     return _texts(catalog, [], size), False if samples else None
 

@@ -3,7 +3,7 @@
 import io
 import os
 import sys
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
@@ -54,15 +54,85 @@ def _phases(phases: Sequence[dict[str, Any]]) -> list[str]:
     return [table(("phase", "tokens", "shards", "from shard", "shares"), rows, left=(0, 4)), ""] if rows else []
 
 
+def _not_removed(source: dict[str, Any]) -> dict[str, int]:
+    steps = source.get("funnel", {})
+    return {reason: count for reason, count in source["skipped"].items() if reason.partition(":")[0] not in steps}
+
+
+def _curation(summary: dict[str, Any]) -> list[str]:
+    rows = [
+        (name, one["step"], one["removed"], one["left"], f"{one['share']:.1%}", _reasons(one["reasons"]))
+        for name, source in summary["sources"].items()
+        for one in funnel_rows(source)
+    ]
+    lines = [table(("source", "step", "removed", "left", "share", "reasons"), rows, left=(0, 1, 5)), ""] if rows else []
+    sets = [
+        (name, one["items"], one["too_short"], one["found"])
+        for name, one in summary.get("curation", {}).get("evaluations", {}).items()
+    ]
+    return lines + ([table(("evaluation set", "items", "too short", "found"), sets), ""] if sets else [])
+
+
+def funnel_rows(source: dict[str, Any]) -> Iterator[dict[str, Any]]:
+    funnel = source.get("funnel", {})
+    for before, (step, left) in zip([funnel.get("read"), *funnel.values()], funnel.items(), strict=False):
+        reasons = {
+            key.partition(":")[2]: count for key, count in source["skipped"].items() if key.startswith(f"{step}:")
+        }
+        yield {
+            "step": step,
+            "removed": before - left,
+            "left": left,
+            "share": left / max(1, funnel["read"]),
+            "reasons": reasons,
+        }
+
+
+def _notes(sources: dict[str, Any]) -> Iterator[str]:
+    for name, one in sources.items():
+        if notes := _reasons(
+            one["mended"] | one.get("altered", {}) | ({"repeats": one["repeats"]} if one["repeats"] else {})
+        ):
+            yield f"{printable(name)}: {notes}."
+
+
+def curated(result: dict[str, Any]) -> str:
+    sources = result["sources"]
+    rows = [(name, one["documents"], one["bytes"], _reasons(_not_removed(one))) for name, one in sources.items()]
+    closing = f"The kept documents are in {len(result.get('documents', [])):,} parquet file(s) under documents/."
+    kept = table(("source", "documents", "bytes", "skipped"), rows, left=(0, 3))
+    return "\n".join([*_curation(result), kept, "", closing, *_notes(sources)])
+
+
+def _example(one: dict[str, Any], prefix: str = "") -> list[str]:
+    source, file, row, name, text = (one[prefix + key] for key in ("source", "file", "row", "id", "text"))
+    place = f"{source}: {file}, row {row}" + (f", id {name}" if name else "")
+    shown = "(its input cannot be read again)" if text is None else printable(text)
+    return [f"  {'matches ' * bool(prefix)}{printable(place)}", f"    {shown}"]
+
+
+def removed(result: dict[str, Any]) -> str:
+    lines = [table(("reason", "documents"), result["reasons"].items())]
+    for one in result["examples"]:
+        lines += [
+            "",
+            printable(one["reason"]) + ("" if one["score"] is None else f", score {one['score']:g}"),
+            *_example(one),
+        ]
+        lines += _example(one, "matched_") if one["matched_source"] else []
+    return "\n".join(lines)
+
+
 def output(summary: dict[str, Any]) -> str:
     sources, total = summary["sources"], summary["tokens"]
     rows = [
-        (name, one["documents"], one["bytes"], one["tokens"], f"{one['share']:.1%}", _reasons(one["skipped"]))
+        (name, one["documents"], one["bytes"], one["tokens"], f"{one['share']:.1%}", _reasons(_not_removed(one)))
         for name, one in sources.items()
     ]
     rows.append(("total", summary["documents"], sum(one["bytes"] for one in sources.values()), total, "", ""))
     splits, tokenizer = summary["splits"], summary["tokenizer"]
     lines = [
+        *_curation(summary),
         table(("source", "documents", "bytes", "tokens", "share", "skipped"), rows, left=(0, 5)),
         "",
         *_phases(summary["phases"]),
@@ -71,11 +141,7 @@ def output(summary: dict[str, Any]) -> str:
         f"{tokenizer['vocab_size']:,} ids.",
         _separators(tokenizer),
     ]
-    for name, one in sources.items():
-        if notes := _reasons(
-            one["mended"] | one.get("altered", {}) | ({"repeats": one["repeats"]} if one["repeats"] else {})
-        ):
-            lines.append(f"{printable(name)}: {notes}.")
+    lines += _notes(sources)
     if summary["dropped_tokens"]:
         lines.append(f"{summary['dropped_tokens']:,} tokens that did not fill a last shard were dropped.")
     if summary["cut_documents"]:
@@ -125,6 +191,10 @@ def plan(result: dict[str, Any]) -> str:
         "runs.",
         f"Time: roughly {duration(result['seconds'])} on {result['workers']:,} core(s), if transfers keep up.",
     ]
+    for name, one in result["sources"].items():
+        if funnel := one["funnel"]:
+            left = ", ".join(f"{share:.1%} after {step}" for step, share in funnel.items())
+            lines.append(f"Of the documents of {printable(name)}, about {left}.")
     if result["stand_in_tokenizer"]:
         lines.append("Tokens were counted with a stand-in for the tokenizer, trained on a small sample.")
     return "\n".join([*lines, *(f"Warning: {printable(warning)}" for warning in result["warnings"])])
@@ -135,7 +205,7 @@ def verdict(result: dict[str, Any]) -> str:
         return "\n".join(printable(f"{one['file']}: {one['problem']}") for one in result["problems"])
     count = result["compared_with_source"]
     compared = f" {count:,} documents match their sources." if count else ""
-    totals = f"{result['tokens']:,} tokens in {result['documents']:,} documents"
+    totals = f"{result['tokens']:,} tokens in " * bool(result["tokens"]) + f"{result['documents']:,} documents"
     phases = "".join(f"\nPhase {printable(name)}: {tokens:,} tokens." for name, tokens in result["phases"].items())
     return f"All {result['files']:,} files are intact: {totals}.{compared}{phases}"
 

@@ -61,7 +61,7 @@ class _WindowReader:
                 before = tally.bytes - int(sizes(texts).sum())
                 for windows, phase in zip(found, (0, self.stride // 2), strict=True):
                     windows.append(_windows(texts, (phase - before) % self.stride, self.stride))
-                if tally.bytes >= self.most:
+                if max(tally.bytes, tally.size) >= self.most:
                     break
             else:
                 tally.size = unit.size
@@ -72,7 +72,7 @@ class _WindowReader:
 def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[UnitSample]:
     cap, most = catalog.source.max_documents, read_bytes // LEAST_UNITS
     # Documents' sizes are so uneven that a unit's first rows say little of the rest. Local units are cheap to finish.
-    most = most if catalog.remote else max(most, WHOLE_UNIT)
+    most = most if catalog.remote or catalog.source.filters else max(most, WHOLE_UNIT)
     order = catalog.in_order() if cap else catalog.spread(read_bytes, "plan", target=SMALL_UNIT)
     if cap:  # so that no file past the cap is opened, where files say how many rows they have
         order = iter(take_until(itertools.islice(order, MOST_UNITS), lambda unit: unit.rows or 0, cap))
@@ -87,10 +87,11 @@ class Estimate(NamedTuple):
     tokens: float
     error: float  # of the tokens, as a share: two standard errors
     seconds_per_byte: float  # to read and encode, on one core
+    tally: Tally  # of what was read
 
 
 def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, separators: int) -> Estimate:
-    rows, within, encoding = [], 0.0, 0.0
+    rows, within, encoding, tally = [], 0.0, 0.0, Tally.sum(one.tally for one in samples)
     for one in samples:
         windows = one.measured
         began = time.thread_time()
@@ -102,10 +103,10 @@ def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, sepa
         rows.append((one.unit.size, size, documents, size * rate + documents * separators, one.tally.size))
     nominal, size, documents, tokens, read = np.array(rows, float).reshape(-1, 5).T
     if not tokens.sum():
-        return Estimate(0, 0, 0, 0, 0)
+        return Estimate(0, 0, 0, 0, 0, tally)
     whole = catalog.estimated_bytes()
     if cap := catalog.source.max_documents:
-        whole = min(whole, nominal.sum() * cap / documents.sum())
+        whole = min(whole, nominal.sum() * cap / documents.sum() * tally.documents / tally.documents_read)
     # The ratio estimator's variance between units, which vanishes as the sample comes to hold all of the source.
     residuals = tokens - tokens.sum() / nominal.sum() * nominal
     between = np.sum(residuals**2) * len(rows) / (len(rows) - 1) if len(rows) > 1 else (0.1 * tokens.sum()) ** 2
@@ -114,4 +115,6 @@ def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, sepa
     seconds = sum(one.seconds for one in samples) / sum(one.tally.bytes for one in samples)
     seconds += encoding / sum(sizes(one.measured).sum() for one in samples)
     scale = whole / nominal.sum()
-    return Estimate(size.sum() * scale, documents.sum() * scale, tokens.sum() * scale, float(error), float(seconds))
+    return Estimate(
+        size.sum() * scale, documents.sum() * scale, tokens.sum() * scale, float(error), float(seconds), tally
+    )

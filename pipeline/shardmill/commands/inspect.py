@@ -27,6 +27,9 @@ def summary(output: Output) -> dict[str, Any]:
     folder, manifest = output
     short = to_json(replace(manifest, config={}, inputs={}, shards=[]))
     del short["config"], short["inputs"], short["shards"], short["tokenizer"]["files"]
+    if manifest.curation:
+        sets = manifest.curation.evaluations.items()
+        short["curation"] = {"evaluations": {name: to_json(one) | {"inputs": None} for name, one in sets}}
     splits = {
         one: {"shards": len(manifest.shards_of(one)), "tokens": manifest.tokens_of(one)} for one in ("val", "train")
     }

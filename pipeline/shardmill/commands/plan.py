@@ -13,12 +13,15 @@ from shardmill.engines.base import cores
 from shardmill.engines.inline import InlineEngine
 from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
-from shardmill.job.engine_choice import RAY_SECONDS, choose_engine
+from shardmill.job.engine_choice import FILTERS, RAY_SECONDS, choose_engine
 from shardmill.job.ownership import check_recipe
 from shardmill.job.setting import Job
+from shardmill.job.summary import funnel
 from shardmill.job.trainers import fitted
 from shardmill.mixture.sharding import auto_shard_tokens
 from shardmill.mixture.targets import epochs_needed, in_validation, known_tokens, overall_weights, shortage, targets
+from shardmill.sources.documents import why_empty
+from shardmill.sources.units import Tally
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.sizes import text_bytes
 from shardmill.texts import from_bytes
@@ -29,6 +32,7 @@ from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.pieces import PieceFinder
 
 LOCAL_BYTES, REMOTE_BYTES = 1 << 30, 128 << 20  # read, of all sources together
+FILTERED_BYTES, SLOWLY_FILTERED_BYTES = 128 << 20, 16 << 20
 FAST_BYTES, SLOW_BYTES = 48 << 20, 2 << 20  # encoded, by the kernels or by a library
 STAND_IN_ERROR = 0.04
 INDEX_BYTES, TABLE_BYTES = 16, 32  # for each document: in the index, about; and in its part
@@ -51,6 +55,8 @@ def _samples(catalogs: Sequence[Catalog], fast: bool) -> Iterator[list[UnitSampl
     sizes = np.array([1 + sum(file.size for file in catalog.input.files) for catalog in catalogs])
     for catalog, part in zip(catalogs, 0.75 * sizes / sizes.sum() + 0.25 / len(sizes), strict=True):
         read, kept = REMOTE_BYTES if catalog.remote else LOCAL_BYTES, FAST_BYTES if fast else SLOW_BYTES
+        if filters := {one.name for one in catalog.source.filters}:
+            read = SLOWLY_FILTERED_BYTES if filters.intersection(FILTERS) else FILTERED_BYTES
         yield sample_units(catalog, int(part * read), int(part * kept) + 1)
 
 
@@ -71,6 +77,11 @@ def _held_out_tokens(supply: int, holdout: Holdout | None) -> int:
     return round(min(supply * holdout.share / (1 - holdout.share), holdout.max_tokens or math.inf)) if holdout else 0
 
 
+def _shares_left(config: Config, name: str, tally: Tally) -> dict[str, float]:
+    left = funnel(config.model_copy(update={"dedup": None}).model_dump(mode="json"), name, tally)
+    return {step: round(count / max(1, tally.documents_read), 4) for step, count in left.items() if step != "read"}
+
+
 def plan(config: Config) -> dict[str, Any]:
     job = Job.of(config, InlineEngine())
     recipe = tokenizers.read_recipe(job)
@@ -89,7 +100,8 @@ def plan(config: Config) -> dict[str, Any]:
 
     supplies = [round(one.tokens) for one in estimates]
     if not any(supplies):
-        raise ShardmillError("The sample of the sources holds no documents. Check `path` and `column`.")
+        fix = why_empty(one.tally for one in estimates) or "Check `path` and `column`."
+        raise ShardmillError(f"The sample of the sources holds no documents. {fix}")
     by_phase: list[list[int]] = []
     used = [0] * len(supplies)
     for phase in job.phases:
@@ -115,13 +127,14 @@ def plan(config: Config) -> dict[str, Any]:
             "tokens": supplies[at],
             "uncertainty": round(math.hypot(one.error, STAND_IN_ERROR * stand_in), 4),
             "used_tokens": used[at],
+            "funnel": _shares_left(config, source.name, one.tally),
             "epochs": round(epochs if math.isfinite(epochs) else share, 3),
         }
         if weights and weights[at] and not supplies[at]:
             warnings.append(f"Source {source.name} looks empty. Check it, or set its weight to 0.")
         elif problem := shortage(source.name, used[at], supplies[at], validation[at], source.max_epochs):
             warnings.append(f"Source {source.name} looks too small for its share. By this estimate: {problem}")
-        seconds += one.seconds_per_byte * one.bytes * (min(1, share) + stand_in)
+        seconds += one.seconds_per_byte * one.bytes * (min(1, share) + stand_in + bool(config.dedup))
         encoded += min(used[at], one.tokens)
         documents += one.documents * share
     shards, phases = -(-held_out // shard_tokens), []
@@ -132,6 +145,8 @@ def plan(config: Config) -> dict[str, Any]:
             {"name": phase.name, "tokens": sum(own), "first_shard": shards, "shards": count, "sources": by_source}
         )
         shards += count
+    if config.dedup:
+        warnings.append("No sample can tell how many documents are duplicates. These figures count them all.")
     if shards <= validation_shards:
         warnings.append("There will be no train shard. Lower output.shard_tokens or output.validation_shards.")
     written, workers = tokens * np.dtype(output.dtype).itemsize, config.execution.workers or cores()

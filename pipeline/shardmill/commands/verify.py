@@ -2,9 +2,10 @@
 
 import hashlib
 import itertools
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,14 +16,16 @@ from shardmill.engines import Engine, Load
 from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.job.record import Record
 from shardmill.loader.shards import Output
+from shardmill.output.files import File
 from shardmill.output.folder import MANIFEST, Naming, OutputFolder, index_path
 from shardmill.output.formats import FORMATS
 from shardmill.output.index import read_index
-from shardmill.output.manifest import Manifest, Shard, TokenizerSummary
+from shardmill.output.manifest import Curated, Manifest, Shard, TokenizerSummary
 from shardmill.stages.runner import Runner
 from shardmill.storage import Location
 
 STEP_TOKENS = 1 << 21
+STRAY = "it is named like this job's files but is none of them; remove it"
 
 
 class Findings(NamedTuple):
@@ -169,12 +172,42 @@ def _check_shards(output: Output, runner: Runner) -> list[Findings]:
     return findings
 
 
+def _file_problems(folder: OutputFolder, files: Sequence[File], runner: Runner) -> dict[str, str]:
+    found = runner.results(partial(File.problem, folder=folder.location), files, Load(folder.location.remote))
+    return {file.path: problem for file, problem in zip(files, found, strict=True) if problem}
+
+
+def _verdict(folder: OutputFolder, listed: set[str], problems: dict[str, str], **facts: Any) -> dict[str, Any]:
+    mendable = problems.keys() & {MANIFEST, *listed}
+    with suppress(ShardmillError):  # an output that cannot be written can still be verified
+        folder.note_damage(mendable)
+    return {
+        "ok": not problems,
+        "files": len(listed),
+        **facts,
+        "problems": [{"file": path, "problem": problems[path]} for path in sorted(problems)],
+        "mendable": len(mendable),
+    }
+
+
+def _verify_curated(folder: OutputFolder, curated: Curated, runner: Runner) -> dict[str, Any]:
+    listed, problems = {file.path for file in curated.files()}, _file_problems(folder, list(curated.files()), runner)
+    problems |= dict.fromkeys(set(folder.curated_paths()) - listed, STRAY)
+    documents = sum(source.documents for source in curated.sources.values())
+    return _verdict(folder, listed, problems, tokens=0, documents=documents, phases={}, compared_with_source=0)
+
+
 def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[str, Any]:
     folder, runner = OutputFolder(location), Runner(engine)
-    manifest = folder.read_manifest()
+    if isinstance(manifest := folder.read_result(), Curated):
+        return _verify_curated(folder, manifest, runner)
     output, listed = Output(folder, manifest), {file.path for file in manifest.files()}
-    others = [*manifest.tokenizer.files, *manifest.joined_files]
-    problems = {file.path: problem for file in others if (problem := file.problem(location))}
+    others = [
+        *manifest.tokenizer.files,
+        *manifest.joined_files,
+        *(manifest.curation.files() if manifest.curation else ()),
+    ]
+    problems = _file_problems(folder, others, runner)
     findings = _check_shards(output, runner)
     for found in findings:
         problems |= found.problems
@@ -186,21 +219,11 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
     record = Record.read(folder, manifest)
     for path in set(folder.shard_paths(Naming.of(manifest.config))) - listed:
         if not (record and record.pending and record.naming.fits(path)):  # else an unfinished append wrote it
-            problems[path] = "it is named like this job's files but is none of them; remove it"
+            problems[path] = STRAY
     compared = 0
     if against_source and not problems:
         compared, problems = compare_with_source(output, runner, against_source)
 
-    mendable = problems.keys() & {MANIFEST, *listed}
-    with suppress(ShardmillError):  # an output that cannot be written can still be verified
-        folder.note_damage(mendable)
-    return {
-        "ok": not problems,
-        "files": len(listed),
-        "tokens": manifest.tokens,
-        "documents": manifest.documents,
-        "phases": {phase.name: phase.tokens for phase in manifest.phases},
-        "compared_with_source": compared,
-        "problems": [{"file": path, "problem": problems[path]} for path in sorted(problems)],
-        "mendable": len(mendable),
-    }
+    totals = {"tokens": manifest.tokens, "documents": manifest.documents}
+    phases = {phase.name: phase.tokens for phase in manifest.phases}
+    return _verdict(folder, listed, problems, **totals, phases=phases, compared_with_source=compared)

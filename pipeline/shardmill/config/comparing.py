@@ -6,7 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from shardmill.config.schema import Config, Inert, section_in
+from shardmill.config.base import Inert
+from shardmill.config.schema import Config, section_in
 
 
 def _deciding(stored: Mapping[str, Any], model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -17,9 +18,10 @@ def _deciding(stored: Mapping[str, Any], model: type[BaseModel], prefix: str = "
         value = stored[name] if name in stored else to_jsonable_python(field.get_default(call_default_factory=True))
         section = section_in(field.annotation)
         if section and isinstance(value, list):
-            yield prefix + name, [item["name"] for item in value]
-            for item in value:
-                yield from _deciding(item, section, f"{prefix}{name}.{item['name']}.")
+            names = [item.get("name") or next(iter(item)) for item in value]  # a filter's is its one key
+            yield prefix + name, names
+            for at, item in enumerate(value):
+                yield from _deciding(item, section, f"{prefix}{name}.{item.get('name', at)}.")
         elif section and value is not None:
             yield prefix + name, "given"
             yield from _deciding(value, section, f"{prefix}{name}.")

@@ -34,11 +34,15 @@ TEXT_KEYS = (
     "delimiter",
     "escape",
     "document_separator",
+    "where",
+    "template",
 )
 # An override of a key removes the settings that it stands in place of.
 RIVALS = {
     "path": ("hub", "config", "revision", "dataset"),
     "hub": ("path", "dataset"),
+    "column": ("template",),
+    "template": ("column",),
     "load": ("train",),
     "train": ("load",),
 }
@@ -137,7 +141,8 @@ def _plain(value: Any) -> Any:
 
 def _item(key: str, items: list[Any], rest: str, override: str) -> tuple[int, str]:
     """The source or phase that `rest` starts with, by name or number, and the keys after it. A name may hold dots."""
-    names = [str(one.get("name", f"source{at + 1}")) if isinstance(one, dict) else "" for at, one in enumerate(items)]
+    stem = "evaluation" if key == "decontaminate" else "source"
+    names = [str(one.get("name", f"{stem}{at + 1}")) if isinstance(one, dict) else "" for at, one in enumerate(items)]
     for at, name in [
         *sorted(enumerate(names), key=lambda pair: -len(pair[1])),
         *((n, str(n)) for n in range(len(names))),
@@ -147,18 +152,32 @@ def _item(key: str, items: list[Any], rest: str, override: str) -> tuple[int, st
     raise ShardmillError(f"{override}: write {key}.NAME.KEY. {choices(rest.partition('.')[0], names)}")
 
 
+def _filter(section: dict[str, Any], rest: str, override: str) -> tuple[int, dict[str, Any]]:
+    """The source's first filter that `rest` names."""
+    given = section.get("filters") or []
+    filters = section["filters"] = given if isinstance(given, list) else [given]
+    filters[:] = [{one: None} if isinstance(one, str) else one for one in filters]
+    names = [next(iter(one), "") if isinstance(one, dict) else "" for one in filters]
+    if (name := rest.partition(".")[0]) not in names:
+        raise ShardmillError(f"{override}: the source has no such filter. {choices(name, names)}")
+    return names.index(name), filters[names.index(name)]
+
+
 def _override(settings: dict[str, Any], override: str) -> Place:
     dotted, equals, text = override.partition("=")
     if not equals or not dotted:
         raise ShardmillError(f"{override!r} is no override. Write KEY=VALUE, like output.shard_tokens=1M.")
     section, place = settings, list[str | int]()
     if (
-        (key := dotted.partition(".")[0]) in ("sources", "phases")
+        (key := dotted.partition(".")[0]) in ("sources", "phases", "decontaminate")
         and key != dotted
         and isinstance(settings.get(key), list)
     ):
         at, dotted = _item(key, settings[key], dotted.removeprefix(f"{key}."), dotted)
         section, place = settings[key][at], [key, at]
+        if dotted.startswith("filters."):
+            at, section = _filter(section, dotted := dotted.removeprefix("filters."), override)
+            place += ["filters", at]
     *path, last = dotted.split(".")
     structured = text.startswith(("[", "{", '"', "'")) and last not in TEXT_KEYS
     value = _Tree(text, f"The override {dotted}").value if structured else None if text in NULLS else text
@@ -166,6 +185,8 @@ def _override(settings: dict[str, Any], override: str) -> Place:
         for rival in RIVALS.get(key, ()) if value is not None else ():
             section.pop(rival, None)
         if depth < len(path):
+            if key == "dedup" and section.get(key) in ("exact", "minhash"):
+                section[key] = {"method": section[key]}
             section[key] = section[key] if isinstance(section.get(key), dict) else {}
             section = section[key]
     section[last] = value

@@ -16,7 +16,7 @@ def _homes(key: str, model: type[BaseModel] = Config, prefix: str = "") -> Itera
     for name, field in model.model_fields.items():
         if name == key:
             yield prefix + name
-        if inner := section_in(field.annotation):
+        if name != "decontaminate" and (inner := section_in(field.annotation)):  # whose keys are a source's
             yield from _homes(key, inner, f"{prefix}{name}.")
 
 
@@ -53,7 +53,7 @@ def _problem(finding: Any) -> str:
 
 def _dotted(place: Place, settings: dict[str, Any]) -> str:
     keys = list(place)
-    if len(keys) > 1 and keys[0] in ("sources", "phases") and isinstance(keys[1], int):
+    if len(keys) > 1 and keys[0] in ("sources", "phases", "decontaminate") and isinstance(keys[1], int):
         item = settings[str(keys[0])][keys[1]]
         keys[1] = item.get("name") or keys[1] if isinstance(item, dict) else keys[1]
     return ".".join(map(str, keys))

@@ -5,33 +5,33 @@ import os
 import re
 import typing
 from typing import Annotated, Any, Literal, Self
-from urllib.parse import urlsplit
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_serializer, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    Field,
+    ValidationInfo,
+    field_serializer,
+    field_validator,
+    model_validator,
+)
 
-from shardmill.config.sizes import parse_size
+from shardmill.config.base import Inert, Path, Paths, Positive, Section, Share, Size, Stored, Text, listed
+from shardmill.config.filters import CALLABLE, Dedup, Filters
 from shardmill.errors import choices
-from shardmill.storage import Access
 
 MAX_SHARD_TOKENS = 2**31 - 1  # the llmc header and Megatron's index count in int32
 BLANK_LINE = "blank_line"
 MAX_PHASES = 1000
+MAX_EXPRESSION = 1_000_000
 MAX_VOCABULARY = 2_000_000
 MAX_PIECE_BYTES = 2_000_000_000  # the merge loop numbers twice as many pairs in uint32
-
-
-def _path(value: Any) -> Any:
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str | os.PathLike) else value
 
 
 def _tokens(value: Any) -> Any:
     if isinstance(value, str) and re.search(r"[>\]][, ]+[<\[]", value):
         raise ValueError("give several tokens as a list, like ['<|bos|>', '<|eos|>']")
-    return _listed(value)
+    return listed(value)
 
 
 def _tab(value: Any) -> Any:
@@ -45,53 +45,6 @@ def _separator(value: Any) -> Any:
     if "\n" in line:
         raise ValueError(f"give the one line that stands between documents, or {BLANK_LINE}")
     return BLANK_LINE if re.fullmatch(r"((blank|empty)([ _-]lines?)?)?", line) else line
-
-
-def _share(value: Any) -> Any:
-    return float(value[:-1]) / 100 if isinstance(value, str) and re.fullmatch(r"\d*\.?\d+ ?%", value) else value
-
-
-Size = Annotated[int, BeforeValidator(parse_size)]
-Positive = Annotated[int, Field(gt=0), BeforeValidator(parse_size)]
-Text = Annotated[str, Field(min_length=1)]
-Path = Annotated[str, Field(min_length=1), BeforeValidator(_path)]
-Paths = Annotated[list[Path], Field(min_length=1), BeforeValidator(_listed)]
-Share = Annotated[float, Field(ge=0, allow_inf_nan=False), BeforeValidator(_share)]
-
-
-class Inert:
-    """Marks a key that cannot change a byte of the output, or that is compared by what it leads to."""
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True, defer_build=True)
-
-    def _refuse(self, keys: tuple[str, ...], reason: str) -> None:
-        for key in keys:
-            if getattr(self, key) != type(self).model_fields[key].get_default(call_default_factory=True):
-                raise ValueError(f"`{key}` {reason}. Remove it")
-
-
-class Storage(Section):
-    endpoint_url: Text | None = None
-    profile: Text | None = None
-    anonymous: bool = False
-    requester_pays: bool = False
-
-    @field_validator("endpoint_url")
-    @classmethod
-    def _plain_address(cls, url: str | None) -> str | None:
-        if url and (urlsplit(url).scheme not in ("http", "https") or "@" in url or "?" in url):
-            raise ValueError("give an address like https://host:9000, and keep credentials in the environment")
-        return url
-
-
-class Stored(Section):
-    storage: Annotated[Storage | None, Inert] = None
-
-    @property
-    def access(self) -> Access:
-        return Access(**self.storage.model_dump()) if self.storage else Access()
 
 
 class Sample(Section):
@@ -120,7 +73,7 @@ class Source(Stored):
     delimiter: Annotated[str, Field(min_length=1, max_length=1), BeforeValidator(_tab)] | None = None
     quoted: bool = True
     escape: Annotated[str, Field(min_length=1, max_length=1)] | None = None
-    column_names: Annotated[list[str], Field(min_length=1), BeforeValidator(_listed)] | None = None
+    column_names: Annotated[list[str], Field(min_length=1), BeforeValidator(listed)] | None = None
     skip_rows: Size = 0
     field: Text | None = None
     document_separator: Annotated[str, BeforeValidator(_separator)] | None = None
@@ -128,6 +81,9 @@ class Source(Stored):
     on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
     on_bad_rows: Literal["fail", "skip"] = "fail"
     max_bad_share: Annotated[Share, Field(le=1), Inert] = 0.05
+    where: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
+    template: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
+    filters: Filters = []
     weight: Share | None = None
     max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1
     max_documents: Size | None = None
@@ -141,6 +97,16 @@ class Source(Stored):
         except LookupError:
             raise ValueError(f"{name!r} is no text encoding. Give one like utf-8, shift_jis or cp1252") from None
         return codecs.lookup(name).name.removesuffix("-sig")
+
+    @property
+    def text_column(self) -> str | None:
+        """None if the text is made from several."""
+        return None if self.template else self.column
+
+    @property
+    def has_callable(self) -> bool:
+        """For a stored config: whether it only names a function that was given from Python."""
+        return any(one.python and str(one.python.function).startswith(CALLABLE) for one in self.filters)
 
     @property
     def separating_line(self) -> str | None:
@@ -162,6 +128,17 @@ class Source(Stored):
             self._refuse(("config",), "applies only to a Hub dataset")
         if self.escape and self.escape in (self.delimiter, "\n", "\r"):
             raise ValueError("`escape` cannot be the delimiter or a line's end. It is usually a backslash")
+        if self.template:
+            self._refuse(("column",), "has no say beside `template`")
+        return self
+
+
+class Evaluation(Source):
+    overlap: Annotated[Share, Field(gt=0, le=1)] = 0.5
+
+    @model_validator(mode="after")
+    def _no_mixture(self) -> Self:
+        self._refuse(("weight", "max_epochs", "sample"), "means nothing for an evaluation set")
         return self
 
 
@@ -189,7 +166,7 @@ class Train(Section):
     alphabet_limit: Positive | None = None
     character_coverage: Annotated[Share, Field(gt=0, le=1)] | None = None
     mark_word_starts: bool = False
-    steps: Annotated[list[Literal["python_format", "python_layout", "python_words"]], BeforeValidator(_listed)] = []
+    steps: Annotated[list[Literal["python_format", "python_layout", "python_words"]], BeforeValidator(listed)] = []
     layout_tokens: bool = True
     sample_bytes: Positive | None = 4_000_000_000
     max_document_bytes: Positive | None = None
@@ -316,6 +293,8 @@ class Config(Section):
     name: str = "data"
     seed: Annotated[int, Field(ge=0)] = 0
     sources: Annotated[list[Source], Field(min_length=1)]
+    dedup: Dedup | None = None
+    decontaminate: list[Evaluation] = []
     holdout: Holdout | None = None
     phases: Annotated[list[Phase], Field(min_length=1, max_length=MAX_PHASES)] | None = None
     tokenizer: TokenizerConfig = Field(default=None, validate_default=True)
@@ -340,18 +319,26 @@ class Config(Section):
     def _empty_section(cls, given: Any) -> Any:
         return {} if given is None else given
 
-    @field_validator("sources", mode="before")
+    @field_validator("dedup", mode="before")
     @classmethod
-    def _named(cls, sources: Any) -> Any:
-        if not isinstance(sources, list):
-            return sources
-        return [{"name": f"source{n}", **one} if isinstance(one, dict) else one for n, one in enumerate(sources, 1)]
+    def _dedup_shorthand(cls, given: Any) -> Any:
+        word = str(given).lower()
+        return {"method": word} if word in ("exact", "minhash") else {"true": {}, "false": None}.get(word, given)
+
+    @field_validator("sources", "decontaminate", mode="before")
+    @classmethod
+    def _named(cls, items: Any, info: ValidationInfo) -> Any:
+        stem = "source" if info.field_name == "sources" else "evaluation"
+        if not isinstance(items, list):
+            return [] if items is None and stem == "evaluation" else items
+        return [{"name": f"{stem}{n}", **one} if isinstance(one, dict) else one for n, one in enumerate(items, 1)]
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
-        names = [source.name for source in self.sources]
-        if len(set(names)) < len(names):
-            raise ValueError(f"two sources are named {max(names, key=names.count)!r}. Give each its own name")
+        for kind, items in (("evaluation sets", self.decontaminate), ("sources", self.sources)):
+            names = [one.name for one in items]
+            if len(set(names)) < len(names):
+                raise ValueError(f"two {kind} are named {max(names, key=names.count)!r}. Give each its own name")
         weights = [source.weight for source in self.sources]
         if None in weights and any(weight is not None for weight in weights):
             raise ValueError(f"source {names[weights.index(None)]!r} has no weight. Give every source one, or none")

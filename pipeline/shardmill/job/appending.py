@@ -11,9 +11,10 @@ from shardmill.hashing import fingerprint
 from shardmill.job.continuation import Continuation
 from shardmill.job.ownership import Ownership
 from shardmill.job.production import Production
-from shardmill.job.record import Pending
+from shardmill.job.record import Pending, steps_of
 from shardmill.job.setting import Job
 from shardmill.log import log
+from shardmill.output.files import File
 from shardmill.output.manifest import Manifest, Shard
 from shardmill.sources.inputs import Input
 from shardmill.stages.catalog import Catalog
@@ -22,6 +23,7 @@ from shardmill.stages.lay_out import count_dropped
 from shardmill.stages.layout import Layout
 from shardmill.stages.layout_file import load_layout, save_layout
 from shardmill.stages.provision import Parts
+from shardmill.stages.removals import UnitRemovals, without_listed, write_removed
 from shardmill.stages.runner import retry_if_corrupt
 from shardmill.storage import delete_all
 
@@ -39,14 +41,25 @@ class Appending(Production):
         self.old_record, self._old_inputs = owner.record, owner.inputs
         job.config, owner.inputs = plan.after.config, [_as_first_seen(one, owner.inputs) for one in plan.after.inputs]
         super().__init__(job, owner, catalogs)
+        self._verdicts: str | None = None
+        self._listed: list[UnitRemovals] = []
         self._new_phases = job.phases[-plan.new_phases :]
         log.info(f"Appending the phase(s) {', '.join(str(phase.name) for phase in self._new_phases)} to {self.out}.")
+
+    def _adopt_verdicts(self, key: str) -> None:
+        self._verdicts, self.owner.inputs = key, [catalog.input for catalog in self.catalogs]
+        pairs = zip(self._old_inputs, self.owner.inputs, strict=False)
+        self._old_inputs = [replace(old, verdicts=new.verdicts) for old, new in pairs]
+
+    def _removed_files(self, parts: Parts) -> list[File]:
+        old, new = self._earlier.removed, list(without_listed(self._removals(parts.layout), self._listed))
+        return old + write_removed(self.job.runner, self.job.work.parts, self.out.location, new, len(old))
 
     def _extended(self, encode: EncodeStage) -> Parts:
         stored = self.out / self.old_record.layout_name
         if not (layout := load_layout(stored, self._old_inputs, self.job.config.output.validation_shards)):
             raise self._cannot_mend()
-        parts = Parts(layout, encode)
+        parts, self._listed = Parts(layout, encode), self._removals(layout)
         if layout.from_release_1:
             count_dropped(layout.sections[0], parts)
             layout.from_release_1 = False
@@ -85,6 +98,8 @@ class Appending(Production):
             shards=pending.shards,
             appends=self.old_record.appends + 1,
             pending=None,
+            steps=steps_of(inputs),
+            verdicts=self._verdicts,
         )
         self.owner.layout = parts.layout
         save_layout(parts.layout, self.out / self.record.layout_name)

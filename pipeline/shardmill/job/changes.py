@@ -2,7 +2,7 @@
 decides: the units that the job read are read again, and their digests compared."""
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardmill.engines import Load
@@ -31,6 +31,12 @@ def listing_changes(record: Record, inputs: Sequence[Input]) -> Iterator[str]:
                 if before.get(path) != after.get(path):
                     how = "is new" if path not in before else "has changed" if path in after else "is gone"
                     yield f"the input file {path} {how}"
+
+
+def step_changes(steps: Mapping[str, str | None], inputs: Sequence[Input]) -> Iterator[str]:
+    for one in inputs:
+        if steps.get(one.name, one.steps_key) != one.steps_key:
+            yield f"a function, a model or an evaluation set that source {one.name} is filtered with has changed"
 
 
 class Suspect(NamedTuple):

@@ -88,7 +88,11 @@ def _left_out(job: Job, stored: Mapping[str, Any], record: Record) -> Input:
     files = [entry_of(source, file) for file in seen.files]
     now = [file if file.location.remote else file.location.stat() for file in files]
     files = [new if new and new[:3] == file[:3] else file for file, new in zip(files, now, strict=True)]
-    return Input(source, replace(view_of(source), holdout=job.holdout), files, seen.commit, seen.settings)
+    if source.has_callable:
+        raise ShardmillError(f"A filter of source {source.name} was given from Python. List the source again.")
+    view = view_of(source, job.steps.all_of(source), job.holdout)
+    job.publish_assets()
+    return Input(source, view, files, seen.commit, seen.settings)
 
 
 def _with_source(one: Input, **keys: Any) -> Input:
@@ -104,6 +108,8 @@ def continuation(job: Job, record: Record, tokens: int | None, found: Sequence[I
         old = record.last_seen(stored["name"]).files
         if one := by_name.pop(stored["name"], None):
             one = replace(one, files=_old_files_first(one, old))
+            if config.dedup and one.source.max_documents != stored["max_documents"]:
+                raise ShardmillError(f"With `dedup`, the max_documents of source {one.name} cannot change. Restore it.")
         elif stored["dataset"]:
             raise ShardmillError(f"Source {stored['name']} was given from Python. Give it again, with the new phases.")
         one = one or _left_out(job, stored, record)

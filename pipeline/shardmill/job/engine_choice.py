@@ -22,6 +22,7 @@ BYTES_PER_TOKEN = 4
 KERNELS, THEIR_PYTHON = 150e6, 3000e6
 PARSED_IN_PYTHON = {"csv": 50e6, "tsv": 50e6, "json": 100e6}
 STEPS = {"python_format": 0.03e6, "python_layout": 50e6, "python_words": 2e6}
+FILTERS = {"language": 3e6, "classifier": 5e6, "python": 30e6, "mask_pii": 100e6}
 NORMALIZER, LIBRARY_SPLITTER, LIBRARY, LIBRARY_LISTS = 10e6, 2e6, 2e6, 20e6
 
 
@@ -46,8 +47,10 @@ def rough_text_bytes(one: Input) -> float:
     return min(size, (one.source.max_documents or size) * USUAL_ROW_BYTES)
 
 
-def _seconds_per_byte(recipe: Recipe) -> tuple[float, float]:
+def _seconds_per_byte(recipe: Recipe | None) -> tuple[float, float]:
     """That hold Python's lock, and that do not."""
+    if recipe is None:
+        return 1 / THEIR_PYTHON, 1 / KERNELS
     document = recipe.document
     locked = 1 / THEIR_PYTHON + sum(1 / STEPS[name] for name in recipe.steps.names)
     if not is_byte_level(document):
@@ -56,8 +59,8 @@ def _seconds_per_byte(recipe: Recipe) -> tuple[float, float]:
     return locked + bool(normalizers - {"NFC"}) / NORMALIZER, 1 / KERNELS
 
 
-def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe, tokens: int) -> Choice:
-    """`tokens` are those that the job is known to need, or 0."""
+def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None, tokens: int) -> Choice:
+    """`tokens` are those that the job is known to need, or 0. `curate` has no recipe."""
     if config.execution.engine != "auto":
         return Choice(config.execution.engine, "the config says so")
     if reason := _cluster_reason():
@@ -66,8 +69,9 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe, token
     used = min(1, tokens * BYTES_PER_TOKEN / max(1, sum(sizes))) if tokens else 1
     locked, free = (used * sum(sizes) * rate for rate in _seconds_per_byte(recipe))
     for one, size in zip(inputs, sizes, strict=True):
-        if one.wholes and (rate := PARSED_IN_PYTHON.get(one.wholes[0].format)):
-            locked += used * size / rate
+        rates = [FILTERS.get(step.name) for step in one.source.filters]
+        rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
+        locked += (1 if config.dedup else used) * sum(size / rate for rate in rates if rate)
     if locked > RAY_SECONDS + (locked + free) / threads:
         return Choice("ray", "much of this job is Python, which only processes can share")
     return Choice("inline", f"{threads} thread(s) will be done sooner than a private Ray")

@@ -81,6 +81,7 @@ class Ownership:
             *changed_keys(record.config, self.record.config).values(),
             *changes.listing_changes(record, self.inputs),
         ]
+        differences = differences or list(changes.step_changes(record.steps, self.inputs))
         if isinstance(recipe, Spec) and record.tokenizer not in (None, recipe.identity):
             differences.append("the tokenizer is a different one")
         refuse_if(differences, self.out)
@@ -123,6 +124,13 @@ class Ownership:
             record.inputs, record.moved = {one.name: one.current for one in self.inputs}, {}
         if doubted:
             record.write(self.out)
+
+    def adopt(self, inputs: Sequence[Input]) -> None:
+        """The same inputs, with their verdicts. The layout's units need those."""
+        self.inputs = list(inputs)
+        if self.layout:
+            stored = self.out / self.record.layout_name
+            self.layout = load_layout(stored, self.inputs, self.job.config.output.validation_shards)
 
     def _has_no_digests(self, trained_without: bool) -> bool:
         if self.layout:

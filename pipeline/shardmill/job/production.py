@@ -5,13 +5,15 @@ from dataclasses import replace
 
 from shardmill.errors import ShardmillError
 from shardmill.job import separators, tokenizers, trainers
-from shardmill.job.ownership import Ownership
+from shardmill.job.deduplication import Deduplication
+from shardmill.job.ownership import Ownership, refuse_if
 from shardmill.job.setting import Job
 from shardmill.job.summary import summarize, summarize_tokenizer, warn_of_harm
 from shardmill.log import log
 from shardmill.mixture.targets import Phase
 from shardmill.output.files import File
-from shardmill.output.manifest import Manifest, Shard
+from shardmill.output.manifest import Curation, Manifest, Shard
+from shardmill.sources.units import Tally
 from shardmill.stages.assemble import ShardWriter
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.encode import EncodeStage
@@ -21,6 +23,7 @@ from shardmill.stages.layout import Layout
 from shardmill.stages.layout_file import save_layout
 from shardmill.stages.part_maker import PartMaker
 from shardmill.stages.provision import Parts
+from shardmill.stages.removals import UnitRemovals, removals_of, write_removed
 from shardmill.stages.runner import retry_if_corrupt
 from shardmill.stages.write import WriteStage
 from shardmill.tokenizer.encoder import Encoder
@@ -37,10 +40,24 @@ class Production:
             next((catalog for catalog in catalogs if catalog.input == one), None) or Catalog(job.runner, one)
             for one in owner.inputs
         ]
+        self._dedup: Deduplication | None = None
+        self._earlier = (owner.manifest and owner.manifest.curation) or Curation([])
         self.damaged = self.out.damaged(owner.manifest) if owner.manifest else set()
         if self.damaged:
             log.info(f"Mending {len(self.damaged):,} damaged file(s).")
             self.out.note_damage(self.damaged)  # so that they stay in doubt until this run has ended well
+
+    def deduplicate(self) -> None:
+        if self.job.config.dedup:
+            self._dedup = Deduplication(self.job, self.catalogs, self._earlier.generations, self.damaged)
+            self.catalogs = self._dedup.catalogs
+            self._adopt_verdicts(self._dedup.key)
+
+    def _adopt_verdicts(self, key: str) -> None:
+        if self.record.verdicts not in (None, key) and self.owner.layout:
+            refuse_if(["other documents are duplicates now, as happens when dedup.against changes"], self.out)
+        self.record.verdicts = key
+        self.owner.adopt([catalog.input for catalog in self.catalogs])
 
     def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> EncodeStage:
         self.tokenizer = tokenizers.get_tokenizer(self.job, self.catalogs, recipe, self.record.tokenizer)
@@ -135,6 +152,24 @@ class Production:
             )
         return shards
 
+    def _removals(self, layout: Layout) -> list[UnitRemovals]:
+        pairs = zip(self.catalogs, layout.accounts, strict=False)
+        return [one for catalog, account in pairs for one in removals_of(catalog, account.units)]
+
+    def _removed_files(self, parts: Parts) -> list[File]:
+        if self._earlier.removed and self.damaged.isdisjoint(file.path for file in self._earlier.removed):
+            return self._earlier.removed
+        return write_removed(self.job.runner, self.job.work.parts, self.out.location, self._removals(parts.layout))
+
+    def _curation(self, parts: Parts) -> Curation | None:
+        if not self.record.naming.curates:
+            return None
+        if self._dedup:
+            self._dedup.store()
+        found = Tally.sum(account.tally for account in parts.layout.accounts).found
+        generations = self._dedup.generations if self._dedup else []
+        return Curation(self._removed_files(parts), generations, self.job.steps.summarize_evaluations(found))
+
     def _seconds(self) -> dict[str, float]:
         """Mending keeps the first run's."""
         return self.owner.manifest.seconds if self.owner.manifest else self.job.runner.seconds
@@ -148,7 +183,7 @@ class Production:
         else:
             seconds = self._seconds()
             manifest = summarize(self.record, self.owner.inputs, parts.layout, shards, tokenizer, seconds)
-        manifest = replace(manifest, joined_files=self._joined_files(shards))
+        manifest = replace(manifest, joined_files=self._joined_files(shards), curation=self._curation(parts))
         warn_of_harm(manifest)
         self.job.runner.check_claim()
         self.out.write_manifest(manifest)

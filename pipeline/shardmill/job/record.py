@@ -16,6 +16,10 @@ from shardmill.tokenizer.encoder import Separators
 FORMAT_VERSION = 2
 
 
+def steps_of(inputs: Sequence[Input]) -> dict[str, str | None]:
+    return {one.name: one.steps_key for one in inputs if one.steps_key}
+
+
 @dataclass(frozen=True)
 class Pending:
     """An append that has begun to write."""
@@ -38,12 +42,13 @@ class Record:
     may_change: bool = False  # after a run that stopped on an error before any shard
     appends: int = 0  # that are finished
     pending: Pending | None = None
+    steps: dict[str, str | None] = field(default_factory=dict)  # by source, a key of its steps
+    verdicts: str | None = None  # a key of the duplicates, once they are known
 
     @classmethod
     def new(cls, config: Config, inputs: Sequence[Input]) -> Self:
-        return cls(
-            config.model_dump(mode="json"), {one.name: one.current for one in inputs}, uuid.uuid4().hex, shards=0
-        )
+        found, steps = {one.name: one.current for one in inputs}, steps_of(inputs)
+        return cls(config.model_dump(mode="json"), found, uuid.uuid4().hex, shards=0, steps=steps)
 
     @classmethod
     def read(cls, out: OutputFolder, manifest: Manifest | None) -> "Record | None":

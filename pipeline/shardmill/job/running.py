@@ -11,6 +11,7 @@ from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
 from shardmill.job.appending import Appending
 from shardmill.job.continuation import Continuation, continuation
+from shardmill.job.deduplication import Deduplication
 from shardmill.job.engine_choice import choose_engine
 from shardmill.job.local_work import keep_parts_local
 from shardmill.job.ownership import Ownership, check_recipe
@@ -57,7 +58,7 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
                 log.info(f"Nothing to do: {job.out} already holds this job, finished.")
             if plan and plan.new_phases:
                 owner.manifest = _produce(Appending(job, owner, catalogs, plan), recipe)
-            _clean_up(job, owner.record)
+            _clean_up(job, owner.record, owner.manifest)
             return Output(job.out, owner.manifest)
 
 
@@ -74,19 +75,22 @@ def _continuation(job: Job, catalogs: Sequence[Catalog], append: bool) -> Contin
     return plan
 
 
-def _clean_up(job: Job, record: Record) -> None:
+def _clean_up(job: Job, record: Record, manifest: Manifest) -> None:
     job.out.tidy([record.naming])
     if record.pending:
         log.warning(f"An append to {job.out} is unfinished. Run it again to resume it.")
         return
     if record.appends:
         job.out.delete_layouts(but=record.layout_name)
+    if manifest.curation:
+        job.out.delete_unlisted(manifest.curation)
     job.work.delete_receipts(record.run)
     job.work.clear()
 
 
 def _produce(production: Production, recipe: tokenizers.Recipe) -> Manifest:
     """Each stage skips what an earlier run finished."""
+    production.deduplicate()  # scan and match, if the config asks for that
     encode = production.prepare_tokenizer(recipe)  # sample, count and merge, if it is trained
     parts = production.lay_out(encode)  # draw, encode and order
     shards = production.write_shards(parts)
@@ -123,6 +127,7 @@ def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:
             changed = changed_keys(record.config, config.model_dump(mode="json")) if record else {}
             if owner and any(key.startswith("tokenizer.") for key in changed):
                 raise tokenizers.irreplaceable(job.out)
+            catalogs = Deduplication(job, catalogs).catalogs if config.dedup else catalogs
             tokenizer = tokenizers.get_tokenizer(job, catalogs, recipe, None)
             tokenizers.install(job.out, tokenizer, owner)
             if record is None or manifest:  # else an unfinished run's parts are there

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from shardmill.config.schema import Config
 from shardmill.engines import Engine, InlineEngine, make_engine
+from shardmill.job.steps import StepMaker
 from shardmill.log import log
 from shardmill.mixture.targets import Mixture, Phase
 from shardmill.output.folder import WORK, OutputFolder
@@ -25,13 +26,14 @@ class Job:
     runner: Runner
     out: OutputFolder
     work: WorkFolder
+    steps: StepMaker
 
     @classmethod
     def of(cls, config: Config, engine: Engine) -> "Job":
         forget_outages()
         out, named = OutputFolder(locate(config.output.path, config.output.access)), config.execution.work_dir
         work = WorkFolder(locate(named, config.output.access) if named else out / WORK, out, is_named=bool(named))
-        return cls(config, Runner(engine), out, work)
+        return cls(config, Runner(engine), out, work, StepMaker(work, config.decontaminate))
 
     @classmethod
     @contextmanager
@@ -63,6 +65,9 @@ class Job:
             for one in config.phases
         ]
 
+    def uses_source(self, number: int) -> bool:
+        return any(phase.mixture.weights is None or phase.mixture.weights[number] for phase in self.phases)
+
     @property
     def _names(self) -> list[str]:
         return [source.name for source in self.config.sources]
@@ -71,17 +76,18 @@ class Job:
     def holdout(self) -> Holdout | None:
         return Holdout(self.config.holdout.share) if self.config.holdout else None
 
-    def open_catalogs(self, commits: Mapping[str, str] | None = None) -> list[Catalog]:
+    def open_catalogs(self, commits: Mapping[str, str] | None = None, columns: tuple[str, ...] = ()) -> list[Catalog]:
         """Resolves each source, and opens its first file, so that a wrong path or column is reported at once.
 
-        `commits` pins Hub sources, by name.
+        `commits` pins Hub sources, by name. A source from Python is stored with the `columns`, besides those it needs.
         """
         catalogs = []
         for source in self.config.sources:
             if hasattr(source.dataset, "map_batches"):
                 self.use_engine("ray", "a source is a Ray dataset")
                 self.runner.engine.start()  # before the dataset starts a Ray of its own
-            resolved = resolve(source, self.work, (commits or {}).get(source.name), self.holdout)
+            commit = (commits or {}).get(source.name)
+            resolved = resolve(source, self.work, commit, self.holdout, self.steps.all_of(source), columns)
             catalogs.append(Catalog(self.runner, resolved))
             catalogs[-1].check_first_file()
         return catalogs
@@ -94,4 +100,9 @@ class Job:
             self.runner.engine.require([*probes, *inputs], packages)
             self.out.tidy()
             self.work.tidy()
+            self.publish_assets()
             yield
+
+    def publish_assets(self) -> None:
+        for asset in () if isinstance(self.runner.engine, InlineEngine) else self.steps.assets.values():
+            asset.publish()

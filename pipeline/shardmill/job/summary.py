@@ -1,9 +1,11 @@
 """Puts together a finished job's manifest."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 from shardmill import __version__
+from shardmill.curation.decontamination import CONTAMINATED
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.tokenizers import JobTokenizer
@@ -11,8 +13,10 @@ from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.manifest import Manifest, PhaseSummary, Shard, SourceSummary, TokenizerSummary
 from shardmill.sources.inputs import Input
+from shardmill.sources.units import Tally
 from shardmill.sources.view import OTHER_SIDE
 from shardmill.stages.layout import Layout
+from shardmill.stages.match import DUPLICATE
 from shardmill.stages.part_maker import NO_TOKENS, PartMaker
 from shardmill.tokenizer.harm import SEPARATOR_INSIDE, WARNINGS
 from shardmill.tokenizer.steps import UNFORMATTED
@@ -22,7 +26,34 @@ def _sorted(counts: Counter[str]) -> dict[str, int]:
     return {reason: count for reason, count in sorted(counts.items()) if count}
 
 
-def _source(resolved: Input, number: int, layout: Layout, shards: Sequence[Shard]) -> SourceSummary:
+def funnel(config: Mapping[str, Any], name: str, tally: Tally) -> dict[str, int]:
+    """The documents read, and those left after each step. Nothing for a source without steps."""
+    source = next(one for one in config["sources"] if one["name"] == name)
+    steps = ["where"] * bool(source.get("where")) + [next(iter(one)) for one in source.get("filters", ())]
+    steps += [CONTAMINATED] * bool(config.get("decontaminate")) + [DUPLICATE] * bool(config.get("dedup"))
+    left = {"read": tally.documents_read}
+    for step in dict.fromkeys(steps):
+        removed = sum(count for reason, count in tally.removed.items() if reason.partition(":")[0] == step)
+        left[step] = min(left.values()) - removed
+    return left if steps else {}
+
+
+def curated_source(config: Mapping[str, Any], resolved: Input, tally: Tally) -> SourceSummary:
+    return SourceSummary(
+        rows=tally.rows,
+        documents=tally.documents,
+        bytes=tally.bytes,
+        tokens=0,
+        target_tokens=0,
+        repeats=0,
+        skipped=_sorted(tally.skipped + tally.removed),
+        mended=_sorted(tally.mended),
+        files_passed_over=_sorted(resolved.passed_over),
+        funnel=funnel(config, resolved.name, tally),
+    )
+
+
+def _source(record: Record, resolved: Input, number: int, layout: Layout, shards: Sequence[Shard]) -> SourceSummary:
     name = resolved.name
     account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
     skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
@@ -41,6 +72,7 @@ def _source(resolved: Input, number: int, layout: Layout, shards: Sequence[Shard
         mended=_sorted(mended),
         altered=_sorted(noted),
         files_passed_over=_sorted(resolved.passed_over),
+        funnel=funnel(record.config, name, account.tally),
     )
     if summary.unaccounted or min(skipped.values()) < 0:
         raise ShardmillError(
@@ -109,7 +141,7 @@ def summarize(
         dropped_tokens=sum(section.dropped_tokens for section in layout.sections),
         documents=sum(shard.documents for shard in shards),
         cut_documents=sum(shard.ends_with_cut for shard in shards),
-        sources={one.name: _source(one, number, layout, shards) for number, one in enumerate(inputs)},
+        sources={one.name: _source(record, one, number, layout, shards) for number, one in enumerate(inputs)},
         tokenizer=tokenizer,
         config=record.config,
         inputs=record.inputs,

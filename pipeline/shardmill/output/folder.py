@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 
 from shardmill.errors import ShardmillError
 from shardmill.output.formats import FORMATS
-from shardmill.output.manifest import Manifest
+from shardmill.output.manifest import Curated, Curation, Manifest
 from shardmill.output.trainers import JOINED
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.storage import Entry, Location, delete_all
@@ -16,7 +16,8 @@ from shardmill.storage import Entry, Location, delete_all
 MANIFEST_VERSION = 2
 MANIFEST = "manifest.json"
 REPORT = "report.html"
-INDEX = "index"
+CURATED = "_curated.json"
+INDEX, REMOVED, DEDUP, DOCUMENTS = "index", "removed", "dedup", "documents"
 TOKENIZER = "tokenizer"
 RECORD = "_job.json"  # which job owns the folder
 LAYOUT = "_layout"
@@ -26,15 +27,38 @@ DAMAGE_NOTE = "_damaged.json"  # left by a failed `verify` for the next run
 WORK = "_work"
 
 # For readers of folders that may hold an output: one of these marks it, and the pattern fits what any job leaves.
-MARKS = (RECORD, TOKENIZER_NOTE)
+MARKS = (RECORD, TOKENIZER_NOTE, CURATED)
+CURATION_FILE = re.compile(rf"({REMOVED}|{DEDUP})/\d{{6}}\.parquet")
+DOCUMENTS_FILE = re.compile(rf"{DOCUMENTS}/[^/]+/\d{{6}}\.parquet")
 ANY_JOBS_FILE = re.compile(
     rf"_\w+\.json|_claim|{LAYOUT}(\.\d+)?|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
     rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|((train|val)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
+    rf"|{CURATION_FILE.pattern}"
 )
 
 
 def index_path(shard: int) -> str:
     return f"{INDEX}/{shard:06}.parquet"
+
+
+def removed_path(number: int) -> str:
+    return f"{REMOVED}/{number:06}.parquet"
+
+
+def dedup_path(number: int) -> str:
+    return f"{DEDUP}/{number:06}.parquet"
+
+
+def documents_path(source: str, number: int) -> str:
+    """Characters that mean something in a path are spelt as in a URL."""
+    name = re.sub(r"^[._]|[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", source)
+    return f"{DOCUMENTS}/{name}/{number:06}.parquet"
+
+
+def curates(config: Mapping[str, Any]) -> bool:
+    """Whether a stored config has any step."""
+    has_steps = any(source.get("where") or source.get("filters") for source in config["sources"])
+    return bool(has_steps or config.get("dedup") or config.get("decontaminate"))
 
 
 class Naming(NamedTuple):
@@ -44,10 +68,11 @@ class Naming(NamedTuple):
     format: str
     shards: int | None = None  # how many there are, if that is known
     trainer: str | None = None
+    curates: bool = False
 
     @classmethod
     def of(cls, config: Mapping[str, Any], shards: int | None = None) -> Self:
-        return cls(config["name"], config["output"]["format"], shards, config["output"].get("trainer"))
+        return cls(config["name"], config["output"]["format"], shards, config["output"].get("trainer"), curates(config))
 
     @property
     def folders(self) -> tuple[str, ...]:
@@ -63,7 +88,7 @@ class Naming(NamedTuple):
         return f"{split}/" * bool(self.folders) + f"{self.name}_{split}_{number:06}"
 
     def fits(self, path: str) -> bool:
-        if path in self.joined.values():
+        if path in self.joined.values() or (self.curates and CURATION_FILE.fullmatch(path)):
             return self.shards != 0
         folder = "(?:train|val)/" if self.folders else ""
         suffixes = "|".join(map(re.escape, FORMATS[self.format].suffixes))
@@ -99,9 +124,18 @@ class OutputFolder:
             raise ShardmillError(
                 f"{self / MANIFEST} is damaged, or is not shardmill's. Run the job again to write it anew."
             )
+        if (self / CURATED).stat():
+            raise ShardmillError(f"{self} is `curate`'s, and has no shards. Run a job on its {DOCUMENTS}/ for those.")
         raise ShardmillError(
             f"{self} has no {MANIFEST}, so it holds no finished job. Check the path, or run the job to its end."
         )
+
+    def find_curated(self) -> Curated | None:
+        return read_versioned(self / CURATED, Curated)
+
+    def read_result(self) -> Manifest | Curated:
+        """Of a finished `run` or `curate`."""
+        return curated if (curated := self.find_curated()) and curated.curation else self.read_manifest()
 
     def write_manifest(self, manifest: Manifest) -> None:
         write_versioned(self / MANIFEST, manifest, manifest.format_version)
@@ -114,9 +148,9 @@ class OutputFolder:
         elif (self / DAMAGE_NOTE).stat():
             (self / DAMAGE_NOTE).delete()
 
-    def damaged(self, manifest: Manifest) -> set[str]:
+    def damaged(self, manifest: Manifest | Curated) -> set[str]:
         """The files that `verify` has named, and those that a listing shows to be wrong."""
-        present = self._listing(INDEX, TOKENIZER, *Naming.of(manifest.config).folders)
+        present = self._listing(*{file.path.rpartition("/")[0] for file in manifest.files()} - {""})
         note = read_versioned(self / DAMAGE_NOTE, _DamageNote) or _DamageNote([])
         return {*note.files, *(file.path for file in manifest.files() if file.size_problem(present.get(file.path)))}
 
@@ -126,13 +160,21 @@ class OutputFolder:
 
     def shard_paths(self, naming: Naming) -> list[str]:
         """The files here that are named like that job's shards and index."""
-        return sorted(filter(naming.fits, self._listing(INDEX, *naming.folders)))
+        return sorted(filter(naming.fits, self._listing(INDEX, *naming.folders, *[REMOVED, DEDUP] * naming.curates)))
+
+    def curated_paths(self) -> list[str]:
+        """The files here that are named like those of `curate`."""
+        entries = (entry for name in (REMOVED, DEDUP, DOCUMENTS) for entry in (self / name).walk(2))
+        paths = (self.location.relative(entry.location) for entry in entries)
+        return sorted(path for path in paths if CURATION_FILE.fullmatch(path) or DOCUMENTS_FILE.fullmatch(path))
 
     def check_room(self, new: Naming, old: Naming | None) -> None:
         """Refuses to write where that would replace, or mix with, a file that the `old` job did not write."""
         strangers = [path for path in self.shard_paths(new._replace(shards=None)) if old is None or not old.fits(path)]
         if old is None and (self / MANIFEST).stat():
             strangers.append(MANIFEST)
+        if (self / CURATED).stat():
+            raise ShardmillError(f"{self} holds the documents of `curate`. Choose another output.path for the shards.")
         if strangers:
             raise ShardmillError(
                 f"{self / strangers[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose "
@@ -145,10 +187,19 @@ class OutputFolder:
             (self / name).delete()
         self.delete_layouts()
         delete_all(self / path for path in self.shard_paths(naming))
-        for name in naming.folders:
+        for name in (*naming.folders, REMOVED, DEDUP):
             (self / name).prune()
         if (report := self / REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
             report.delete()
+
+    def delete_unlisted(self, curation: Curation) -> None:
+        """Mending, or an append that was given up, can leave such files."""
+        listed = {file.path for file in curation.files()}
+        delete_all(
+            self / path
+            for path in self._listing(REMOVED, DEDUP)
+            if CURATION_FILE.fullmatch(path) and path not in listed
+        )
 
     def delete_layouts(self, but: str | None = None) -> None:
         """Each append stores one under its own number."""
@@ -161,12 +212,18 @@ class OutputFolder:
     def new_backup(self) -> Location:
         return next(folder for folder in self._backups() if not any(folder.walk(1)))
 
+    def tidy_curated(self, record: Curated) -> None:
+        for inner in {file.path.rpartition("/")[0] for file in record.files()}:
+            (self / inner).tidy(lambda name: bool(CURATION_FILE.fullmatch(f"{REMOVED}/{name}")))
+
     def tidy(self, namings: Iterable[Naming] = ()) -> None:
         """Removes the half-written files that a kill leaves."""
         known = list(namings)
         self.location.tidy(lambda name: any(naming.fits(name) for naming in known))
         for inner in {name for naming in known for name in naming.folders}:
             (self / inner).tidy(lambda name: any(naming.fits(f"train/{name}") for naming in known))
+        for inner in (REMOVED, DEDUP) if any(naming.curates for naming in known) else ():
+            (self / inner).tidy(lambda name: bool(CURATION_FILE.fullmatch(f"{REMOVED}/{name}")))
         if not self.location.remote:  # the others are too small to be uploaded in parts
             backups = itertools.takewhile(lambda folder: any(folder.walk(1)), self._backups())
             for folder in (self / INDEX, self / TOKENIZER, *backups):

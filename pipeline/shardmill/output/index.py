@@ -27,13 +27,18 @@ class _Outlet(io.BytesIO):
         return data
 
 
-def index_chunks(tables: Iterable[Any]) -> Iterator[bytes]:
+def parquet_chunks(schema: Any, tables: Iterable[Any], **options: Any) -> Iterator[bytes]:
+    """The bytes of a parquet file with a row group for each table."""
     outlet = _Outlet()
-    with pq.ParquetWriter(outlet, SCHEMA, compression="zstd", use_dictionary=["source", "file", "shard"]) as writer:
+    with pq.ParquetWriter(outlet, schema, **{"compression": "zstd", **options}) as writer:
         for table in tables:
             writer.write_table(table)
             yield outlet.drain()
     yield outlet.drain()
+
+
+def index_chunks(tables: Iterable[Any]) -> Iterator[bytes]:
+    return parquet_chunks(SCHEMA, tables, use_dictionary=["source", "file", "shard"])
 
 
 def read_index(folder: OutputFolder, shard: int, columns: Sequence[str] | None = None) -> Any:

@@ -47,6 +47,7 @@ class SourceSummary:
     mended: dict[str, int]
     altered: dict[str, int] = field(default_factory=dict)  # what the tokenizer did to the text
     files_passed_over: dict[str, int] = field(default_factory=dict)
+    funnel: dict[str, int] = field(default_factory=dict)  # the documents read, and those left after each step
 
     @property
     def unaccounted(self) -> int:
@@ -95,6 +96,48 @@ class InputFiles:
     settings: dict[str, Any] = field(default_factory=dict)  # keys of the source that its dataset's card set
 
 
+@dataclass(frozen=True)
+class EvaluationSummary:
+    items: int
+    too_short: int
+    found: int
+    inputs: InputFiles
+
+
+@dataclass(frozen=True)
+class Generation:
+    """The documents that were deduplicated together: by the first run, or by an append."""
+
+    input_files: dict[str, int]  # by source: how many of its files this and the earlier ones cover
+    files: list[File]
+
+
+@dataclass(frozen=True)
+class Curation:
+    removed: list[File]
+    generations: list[Generation] = field(default_factory=list)
+    evaluations: dict[str, EvaluationSummary] = field(default_factory=dict)
+
+    def files(self) -> list[File]:
+        return [*self.removed, *(file for generation in self.generations for file in generation.files)]
+
+
+@dataclass(frozen=True)
+class Curated:
+    """What `curate` leaves in place of a manifest. It has no `curation` until it is finished."""
+
+    config: dict[str, Any]
+    inputs: dict[str, InputFiles]
+    steps: dict[str, str | None]  # by source, a key of its steps
+    sources: dict[str, SourceSummary] = field(default_factory=dict)
+    documents: list[File] = field(default_factory=list)
+    curation: Curation | None = None
+
+    def files(self) -> Iterator[File]:
+        yield from self.documents
+        yield from self.curation.files() if self.curation else ()
+
+
 class Place(NamedTuple):
     shard: int
     offset: int
@@ -122,10 +165,12 @@ class Manifest:
     joined_files: list[File] = field(default_factory=list)  # each split in one file, for a trainer that needs it
     phases: list[PhaseSummary] = field(default_factory=list)
     appends: int = 0
+    curation: Curation | None = None
 
     def files(self) -> Iterator[File]:
         yield from self.tokenizer.files
         yield from self.joined_files
+        yield from self.curation.files() if self.curation else ()
         for shard in self.shards:
             yield from shard.files
 

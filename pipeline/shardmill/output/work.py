@@ -12,7 +12,9 @@ from shardmill.hashing import fingerprint
 from shardmill.output.folder import WORK, OutputFolder
 from shardmill.storage import Entry, Location, delete_all, locate
 
-RESULT = re.compile(r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|counts|lengths|sums|kept|arrow)")
+RESULT = re.compile(
+    r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|counts|lengths|sums|kept|arrow|removed|asset|scan|sent|parquet|written)"
+)
 RECEIPT = re.compile(r"\d+\.json")
 RECEIPTS = re.compile(r"receipts-[0-9a-f]{32}")
 PROBE = re.compile(r"probe-[0-9a-f]{32}")
@@ -49,6 +51,10 @@ class WorkFolder:
     def inputs(self) -> Location:
         return self.location / "inputs"
 
+    @property
+    def curation(self) -> Location:
+        return self.location / "curation"
+
     def receipts(self, run: str) -> Location:
         return self.location / f"receipts-{run}"
 
@@ -73,7 +79,7 @@ class WorkFolder:
 
     def tidy(self) -> None:
         """Removes the half-written files that a kill leaves. In a named folder on S3, uploads may be another job's."""
-        for folder in (self.location, self.parts, self.counts, self.inputs):
+        for folder in (self.location, self.parts, self.counts, self.inputs, self.curation):
             folder.tidy(lambda name: not self.is_named and bool(RESULT.fullmatch(name)))
 
     def clear(self) -> None:
@@ -82,7 +88,7 @@ class WorkFolder:
         default = WorkFolder(self.out / WORK, self.out, is_named=False)
         if self.is_named and self.location == default.location:
             return
-        for folder in filter(None, (default.parts, default.counts, default.inputs, self.local_place)):
+        for folder in filter(None, (default.parts, default.counts, default.inputs, default.curation, self.local_place)):
             _clear(folder, RESULT)
         for folder in {entry.location.parent for entry in default.location.walk(2)}:
             if RECEIPTS.fullmatch(folder.name):

@@ -6,7 +6,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.commands.against_source import sample_index
+from shardmill.commands.display import funnel_rows
 from shardmill.commands.inspect import Inspector, summary
+from shardmill.commands.removed import removed
 from shardmill.loader.scores import STEP_TOKENS, count_tokens
 from shardmill.loader.shards import Output
 from shardmill.output.index import read_index
@@ -121,7 +123,10 @@ def gather(output: Output) -> dict[str, Any]:
     steps = range(0, len(stream), STEP_TOKENS)
     counts = count_tokens(stream, steps[:: -(-len(steps) // MOST_COUNTED_STEPS)])
     text_bytes = sum(source.bytes for source in manifest.sources.values()) * counts.sum() / len(stream)
-    return summary(output) | {
+    short = summary(output)
+    return short | {
+        "funnels": {name: list(funnel_rows(one)) for name, one in short["sources"].items() if "funnel" in one},
+        "removed": removed(*output)["examples"] if manifest.curation else [],
         "name": manifest.config["name"],
         "mixture": _mixture(manifest),
         "lengths": _lengths(output),

@@ -1,7 +1,7 @@
 """Turns a unit's rows into documents. This is the one place that decides what is skipped, repaired or refused."""
 
 from collections import Counter
-from collections.abc import Generator
+from collections.abc import Generator, Iterable
 from contextlib import closing
 
 import numpy as np
@@ -10,9 +10,10 @@ from xxhash import xxh3_64
 
 from shardmill.errors import ShardmillError
 from shardmill.sources.formats import reader
+from shardmill.sources.ledger import Ledger, OnRemoved, RowFault
 from shardmill.sources.streams import line_place
 from shardmill.sources.units import ROW_BITS, Rows, Tally, Unit, too_large
-from shardmill.sources.view import Documents, Reading
+from shardmill.sources.view import OTHER_SIDE, Documents, Reading
 from shardmill.texts import MAX_DOCUMENT_BYTES, buffers, from_bytes, is_utf8, nulls, sizes
 
 BAD_ROW = "bad_row"
@@ -131,14 +132,23 @@ class _Digest:
         return xxh3_64(b"".join(one.digest() for one in self._hashes.values())).intdigest() >> 1
 
 
-def read_documents(unit: Unit, tally: Tally) -> Generator[Documents, None, None]:
+def _after_steps(batch: Documents, unit: Unit, ledger: Ledger) -> Documents:
+    try:
+        for step in unit.view.all_steps:
+            batch = step(batch, ledger) if len(batch.rows) else batch
+    except RowFault as fault:
+        raise ShardmillError(f"{row_place(unit, fault.row)}: {fault.problem}") from None
+    ledger.end_batch()
+    return batch
+
+
+def read_documents(unit: Unit, tally: Tally, on_removed: OnRemoved | None = None) -> Generator[Documents, None, None]:
     """The unit's documents after its view's steps, in batches that are not empty."""
-    digest = _Digest()
+    digest, ledger, composer = _Digest(), Ledger(tally, on_removed), unit.view.composer
     with closing(_unchanged_rows(unit)) as batches:
         for rows in batches:
-            batch = _documents(_valid(rows, unit.reading), unit, tally)
-            for step in unit.view.all_steps:
-                batch = step(batch, tally.removed) if len(batch.rows) else batch
+            rows = composer(rows) if composer and len(rows.numbers) else rows
+            batch = _after_steps(_documents(_valid(rows, unit.reading), unit, tally), unit, ledger)
             tally.documents += len(batch.rows)
             tally.bytes += int(sizes(batch.texts).sum())
             if len(batch.rows):
@@ -165,3 +175,10 @@ def check_bad_share(name: str, tally: Tally, share: float, always_allowed: int =
             f"Source {name}: {bad:,} of {tally.rows:,} rows are bad, which is over its max_bad_share of {share:g}. "
             "Set `on_bad_rows: fail` to see the first, or raise `max_bad_share`."
         )
+
+
+def why_empty(tallies: Iterable[Tally]) -> str:
+    """For an error: what was removed, if anything was."""
+    removed = Tally.sum(tallies).removed
+    reasons = ", ".join(f"{count:,} by {reason}" for reason, count in removed.most_common(5) if reason != OTHER_SIDE)
+    return reasons and f"All were removed: {reasons}. Loosen those settings."

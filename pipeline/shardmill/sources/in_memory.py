@@ -1,7 +1,7 @@
 """Sources given from Python. Their rows are stored in the work folder, so that each stage can read them as files."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -15,7 +15,13 @@ from shardmill.storage import Entry, Location
 from shardmill.texts import sizes
 
 ROWS_PER_STEP = 1000
-TEXT, ID = "text", "id"  # the stored columns
+
+
+def stored_view(view: View) -> View:
+    """For the stored files. In them, the text and the id have names of their own, which no other column may have."""
+    mark = "shardmill " * bool(view.columns)
+    column = view.reading.column if view.composer else f"{mark}text"
+    return replace(view, reading=replace(view.reading, column=column, id_column=view.reading.id_column and f"{mark}id"))
 
 
 @dataclass(frozen=True)
@@ -26,9 +32,10 @@ class _Store:
 
     def columns(self, table: Any) -> Any:
         paths = find_columns(table.schema, self.view, f"The dataset of source {self.name}")
-        ids = {ID: ids_at(table, paths.id)} if paths.id else {}
+        names = stored_view(self.view).reading
+        ids = {names.id_column: ids_at(table, paths.id)} if paths.id else {}
         others = {name: values_at(table, path) for name, path in paths.others.items()}
-        return pa.table(others | {TEXT: binary_at(table, paths.text)} | ids)
+        return pa.table(others | ({} if self.view.composer else {names.column: binary_at(table, paths.text)}) | ids)
 
     def store(self, table: Any) -> dict[str, Any]:
         """Names the file by its content, so that a resumed job knows its input."""
@@ -39,7 +46,8 @@ class _Store:
         file = self.folder / f"{xxh3_128_hexdigest(data)}.arrow"
         if (entry := file.stat()) is None or entry.size != data.size:
             file.write(data)
-        documents = sum(np.count_nonzero(sizes(chunk.drop_null())) for chunk in table[TEXT].chunks)
+        texts = table[stored_view(self.view).reading.column].chunks
+        documents = 0 if self.view.composer else sum(np.count_nonzero(sizes(chunk.drop_null())) for chunk in texts)
         return {"name": file.name, "documents": int(documents)}
 
     def store_block(self, table: Any) -> Any:

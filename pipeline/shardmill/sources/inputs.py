@@ -15,8 +15,10 @@ from shardmill.output.work import WorkFolder
 from shardmill.records import to_json
 from shardmill.sources.files import Found, find_files, format_of
 from shardmill.sources.formats.whole_files import group, group_ranges
+from shardmill.sources.template import Template
 from shardmill.sources.units import UNIT_BYTES, Unit
-from shardmill.sources.view import Holdout, Reading, View
+from shardmill.sources.verdicts import SourceVerdicts
+from shardmill.sources.view import Holdout, Reading, Step, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 
@@ -43,6 +45,7 @@ class Input:
     settings: dict[str, Any] = field(default_factory=dict)  # from a card. `source` already has them
     passed_over: Counter[str] = field(default_factory=Counter)  # files, by reason
     first_seen: InputFiles | None = None  # the same content, as the job found it before it was moved or touched
+    verdicts: SourceVerdicts | None = None
 
     @property
     def name(self) -> str:
@@ -62,13 +65,27 @@ class Input:
 
     @property
     def files_key(self) -> str:
-        return fingerprint(to_json(self.recorded), self.view.reading.column)
+        composer = [self.view.composer.key] if self.view.composer else []
+        return fingerprint(to_json(self.recorded), self.view.reading.column, *composer)
 
     @property
     def key(self) -> str:
         """Of the source's documents."""
         formats = sorted({whole.format for whole in self.wholes})
-        return fingerprint(self.name, self.files_key, self.view.key, formats, self.source.max_documents)
+        verdicts = [self.verdicts.key] if self.verdicts else []
+        return fingerprint(self.name, self.files_key, self.view.key, formats, self.source.max_documents, *verdicts)
+
+    @property
+    def steps_key(self) -> str | None:
+        """It also follows what the config only names: models, functions and evaluation items."""
+        return fingerprint([step.key for step in self.view.steps]) if self.view.steps else None
+
+    @property
+    def curation_key(self) -> str | None:
+        return fingerprint(self.steps_key, self.verdicts.key) if self.verdicts else self.steps_key
+
+    def with_verdicts(self, unit: Unit) -> Unit:
+        return self.verdicts.attach(unit) if self.verdicts else unit
 
     @cached_property
     def seeds(self) -> list[int]:
@@ -102,10 +119,15 @@ def entry_of(source: "Source", file: InputFile) -> Entry:
     return Entry(HubLocation(file.path) if source.hub else locate(file.path, source.access), file.size, file.version)
 
 
-def view_of(source: "Source") -> View:
-    reading = Reading(**{one.name: getattr(source, one.name) for one in fields(Reading)})
-    names = tuple(source.column_names) if source.column_names else None
-    return View(replace(reading, column_names=names, document_separator=source.separating_line))
+def view_of(source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | None = None) -> View:
+    composer = Template.parse(source.template, source.name) if source.template else None
+    reading = replace(
+        Reading(**{one.name: getattr(source, one.name) for one in fields(Reading)}),
+        column=composer.columns[0] if composer else source.column,
+        column_names=tuple(source.column_names) if source.column_names else None,
+        document_separator=source.separating_line,
+    )
+    return View(reading, steps, holdout, composer)
 
 
 def _check_keys(resolved: Input) -> None:
@@ -120,7 +142,7 @@ def _check_keys(resolved: Input) -> None:
         raise ShardmillError(f"Source {resolved.name} has `field` and `skip_rows`, which do not go together. Keep one.")
 
 
-def _found(source: "Source", work: WorkFolder, commit: str | None) -> Found:
+def _found(source: "Source", view: View, work: WorkFolder, commit: str | None) -> Found:
     if source.hub:
         from shardmill.sources.hub import resolve_hub
 
@@ -128,18 +150,25 @@ def _found(source: "Source", work: WorkFolder, commit: str | None) -> Found:
     if source.dataset is not None:
         from shardmill.sources.in_memory import store_dataset
 
-        return Found(store_dataset(source.dataset, source.name, view_of(source), work.inputs, source.max_documents))
+        return Found(store_dataset(source.dataset, source.name, view, work.inputs, source.max_documents))
     return find_files(source, work.out.location)
 
 
-def resolve(source: "Source", work: WorkFolder, commit: str | None = None, holdout: Holdout | None = None) -> Input:
-    found = _found(source, work, commit)
+def resolve(
+    source: "Source",
+    work: WorkFolder,
+    commit: str | None = None,
+    holdout: Holdout | None = None,
+    steps: tuple[Step, ...] = (),
+    extra_columns: tuple[str, ...] = (),
+) -> Input:
+    found = _found(source, replace(view_of(source, steps), extra_columns=extra_columns), work, commit)
     source = source.model_copy(update=found.settings)
-    view = replace(view_of(source), holdout=holdout)
+    view = replace(view_of(source, steps, holdout), extra_columns=extra_columns if source.dataset is not None else ())
     if source.dataset is not None:
-        from shardmill.sources.in_memory import ID, TEXT
+        from shardmill.sources.in_memory import stored_view
 
-        view = replace(view, reading=replace(view.reading, column=TEXT, id_column=source.id_column and ID))
+        view = stored_view(view)
     resolved = Input(source, view, found.files, found.commit, found.settings, Counter(found.passed_over.values()))
     _check_keys(resolved)
     return resolved

@@ -93,6 +93,18 @@ class Unit:
         assert self.first_row is not None
         return RowRange(self.file_number, self.first_row, self.stop_row)
 
+    @property
+    def row_shift(self) -> int:
+        """A row's number in the unit, shifted by this, is how far its address lies past the unit's first."""
+        return ROW_BITS if self.format == "files" else 0
+
+    @property
+    def addresses(self) -> tuple[int, int]:
+        """The range of its rows. An address is a file's number in its source, and then a row's in that file."""
+        assert self.first_row is not None
+        first, last = self.file_number << ROW_BITS, self.file_number + len(self.files) << ROW_BITS
+        return first + self.first_row, last if self.stop_row is None else first + self.stop_row
+
     def _extent(self) -> list[tuple[float, float]]:
         if self.scope < 0:
             span: tuple[float, float] = (self.file_number, self.file_number + len(self.files))
@@ -161,6 +173,7 @@ class Tally:
     removed: Counter[str] = field(default_factory=Counter)  # documents that a step left out
     mended: Counter[str] = field(default_factory=Counter)
     digest: int = 0  # of the documents, however they came in batches
+    found: list[int] = field(default_factory=list)  # the evaluation items in removed documents
 
     @property
     def documents_read(self) -> int:
@@ -177,7 +190,7 @@ class Tally:
 
     @classmethod
     def sum(cls, tallies: Iterable["Tally"]) -> Self:
-        total = cls()
+        total, found = cls(), set[int]()
         for tally in tallies:
             total.rows += tally.rows
             total.documents += tally.documents
@@ -185,6 +198,8 @@ class Tally:
             total.skipped += tally.skipped
             total.removed += tally.removed
             total.mended += tally.mended
+            found.update(tally.found)
+        total.found = sorted(found)
         return total
 
 

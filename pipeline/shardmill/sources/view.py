@@ -4,11 +4,10 @@ Sampling, encoding, `plan`, `compare` and `verify` all see a source through its 
 """
 
 import itertools
-from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import Any, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -16,7 +15,13 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.hashing import fingerprint
 from shardmill.records import to_json
+from shardmill.sources.values import Column, take_values
 from shardmill.texts import Texts, buffers, take
+
+if TYPE_CHECKING:
+    from shardmill.sources.ledger import Ledger
+    from shardmill.sources.units import Rows
+    from shardmill.sources.verdicts import UnitVerdicts
 
 OTHER_SIDE = "held_out"  # the reason under which a holdout counts what it leaves out
 
@@ -43,13 +48,13 @@ class Documents(NamedTuple):
     texts: Texts  # valid UTF-8; none null or empty
     rows: NDArray[np.int64]  # counted from the unit's start
     ids: Texts | None
-    columns: Mapping[str, Any] = MappingProxyType({})  # Arrow arrays, for the view's `columns`
+    columns: Mapping[str, Column] = MappingProxyType({})  # the view's
 
     def take(self, places: NDArray[np.int64]) -> "Documents":
         """`places` rise."""
         if len(places) == len(self.rows):
             return self
-        columns = {name: take(values, places) for name, values in self.columns.items()}
+        columns = {name: take_values(values, places) for name, values in self.columns.items()}
         ids = None if self.ids is None else take(self.ids, places)
         return Documents(take(self.texts, places), self.rows[places], ids, columns)
 
@@ -65,8 +70,24 @@ class Step(Protocol):
     def key(self) -> str:
         """Changes with anything that changes its result."""
 
-    def __call__(self, batch: Documents, removed: Counter[str]) -> Documents:
-        """Counts each document that it leaves out in `removed`, under a reason."""
+    @property
+    def rewrites(self) -> bool:
+        """Whether it may change a text."""
+
+    def __call__(self, batch: Documents, ledger: "Ledger") -> Documents:
+        """Only the ledger may leave a document out."""
+
+
+class Composer(Protocol):
+    """Makes rows' texts from their columns."""
+
+    @property
+    def columns(self) -> tuple[str, ...]: ...
+
+    @property
+    def key(self) -> str: ...
+
+    def __call__(self, rows: "Rows") -> "Rows": ...
 
 
 @dataclass(frozen=True, slots=True)
@@ -76,18 +97,17 @@ class Holdout:
     share: float
     keeps_held_out: bool = False
     columns: ClassVar[tuple[str, ...]] = ()
+    rewrites: ClassVar[bool] = False
 
     @property
     def key(self) -> str:
         return f"holdout {self.share!r} {self.keeps_held_out}"
 
-    def __call__(self, batch: Documents, removed: Counter[str]) -> Documents:
+    def __call__(self, batch: Documents, ledger: "Ledger") -> Documents:
         data, offsets = buffers(batch.texts)
         text, bounds = data.data, itertools.pairwise(offsets.tolist())
         hashes = np.fromiter((xxh3_64_intdigest(text[start:stop]) for start, stop in bounds), np.uint64)
-        kept = np.flatnonzero((hashes < np.uint64(self.share * 2**64)) == self.keeps_held_out)
-        removed[OTHER_SIDE] += len(hashes) - len(kept)
-        return batch.take(kept)
+        return ledger.remove(batch, (hashes < np.uint64(self.share * 2**64)) != self.keeps_held_out, OTHER_SIDE)
 
 
 @dataclass(frozen=True, slots=True)
@@ -95,10 +115,20 @@ class View:
     reading: Reading = Reading()
     steps: tuple[Step, ...] = ()
     holdout: Holdout | None = None
+    composer: Composer | None = None  # `reading.column` is then the first of its columns, and need not hold text
+    verdicts: "UnitVerdicts | None" = None
+    extra_columns: tuple[str, ...] = ()  # that the reader itself wants
 
     @property
     def all_steps(self) -> tuple[Step, ...]:
-        return (*self.steps, self.holdout) if self.holdout else self.steps
+        steps = self.steps
+        if self.verdicts:
+            steps = (self.verdicts, *(step for step in steps if step.rewrites and self.verdicts.is_rewritten))
+        return (*steps, self.holdout) if self.holdout else steps
+
+    @property
+    def _parts(self) -> tuple[Composer | Step, ...]:
+        return (self.composer, *self.all_steps) if self.composer else self.all_steps
 
     @property
     def is_held_out(self) -> bool:
@@ -109,10 +139,13 @@ class View:
         assert self.holdout is not None
         return replace(self, holdout=replace(self.holdout, keeps_held_out=True))
 
+    def both_sides(self) -> "View":
+        return replace(self, holdout=None)
+
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys(name for step in self.steps for name in step.columns))
+        return list(dict.fromkeys([*(name for one in self._parts for name in one.columns), *self.extra_columns]))
 
     @property
     def key(self) -> str:
-        return fingerprint(to_json(self.reading), [step.key for step in self.all_steps])
+        return fingerprint(to_json(self.reading), [one.key for one in self._parts])

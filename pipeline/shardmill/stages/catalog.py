@@ -59,7 +59,13 @@ class Catalog:
 
     def with_groups(self) -> "Catalog":
         """In which small files that follow one another share a unit."""
-        return Catalog(self.runner, self.input, list(grouped(self.input.wholes)))
+        return self.with_input(self.input, list(grouped(self.input.wholes)))
+
+    def with_input(self, resolved: "Input", wholes: Sequence[Unit] | None = None) -> "Catalog":
+        """For the same files, whose lines need not be counted again."""
+        catalog = Catalog(self.runner, resolved, wholes)
+        catalog.numbering = self.numbering
+        return catalog
 
     def cut(self, wholes: Sequence[Unit], target: int | None = None) -> list[list[Unit]]:
         """Divides each of some files or units."""
@@ -67,13 +73,11 @@ class Catalog:
         keys = [(whole.place, target) for whole in wholes]
         fresh = {key: whole for key, whole in zip(keys, wholes, strict=True) if key not in self._cuts}
         load = Load(remote=self.remote, light=True, memory=256 << 20)
-        self._cuts.update(
-            zip(
-                fresh,
-                self.runner.results(CutFile(target, self.source.max_documents), list(fresh.values()), load),
-                strict=True,
-            )
-        )
+        cuts = self.runner.results(CutFile(target, self.source.max_documents), list(fresh.values()), load)
+        if self.input.verdicts:
+            numbered = iter(self.numbering.number(list(itertools.chain(*cuts))))
+            cuts = [[self.input.with_verdicts(next(numbered)) for _ in units] for units in cuts]
+        self._cuts.update(zip(fresh, cuts, strict=True))
         return [self._cuts[key] for key in keys]
 
     @property

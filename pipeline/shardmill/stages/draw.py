@@ -6,7 +6,7 @@ encodes nothing again.
 
 import itertools
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple
@@ -72,6 +72,11 @@ class Drawer:
         self._pools = source_pools or (lambda: pools(catalog))
         self._parts: dict[tuple[Place, Grid], Part] = {}
         self._everything: Pass | None = None
+
+    @property
+    def tallies(self) -> Iterable[Tally]:
+        """Of the units read so far."""
+        return {place: part.tally for (place, _), part in self._parts.items()}.values()
 
     def everything(self) -> Waves[Pass]:
         if self._everything is None:

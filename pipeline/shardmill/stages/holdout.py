@@ -16,8 +16,8 @@ BYTES_PER_TOKEN = 8  # more than text has, so that a pool is rather encoded whol
 
 def draw_held_out(catalog: Catalog, account: Account, max_tokens: int | None) -> Waves[Pass]:
     """From the first pool, and from as many more as training has read, so that a small job stays lazy."""
-    view = catalog.input.view.held_out()
-    assert view.holdout is not None
+    holdout = catalog.input.view.holdout
+    assert holdout is not None
     if catalog.needs_capping:
         yield from catalog.everything(EncodeTask)
 
@@ -25,7 +25,7 @@ def draw_held_out(catalog: Catalog, account: Account, max_tokens: int | None) ->
         for number, pool in enumerate(pools(catalog)):
             if number and not account.has_read(pool[0]):
                 return
-            yield [replace(unit, view=view) for unit in pool]
+            yield [replace(unit, view=unit.view.held_out()) for unit in pool]
 
-    drawer = Drawer(catalog, {}, held_out_pools, tokens_per_byte=view.holdout.share / BYTES_PER_TOKEN)
+    drawer = Drawer(catalog, {}, held_out_pools, tokens_per_byte=holdout.share / BYTES_PER_TOKEN)
     return (yield from drawer.unused(max_tokens))

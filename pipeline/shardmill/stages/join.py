@@ -1,4 +1,4 @@
-"""Copies each split's shards into one file, for a trainer that reads no more."""
+"""Copies files into one: above all each split's shards, for a trainer that reads no more."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -13,6 +13,7 @@ from shardmill.storage import Location
 class JoinTask(NamedTuple):
     out: Location
     path: str
+    folder: Location  # of the files
     files: list[File]
 
     def __str__(self) -> str:
@@ -21,17 +22,21 @@ class JoinTask(NamedTuple):
 
 def _join(task: JoinTask) -> File:
     chunks = (
-        (task.out / file.path).read(start, start + HASHED_BYTES)
+        (task.folder / file.path).read(start, start + HASHED_BYTES)
         for file in task.files
         for start in range(0, file.size, HASHED_BYTES)
     )
     return File.write(task.out, task.path, chunks)
 
 
+def join_files(runner: Runner, tasks: Sequence[JoinTask]) -> list[File]:
+    return runner.results(_join, tasks, Load(remote=any(task.out.remote or task.folder.remote for task in tasks)))
+
+
 def join_shards(runner: Runner, out: Location, paths: Mapping[str, str], shards: Sequence[Shard]) -> list[File]:
     """`paths` are by split. The shards have no headers."""
     tasks = [
-        JoinTask(out, path, [shard.tokens_file for shard in shards if shard.split == split])
+        JoinTask(out, path, out, [shard.tokens_file for shard in shards if shard.split == split])
         for split, path in paths.items()
     ]
-    return runner.results(_join, tasks, Load(remote=out.remote))
+    return join_files(runner, tasks)

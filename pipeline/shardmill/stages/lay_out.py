@@ -20,7 +20,7 @@ from shardmill.stages.holdout import draw_held_out
 from shardmill.stages.layout import Section, Use
 from shardmill.stages.parts import Part
 from shardmill.stages.provision import Parts
-from shardmill.stages.reads import Read
+from shardmill.stages.reads import reads_of
 from shardmill.stages.runner import run_waves_together
 from shardmill.stages.select import Draw, select
 from shardmill.stages.slicing import SliceTask, find_slice_ends, slices_of
@@ -139,7 +139,8 @@ class LayoutBuilder:
             log.warning(
                 f"Source {settings.name} has only {found:,} of the {settings.max_documents:,} documents asked for."
             )
-        self.layout.reads += [Read(source, unit, tally.digest) for unit, tally in first_pass.reads]
+        digests = [(unit, tally.digest) for unit, tally in first_pass.reads]
+        self.layout.reads += reads_of(source, self.catalogs[source].input, digests)
         for taken in first_pass.taken:
             account.count_first_use(taken.part, taken.unit.view.is_held_out)
 

@@ -1,7 +1,7 @@
 """The workers' side of encoding. Of the documents that a task wants, only those in no stored part are encoded."""
 
 from collections.abc import Iterator, Sequence
-from contextlib import closing, suppress
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from shardmill.sources.view import Documents
 from shardmill.stages import parts
 from shardmill.stages.parts import ROW, TOKEN_END, Choice, EncodedDocuments, Keying, Part, PartWriter, open_part
 from shardmill.stages.read_ahead import read_ahead
+from shardmill.stages.removals import recording
 from shardmill.stages.runner import MAX_ROUNDS
 from shardmill.storage import Location
 from shardmill.storage.checked import create_checked
@@ -128,11 +129,16 @@ class PartMaker:
         result = task.run(cover)
         return Done(result, self.unit_key(task), [part.location.name for part in cover.used], cover.encoded)
 
+    @contextmanager
+    def _documents(self, unit: Unit, tally: Tally) -> Iterator[Iterator[Documents]]:
+        with recording(self.folder, unit) as on_removed:
+            batches = read_documents(unit, tally, on_removed)
+            with closing(read_ahead(batches) if unit.size > LARGE_UNIT_BYTES else batches) as batches:
+                yield batches
+
     def encode(self, task: PartTask, choice: Choice) -> Part:
         location, tally = self.location(task, choice), Tally()
-        batches = read_documents(task.unit, tally)
-        batches = read_ahead(batches) if task.unit.size > LARGE_UNIT_BYTES else batches
-        with create_checked(location, task.uncached) as file, closing(batches):
+        with create_checked(location, task.uncached) as file, self._documents(task.unit, tally) as batches:
             writer = PartWriter(file, self.encoder.dtype)
             chosen = (batch.take(np.flatnonzero(choice.holds(batch.rows))) for batch in batches)
             for number, batch in enumerate(batch for batch in chosen if len(batch.rows)):

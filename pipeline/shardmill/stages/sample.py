@@ -61,6 +61,7 @@ class Seen(NamedTuple):
     last_key: int | None
     end: tuple[int, int, int | None] | None  # of `max_documents`: a file's number, a unit's start, and its documents
     holdout: float | None = None  # the share that was held out
+    curation: str | None = None  # a key of the steps, after which the documents were numbered
 
     @classmethod
     def of(cls, catalog: Catalog, sampled: Sequence[Sampled]) -> "Seen":
@@ -76,6 +77,7 @@ class Seen(NamedTuple):
             first.last_key,
             end,
             holdout.share if holdout else None,
+            catalog.input.curation_key,
         )
 
     def excludes(self, unit: Unit, first: int, count: int) -> NDArray[np.bool_]:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 from shardmill.errors import ShardmillError
 from shardmill.log import log
 from shardmill.mixture.targets import Mixture, Supplies, targets
+from shardmill.sources.documents import why_empty
 from shardmill.stages.draw import Drawer, Pass
 from shardmill.stages.runner import RunWave, Waves, run_waves_together
 from shardmill.stages.sizes import text_bytes
@@ -61,15 +62,18 @@ def _check(drawers: Sequence[Drawer], mixture: Mixture, draws: Sequence[Draw], s
     weights = mixture.weights or [0] * len(names)
     for name, weight, supply, drawer in zip(names, weights, supplies, drawers, strict=True):
         if weight and supply == 0 and not drawer.usage:
-            raise ShardmillError(f"Source {name} has no documents. Check it, or set its weight to 0.")
+            fix = why_empty(drawer.tallies) or "Check it, or set its weight to 0."
+            raise ShardmillError(f"Source {name} has no documents. {fix}")
     if not any(draw.target for draw in draws) and any(drawer.usage for drawer in drawers):
         raise ShardmillError(
             "Earlier phases have used up a source of a phase that has no `tokens`. Give it some, and raise max_epochs."
         )
     if not any(draw.target for draw in draws):
+        if why := why_empty(tally for drawer in drawers for tally in drawer.tallies):
+            raise ShardmillError(f"The sources hold no documents. {why}")
         raise ShardmillError(
             "The sources hold no documents: every row is null, empty or skipped. Check `path` and `column`."
         )
     for name, supply, drawer in zip(names, supplies, drawers, strict=True):
         if supply == 0 and mixture.weights is None and not drawer.usage:
-            log.warning(f"Source {name} has no documents.")
+            log.warning(f"Source {name} has no documents. {why_empty(drawer.tallies)}".strip())

@@ -12,11 +12,11 @@ from shardmill.output.folder import COUNTS
 from shardmill.output.work import WorkFolder
 from shardmill.progress import brief_bytes
 from shardmill.records import to_json
-from shardmill.sources.documents import check_bad_share
+from shardmill.sources.documents import check_bad_share, why_empty
 from shardmill.sources.units import Tally
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.count import Counted, CountFile, CountTask, SampleCounter, sum_counts
-from shardmill.stages.reads import Read
+from shardmill.stages.reads import reads_of
 from shardmill.stages.runner import LARGE_WAVE, Runner
 from shardmill.stages.sample import BYTES, EdgeTask, Quota, SamplePlan, Seen
 from shardmill.storage import Location
@@ -96,10 +96,17 @@ class TrainStage:
             for catalog, sample in zip(self.catalogs, drawn, strict=True)
         }
         if not any(source["documents"] for source in sources.values()):
-            raise ShardmillError("The sample holds no documents to train on. Check `path`, `column` and `sample`.")
-        counted = [(source, one) for source, (_, results) in enumerate(drawn) for one in results]
-        files = [one.file for _, one in counted]
-        reads = [Read(source, one.sampled.unit, one.tally.digest).to_row() for source, one in counted]
+            fix = (
+                why_empty(one.tally for _, results in drawn for one in results)
+                or "Check `path`, `column` and `sample`."
+            )
+            raise ShardmillError(f"The sample holds no documents to train on. {fix}")
+        files = [one.file for _, results in drawn for one in results]
+        reads = [
+            read.to_row()
+            for at, (catalog, (_, results)) in enumerate(zip(self.catalogs, drawn, strict=True))
+            for read in reads_of(at, catalog.input, [(one.sampled.unit, one.tally.digest) for one in results])
+        ]
         with self.runner.meter("sum"):
             counts, dropped = sum_counts(self.runner, files, self.train.max_piece_bytes)
         report = {"sources": sources} | dropped

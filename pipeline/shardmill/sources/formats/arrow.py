@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.sources.formats.columns import Paths, find_columns, group_into_units, rows_of, unreadable
+from shardmill.sources.formats.columns import Paths, find_columns, group_into_units, rows_of, text_paths, unreadable
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
 
 FILE_MAGIC = b"ARROW1"
@@ -59,7 +59,9 @@ def cut(whole: Unit, target: int) -> list[Unit]:
     if whole.file.location.remote:
         return [whole]
     with _opened(whole, mapped=True) as (paths, batches):
-        return group_into_units(whole, [(len(batch), batch.column(paths.text[0]).nbytes) for batch in batches], target)
+        names = {path[0] for path in text_paths(paths, whole.view)}
+        sizes = [(len(batch), sum(batch.column(name).nbytes for name in names)) for batch in batches]
+        return group_into_units(whole, sizes, target)
 
 
 def _in_bounds(batch: Any) -> Any:
@@ -73,5 +75,6 @@ def _in_bounds(batch: Any) -> Any:
 
 def read(unit: Unit) -> Iterator[Rows]:
     with _opened(unit) as (paths, batches):
-        names = list(dict.fromkeys(path[0] for path in paths.all))
-        yield from rows_of((_in_bounds(batch.select(names)) for batch in batches), paths, unit)
+        if () not in paths.all:
+            batches = (batch.select(list(dict.fromkeys(path[0] for path in paths.all))) for batch in batches)
+        yield from rows_of(map(_in_bounds, batches), paths, unit)

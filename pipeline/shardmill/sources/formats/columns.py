@@ -13,6 +13,7 @@ from shardmill.errors import ShardmillError, column_choices, first_line
 from shardmill.signatures import HEAD_BYTES, not_text
 from shardmill.sources.compression import decompressor
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
+from shardmill.sources.values import WHOLE_ROW
 from shardmill.sources.view import View
 from shardmill.storage import Entry
 from shardmill.texts import buffers, from_bytes, is_utf8, spans
@@ -28,7 +29,7 @@ TEXT_TYPES = (
 )
 
 
-Path = tuple[str, ...]  # a column's name, and then those of the fields inside it
+Path = tuple[str, ...]  # a column's name, and then those of the fields inside it; empty for the whole row
 
 
 class Paths(NamedTuple):
@@ -56,15 +57,17 @@ def _is_text(kind: Any) -> bool:
 def find_columns(schema: Any, view: View, where: object) -> Paths:
     leaves = {".".join(path): (path, kind) for path, kind in sorted(_leaves(schema), key=lambda leaf: -len(leaf[0]))}
     types = {name: kind for name, (_, kind) in leaves.items()}
-    known = {name: (name,) for name in schema.names} | {name: path for name, (path, _) in leaves.items()}
+    known = {".".join(path[:size]): path[:size] for path, _ in leaves.values() for size in range(1, len(path))}
+    known = {WHOLE_ROW: ()} | known | {name: (name,) for name in schema.names}
+    known |= {name: path for name, (path, _) in leaves.items()}
     reading = view.reading
-    wanted = [(reading.column, "Set `column`. "), (reading.id_column, "Set `id_column`. ")]
+    wanted = [(reading.column, "" if view.composer else "Set `column`. "), (reading.id_column, "Set `id_column`. ")]
     for name, fix in [*wanted, *((name, "") for name in view.columns)]:
         if name is not None and name not in known:
             lists = [one for one, kind in types.items() if pa.types.is_nested(kind) and name.startswith(f"{one}.")]
             why = f": {lists[0]!r} is a list, which no column can reach into" if lists else ""
             raise ShardmillError(f"{where} has no column {name!r}{why}. {fix}{column_choices(name, types)}")
-    if not _is_text(kind := types.get(reading.column, "other columns")):
+    if not (_is_text(kind := types.get(reading.column, "other columns")) or view.composer):
         raise ShardmillError(
             f"{where}: the column {reading.column!r} holds {kind}, not text. Set `column`. {column_choices('', types)}"
         )
@@ -74,7 +77,7 @@ def find_columns(schema: Any, view: View, where: object) -> Paths:
 
 def values_at(batch: Any, path: Sequence[str]) -> Any:
     """A null struct gives a null."""
-    array = batch.column(path[0])
+    array = batch.column(path[0]) if path else batch.to_struct_array()
     if isinstance(array, pa.ChunkedArray):
         array = array.chunk(0) if array.num_chunks == 1 else array.combine_chunks()
     for name in path[1:]:
@@ -128,12 +131,20 @@ def unreadable(entry: Entry, what: object, kind: str, error: Exception) -> Shard
     )
 
 
+def _texts_and_offsets(batch: Any, paths: Paths, unit: Unit) -> tuple[Any, Any]:
+    """A composer makes the texts later. Until then, its rows are taken to be of one size."""
+    if unit.view.composer:
+        return pa.nulls(len(batch), pa.large_binary()), np.arange(len(batch) + 1) * (batch.nbytes // max(1, len(batch)))
+    texts = binary_at(batch, paths.text)
+    return texts, buffers(texts)[1]
+
+
 def rows_of(batches: Iterable[Any], paths: Paths, unit: Unit) -> Iterator[Rows]:
     number = 0
     for batch in batches:
-        texts, ids = binary_at(batch, paths.text), ids_at(batch, paths.id) if paths.id else None
+        texts, offsets = _texts_and_offsets(batch, paths, unit)
+        ids = ids_at(batch, paths.id) if paths.id else None
         others = {name: values_at(batch, path) for name, path in paths.others.items()}
-        offsets = buffers(texts)[1]
         for first, last in spans(offsets, 2 * BATCH_BYTES):
             yield Rows(
                 texts[first:last],
@@ -144,6 +155,11 @@ def rows_of(batches: Iterable[Any], paths: Paths, unit: Unit) -> Iterator[Rows]:
                 columns={name: values[first:last] for name, values in others.items()},
             )
         number += len(texts)
+
+
+def text_paths(paths: Paths, view: View) -> list[Path]:
+    """Of the columns that the text is made of."""
+    return [paths.others[name] for name in view.composer.columns] if view.composer else [paths.text]
 
 
 def group_into_units(whole: Unit, groups: Sequence[tuple[int, int]], target: int) -> list[Unit]:

@@ -13,6 +13,7 @@ from shardmill.errors import ShardmillError, column_choices
 from shardmill.sources.formats.records import Gatherer
 from shardmill.sources.streams import HEAD_BYTES, line_blocks, line_place, sized
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
+from shardmill.sources.values import WHOLE_ROW
 from shardmill.texts import MAX_DOCUMENT_BYTES
 
 DELIMITERS = ",;\t|"
@@ -28,7 +29,8 @@ class _Header(NamedTuple):
     records: int  # up to and including the header
     width: int
     columns: list[int]  # text, and perhaps id
-    others: list[int]  # the view's columns
+    others: list[int | None]  # the view's columns; None for the whole row
+    names: list[str]
     spaced: bool  # a space follows each delimiter, and is no part of the cell
 
 
@@ -111,11 +113,12 @@ def _header(unit: Unit) -> _Header | None:
             raise ShardmillError(f"{unit.file.location} has no column {name!r} in its {where}. {fix}{names}{other_fix}")
         return column
 
-    columns = [find(reading.column, "Set `column`. ")]
+    columns = [find(reading.column, "" if unit.view.composer else "Set `column`. ")]
     columns += [find(reading.id_column, "Set `id_column`. ")] if reading.id_column else []
-    others = [find(name) for name in unit.view.columns]
+    others = [None if name == WHOLE_ROW else find(name) for name in unit.view.columns]
+    names = [reading.column if at == columns[0] else cell.strip() for at, cell in enumerate(cells)]
     spaced = len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
-    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, others, spaced)
+    return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, others, names, spaced)
 
 
 def _record_starts(whole: Unit, header: _Header, target: int) -> Iterator[tuple[int, int]]:
@@ -168,6 +171,13 @@ def cut(whole: Unit, target: int, most_rows: int | None = None) -> list[Unit]:
     ]
 
 
+def _value(cells: list[str], column: int | None, header: _Header) -> Any:
+    """An empty cell is null."""
+    if column is None:
+        return {name: cell or None for name, cell in zip(header.names, cells, strict=False)}
+    return cells[column] or None
+
+
 def read(unit: Unit) -> Iterator[Rows]:
     header = _header(unit)
     assert header is not None
@@ -203,7 +213,7 @@ def read(unit: Unit) -> Iterator[Rows]:
             continue
         cells = [cell.replace(CR_STAND_IN, "\r") for cell in cells]
         text, *name = (cells[column].encode(errors="surrogateescape") for column in header.columns)
-        gatherer.add(number, line, text, name[0] if name else None, [cells[column] for column in header.others])
+        gatherer.add(number, line, text, name[0] if name else None, [_value(cells, at, header) for at in header.others])
         gatherer.size += (
             sum(map(len, cells)) + len(cells) - len(cells[header.columns[0]]) + len(gatherer.texts[-1] or b"")
         )

@@ -9,7 +9,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from shardmill.sources.formats import parquet_pages
-from shardmill.sources.formats.columns import Path, Paths, find_columns, group_into_units, rows_of, unreadable
+from shardmill.sources.formats.columns import (
+    Path,
+    Paths,
+    find_columns,
+    group_into_units,
+    rows_of,
+    text_paths,
+    unreadable,
+)
 from shardmill.sources.units import BATCH_BYTES, UNIT_BYTES, Rows, Unit
 from shardmill.storage import Entry
 
@@ -36,7 +44,7 @@ def _footer(entry: Entry) -> Any:
 def _leaf_numbers(footer: Any, paths: list[Path]) -> list[int]:
     """Of the stored columns at, or inside, these."""
     leaves = [footer.schema.column(number).path for number in range(footer.num_columns)]
-    names = [".".join(path) for path in paths]
+    names = [".".join(path) for path in paths] if () not in paths else leaves
     return [at for at, leaf in enumerate(leaves) if any(leaf == name or leaf.startswith(f"{name}.") for name in names)]
 
 
@@ -46,10 +54,9 @@ def cut(whole: Unit, target: int) -> list[Unit]:
     if not any(group.num_rows for group in groups):  # the footer's own total is not to be trusted
         return []
     paths = find_columns(footer.schema.to_arrow_schema(), whole.view, whole.file.location)
-    leaf = _leaf_numbers(footer, [paths.text])[0]
-    return group_into_units(
-        whole, [(group.num_rows, group.column(leaf).total_uncompressed_size) for group in groups], target
-    )
+    leaves = _leaf_numbers(footer, text_paths(paths, whole.view))
+    sizes = [(group.num_rows, sum(group.column(at).total_uncompressed_size for at in leaves)) for group in groups]
+    return group_into_units(whole, sizes, target)
 
 
 def _batches(file: Any, groups: range, leaves: list[int]) -> Iterator[Any]:
@@ -115,7 +122,7 @@ def read(unit: Unit) -> Iterator[Rows]:
             binary_type=pa.large_binary(),
             page_checksum_verification=True,
         )
-        if not remote and _is_quick(footer, groups, paths):
+        if not (remote or unit.view.composer or () in paths.all) and _is_quick(footer, groups, paths):
             batches = _quick_batches(file, source, groups, paths)
         else:
             batches = _batches(file, groups, _leaf_numbers(footer, paths.all))

@@ -4,15 +4,16 @@ import itertools
 import json
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from shardmill.errors import ShardmillError, column_choices, first_line
+from shardmill.errors import ShardmillError, column_choices
 from shardmill.sources.documents import NOT_UTF8, repair_utf8
 from shardmill.sources.units import Rows, Unit
+from shardmill.sources.values import WHOLE_ROW, objects
 from shardmill.texts import from_bytes
 
 ABSENT = object()
@@ -52,14 +53,6 @@ class Gatherer:
         self.broken[len(self.texts)] = problem
         self.add(number, line, None)
 
-    def _column(self, name: str, values: list[Any]) -> Any:
-        try:
-            return pa.array(values)
-        except (pa.ArrowException, OverflowError, UnicodeError) as error:
-            raise ShardmillError(
-                f"{self.unit.file.location}: the values of {name!r} are not of one type ({first_line(error)})."
-            ) from error
-
     def take(self, next_number: int) -> Rows:
         numbers, lines = np.array(self.places, np.int64).reshape(-1, 2).T
         ids = from_bytes(self.ids, pa.large_binary()) if self.unit.reading.id_column else None
@@ -72,13 +65,15 @@ class Gatherer:
             lines,
             self.broken,
             self.repaired,
-            {name: self._column(name, values) for name, values in self.others.items()},
+            {name: objects(values) for name, values in self.others.items()},
         )
         self._start()
         return rows
 
 
-def _field(record: dict[str, Any], name: str) -> Any:
+def value_at(record: dict[str, Any], name: str) -> Any:
+    if name == WHOLE_ROW:
+        return record
     if name in record:
         return record[name]
     value: Any = record
@@ -87,12 +82,14 @@ def _field(record: dict[str, Any], name: str) -> Any:
     return value
 
 
-def _with_numbers(value: Any) -> Any:
+def _with_numbers(value: Any, mend: Callable[[str], str] = str) -> Any:
     """A value as `json.loads` would give it, and None for one that is absent."""
+    if isinstance(value, str):
+        return value if value.isascii() else mend(value)
     if isinstance(value, dict):
-        return {key: _with_numbers(item) for key, item in value.items()}
+        return {key: _with_numbers(item, mend) for key, item in value.items()}
     if isinstance(value, list):
-        return [_with_numbers(item) for item in value]
+        return [_with_numbers(item, mend) for item in value]
     return json.loads(value) if isinstance(value, bytes) else None if value is ABSENT else value
 
 
@@ -115,8 +112,9 @@ class JsonGatherer(Gatherer):
         super().__init__(unit)
         reading = unit.reading
         # Only a file's first unit can tell a wrong name from a key that some rows lack.
-        self.unseen = {} if unit.start else {reading.column: "column", reading.id_column: "id_column"}
-        self.unseen.pop(None, None)
+        keys = {reading.column: "" if unit.view.composer else "column", reading.id_column: "id_column"}
+        keys |= {name: "" for name in unit.view.columns if name not in keys}
+        self.unseen = {name: key for name, key in keys.items() if name and not unit.start}
         self.keys: dict[str, str] = {}  # and what each holds
         self.searched = 0
 
@@ -146,14 +144,14 @@ class JsonGatherer(Gatherer):
             return self.add_broken(number, line, f"the row is {_kind(record)}, not an object")
         if self.unseen:
             self._look_for_columns(record)
-        text = _field(record, reading.column)
+        text = None if self.unit.view.composer else value_at(record, reading.column)
         if text is not None and text is not ABSENT and not isinstance(text, str):
             texts = text.values() if isinstance(text, dict) else text if isinstance(text, list) else ()
             fix = f"; if each of its texts is a row, set `field: {reading.column}`"
             fix *= not reading.field and any(texts) and all(isinstance(one, str | None) for one in texts)
             return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text{fix}")
-        name = _id_text(_field(record, reading.id_column)) if reading.id_column else None
-        others = [_with_numbers(_field(record, column)) for column in self.others]
+        name = _id_text(value_at(record, reading.id_column)) if reading.id_column else None
+        others = [_with_numbers(value_at(record, column), self._whole) for column in self.others]
         return self.add(number, line, self._utf8(text) if isinstance(text, str) else None, name, others)
 
     def _utf8(self, text: str) -> bytes:
@@ -164,8 +162,11 @@ class JsonGatherer(Gatherer):
             self.repaired.setdefault(len(self.texts), Counter())["lone_surrogates"] += count
             return text.encode()
 
+    def _whole(self, text: str) -> str:
+        return self._utf8(text).decode() if SURROGATE.search(text) else text
+
     def _look_for_columns(self, record: dict[str, Any]) -> None:
-        self.unseen = {name: key for name, key in self.unseen.items() if name and _field(record, name) is ABSENT}
+        self.unseen = {name: key for name, key in self.unseen.items() if name and value_at(record, name) is ABSENT}
         if len(self.keys) < MAX_KEYS_REMEMBERED:
             for key, value in record.items():
                 leaves = {f"{key}.{at}": one for at, one in value.items()} if isinstance(value, dict) else {key: value}
@@ -180,7 +181,7 @@ class JsonGatherer(Gatherer):
     def finish(self) -> None:
         for name, key in self.unseen.items() if self.keys else ():
             lists = [one for one, kind in self.keys.items() if kind == "a list"]
-            fix = f"Set `{key}`. {column_choices(str(name), self.keys)}"
+            fix = f"Set `{key}`. " * bool(key) + column_choices(str(name), self.keys)
             if inside := next((one for one in lists if str(name).startswith(f"{one}.")), next(iter(lists), None)):
                 field = ".".join(filter(None, [self.unit.reading.field, inside]))
                 fix += f" {inside!r} is a list, which no column can reach into. For its items, set `field: {field}`."

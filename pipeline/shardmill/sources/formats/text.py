@@ -13,14 +13,15 @@ from shardmill.errors import ShardmillError
 from shardmill.sources.formats.records import Gatherer
 from shardmill.sources.streams import cut_at_lines, line_blocks, line_bounds, line_place
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
+from shardmill.sources.values import WHOLE_ROW
 from shardmill.texts import MAX_DOCUMENT_BYTES, from_buffers, take
 
 BLANKS = b" \t"
 
 
 def refuse_columns(unit: Unit) -> None:
-    if unit.view.columns:
-        raise ShardmillError(f"{unit.file.location} is plain text, and has no column {unit.view.columns[0]!r}.")
+    if names := [name for name in unit.view.columns if name != WHOLE_ROW]:
+        raise ShardmillError(f"{unit.file.location} is plain text, and has no column {names[0]!r}.")
 
 
 def cut(whole: Unit, target: int) -> list[Unit]:

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 VECTOR = 32  # bytes
 PLACE_BITS = 8
+MINIMA = 32  # that stay in registers together
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 WORDS = ir.VectorType(I64, VECTOR // 8)
 
@@ -154,6 +155,26 @@ def least_with_place(_: Any, array: Any, at: Any, count: Any) -> Any:
         return builder.zext(call.llvm("llvm.vector.reduce.umin.v32i32", I32, keys), I64)
 
     return _emits(types.int64(array, at, types.int64), body)
+
+
+@intrinsic
+def least_hashes(
+    _: Any, minima: Any, a: Any, factors: Any, b: Any, offsets: Any, c: Any, values: Any, first: Any, count: Any
+) -> Any:
+    """For each of MINIMA factors and offsets, stores the least 32-bit `value * factor + offset` of some values."""
+
+    def body(call: _Call, builder: Any) -> None:
+        kind = ir.VectorType(I32, MINIMA)
+        factor, offset, start = call.load(2, kind), call.load(4, kind), call.pointer(6, I64, checked=False)
+        least = cgutils.alloca_once_value(builder, kind([-1] * MINIMA))
+        with cgutils.for_range(builder, call.arguments[8]) as loop:
+            value = builder.trunc(builder.load(builder.gep(start, [loop.index])), I32)
+            spread = builder.insert_element(kind(None), value, I32(0))
+            hashes = builder.add(builder.mul(builder.shuffle_vector(spread, spread, kind(None)), factor), offset)
+            builder.store(call.llvm(f"llvm.umin.v{MINIMA}i32", kind, hashes, builder.load(least)), least)
+        call.store(0, builder.load(least))
+
+    return _emits(types.none(minima, a, factors, b, offsets, c, values, first, types.int64), body)
 
 
 @intrinsic

@@ -27,7 +27,11 @@ def _sources_digest() -> str:
     """Names the machine code. Numba's own key misses a change in an inlined function of another file."""
     here = Path(__file__).parent
     digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
-    for path in [*sorted(here.glob("*.py")), here.parent / "tables.py", here.parent / "pattern" / "machine.py"]:
+    for path in [
+        *sorted(here.parents[1].glob("*/kernels/*.py")),
+        here.parent / "tables.py",
+        here.parent / "pattern" / "machine.py",
+    ]:
         digest.update(path.read_bytes())
     return digest.hexdigest()[:16]
 

@@ -1,0 +1,108 @@
+"""Examples of what curation removed, each with its text and that of what it matched."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+from shardmill.commands.rereading import documents_at, present_entry, stored_source
+from shardmill.curation.decontamination import CONTAMINATED
+from shardmill.engines import InlineEngine
+from shardmill.errors import ShardmillError, choices
+from shardmill.job.record import Record
+from shardmill.output.curated import opened
+from shardmill.output.folder import OutputFolder
+from shardmill.output.manifest import Curated, InputFiles, Manifest
+from shardmill.stages.match import OF_EARLIER
+from shardmill.stages.runner import Runner
+from shardmill.storage import Access, locate
+
+EXAMPLES_OF_EACH, EXAMPLES_OF_ONE = 2, 10
+MOST_FILES_SEARCHED = 100
+SHOWN_CHARACTERS = 600
+Result = Manifest | Curated
+
+
+def removed_counts(result: Result) -> Counter[str]:
+    counts = Counter[str]()
+    for source in result.sources.values():
+        counts.update({key: count for key, count in source.skipped.items() if key.partition(":")[0] in source.funnel})
+    return counts
+
+
+def _examples(folder: OutputFolder, result: Result, wanted: Counter[str]) -> Iterator[dict[str, Any]]:
+    """The first rows with each reason."""
+    import pyarrow.compute as pc
+
+    assert result.curation is not None
+    for file in result.curation.removed[:MOST_FILES_SEARCHED]:
+        with opened(folder / file.path) as parquet:
+            for batch in parquet.iter_batches(use_threads=False):
+                for reason, count in wanted.items():
+                    rows = batch.filter(pc.equal(batch["reason"], reason))[:count].to_pylist()
+                    wanted[reason] -= len(rows)
+                    yield from rows
+                if not (wanted := +wanted):
+                    return
+
+
+class _Texts:
+    """Of the rows of an output's inputs, as far as those can still be read."""
+
+    def __init__(self, folder: OutputFolder, result: Result) -> None:
+        self._folder, self._result = folder, result
+        record = Record.read(folder, result) if isinstance(result, Manifest) else None
+        self._now = {name: record.last_seen(name) if record else files for name, files in result.inputs.items()}
+
+    def _of(self, settings: dict[str, Any], first: InputFiles, now: InputFiles, path: str, row: int) -> str | None:
+        with suppress(ShardmillError, ValueError, StopIteration):
+            source = stored_source(settings, first)
+            file = next(new for old, new in zip(first.files, now.files, strict=False) if old.path == path)
+            if entry := present_entry(source, file):
+                found = documents_at(Runner(InlineEngine()), source, entry, [row])
+                return found[row].texts[0].as_py()[:SHOWN_CHARACTERS] if found else None
+        return None
+
+    def of_source(self, name: str, path: str, row: int) -> str | None:
+        settings = next((one for one in self._result.config["sources"] if one["name"] == name), None)
+        return self._of(settings, self._result.inputs[name], self._now[name], path, row) if settings else None
+
+    def of_match(self, example: dict[str, Any]) -> str | None:
+        name, path, row = (example[f"matched_{key}"] for key in ("source", "file", "row"))
+        config, curation = self._result.config, self._result.curation
+        if example["reason"].startswith(CONTAMINATED) and curation:
+            settings, files = (
+                next(one for one in config["decontaminate"] if one["name"] == name),
+                curation.evaluations[name].inputs,
+            )
+            return self._of(settings, files, files, path, row)
+        if example["reason"] != OF_EARLIER:
+            return self.of_source(name, path, row) if name else None
+        for earlier in config["dedup"]["against"]:
+            with suppress(ShardmillError):
+                folder = OutputFolder(locate(earlier, Access(**config["output"]["storage"] or {})))
+                if text := _Texts(folder, folder.read_result()).of_source(name, path, row):
+                    return text
+        return None
+
+
+def removed(folder: OutputFolder, result: Result, reason: str | None = None) -> dict[str, Any]:
+    """With a `reason`, only those that start with it."""
+    if result.curation is None:
+        raise ShardmillError(
+            f"The job in {folder} has no `where`, `filters`, `dedup` or `decontaminate`, so removed nothing."
+        )
+    counts = removed_counts(result)
+    chosen = {key: count for key, count in counts.items() if key.startswith(reason or "")}
+    if reason and not chosen:
+        raise ShardmillError(f"Nothing was removed for the reason {reason!r}. {choices(reason, counts)}")
+    each = max(EXAMPLES_OF_EACH, EXAMPLES_OF_ONE // len(chosen)) if reason else EXAMPLES_OF_EACH
+    examples = _examples(folder, result, Counter({key: min(each, count) for key, count in chosen.items()}))
+    texts, order = _Texts(folder, result), list(chosen)
+    return {
+        "reasons": chosen,
+        "examples": [
+            one | {"text": texts.of_source(one["source"], one["file"], one["row"]), "matched_text": texts.of_match(one)}
+            for one in sorted(examples, key=lambda one: order.index(one["reason"]))
+        ],
+    }

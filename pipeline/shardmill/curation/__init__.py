@@ -1,0 +1,1 @@
+"""The steps that filter and rewrite documents, and the arithmetic of deduplication. They know no engine."""

@@ -1,0 +1,1 @@
+"""Curation's hot loops. Importing any of them imports Numba."""

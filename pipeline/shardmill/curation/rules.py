@@ -1,0 +1,193 @@
+"""The filters that are fixed rules: Gopher's two, FineWeb's and C4's. Their reasons have datatrove's names."""
+
+import json
+import unicodedata
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.curation.room import Room, padded
+from shardmill.sources.ledger import Ledger
+from shardmill.sources.view import Documents
+from shardmill.texts import Texts, from_buffers, take
+from shardmill.tokenizer.tables import lexicon
+
+VERSION = f"1 {unicodedata.unidata_version}"
+Counts = NDArray[np.int64]
+Settings = dict[str, Any]
+Failures = Iterator[tuple[str, NDArray[np.bool_]]]  # each rule's reason, and which texts fail it
+POLICIES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
+
+
+class Quality(NamedTuple):
+    words: Counts
+    real_words: Counts
+    real_characters: Counts
+    alphabetic_words: Counts
+    stop_words: Counts
+    hashes: Counts
+    ellipses: Counts
+    lines: Counts
+    bullet_lines: Counts
+    ellipsis_lines: Counts
+
+
+class RepeatedLines(NamedTuple):
+    characters: Counts
+    paragraphs: Counts
+    repeated_paragraphs: Counts
+    paragraph_characters: Counts
+    lines: Counts
+    repeated_lines: Counts
+    line_characters: Counts
+
+
+class Lines(NamedTuple):
+    """Of those that are not blank."""
+
+    lines: Counts
+    repeated_characters: Counts
+    punctuated: Counts
+    short: Counts
+    newlines: Counts
+    characters: Counts
+    words: Counts
+
+
+def _measured(kernel: Callable[..., None], texts: Texts, width: int, *arguments: Any) -> Counts:
+    from shardmill.curation.kernels.characters import kinds
+
+    kernel(*padded(texts), kinds(), *arguments, out := np.empty((len(texts), width), np.int64))
+    return out.T
+
+
+def _above(part: Counts, whole: Any, most: float | None) -> NDArray[np.bool_]:
+    """A share of nothing passes, as does anything under a limit of None."""
+    return part / np.where(whole, whole, np.nan) > (np.nan if most is None else most)
+
+
+def _below(part: Counts, whole: Any, least: float | None) -> NDArray[np.bool_]:
+    return _above(-part, whole, None if least is None else -least)
+
+
+def gopher_quality(texts: Texts, settings: Settings) -> Failures:
+    from shardmill.curation.kernels.measures import measure_quality
+
+    stops, enough = lexicon({word.encode(): 0 for word in settings["stop_words"]}), settings["min_stop_words"] or 0
+    arguments = (stops, enough, np.full(len(stops.ids), -1), Room.of(texts).words)
+    has = Quality(*_measured(measure_quality, texts, len(Quality._fields), *arguments))
+    yield "gopher_short_doc", _below(has.real_words, 1, settings["min_words"])
+    yield "gopher_long_doc", _above(has.real_words, 1, settings["max_words"])
+    yield "gopher_below_avg_threshold", _below(has.real_characters, has.real_words, settings["min_mean_word_length"])
+    yield "gopher_above_avg_threshold", _above(has.real_characters, has.real_words, settings["max_mean_word_length"])
+    yield "gopher_too_many_hashes", _above(has.hashes, has.words, settings["max_symbols_per_word"])
+    yield "gopher_too_many_ellipsis", _above(has.ellipses, has.words, settings["max_symbols_per_word"])
+    yield "gopher_too_many_bullets", _above(has.bullet_lines, has.lines, settings["max_bullet_lines"])
+    yield "gopher_too_many_end_ellipsis", _above(has.ellipsis_lines, has.lines, settings["max_ellipsis_lines"])
+    yield "gopher_below_alpha_threshold", _below(has.alphabetic_words, has.words, settings["min_alphabetic_words"])
+    yield "gopher_enough_stop_words", has.stop_words < enough
+
+
+def gopher_repetition(texts: Texts, settings: Settings) -> Failures:
+    from shardmill.curation.kernels.measures import measure_grams, measure_repeated_lines
+
+    room = Room.of(texts)
+    has = RepeatedLines(*_measured(measure_repeated_lines, texts, len(RepeatedLines._fields), room.seen))
+    by_lines = {
+        "dup_para_frac": _above(has.repeated_paragraphs, has.paragraphs, settings["max_repeated_paragraphs"]),
+        "dup_para_char_frac": _above(
+            has.paragraph_characters, has.characters, settings["max_repeated_paragraph_characters"]
+        ),
+        "dup_line_frac": _above(has.repeated_lines, has.lines, settings["max_repeated_lines"]),
+        "dup_line_char_frac": _above(has.line_characters, has.characters, settings["max_repeated_line_characters"]),
+    }
+    yield from by_lines.items()
+    tops, repeats = (settings[key] or {} for key in ("max_top_ngrams", "max_repeated_ngrams"))
+    limits = {f"top_{n}_gram": most for n, most in tops.items()}
+    limits |= {f"duplicated_{n}_n_grams": most for n, most in repeats.items()}
+    left = np.flatnonzero(~np.any(list(by_lines.values()), axis=0))  # n-grams cost the most
+    lengths = (np.array(list(one), np.int64) for one in (tops, repeats))
+    found = np.zeros((len(limits), len(texts)), np.int64)
+    found[:, left] = _measured(measure_grams, take(texts, left), len(limits), *lengths, *room)
+    for (reason, most), characters in zip(limits.items(), found, strict=True):
+        yield reason, _above(characters, has.characters, most)
+
+
+def fineweb(texts: Texts, settings: Settings) -> Failures:
+    from shardmill.curation.kernels.measures import measure_lines
+
+    room = Room.of(texts)
+    has = Lines(
+        *_measured(measure_lines, texts, len(Lines._fields), settings["short_line_length"], room.words, room.seen)
+    )
+    yield "empty", has.lines == 0
+    yield "line_punct_ratio", _below(has.punctuated, has.lines, settings["min_punctuated_lines"])
+    yield "short_line_ratio", _above(has.short, has.lines, settings["max_short_lines"])
+    most = settings["max_repeated_line_characters"]
+    yield "char_dup_ratio", _above(has.repeated_characters, has.characters - has.newlines, most)
+    yield "list_ratio", _above(has.newlines, has.words, settings["max_newlines_per_word"])
+
+
+def c4(texts: Texts, settings: Settings) -> tuple[Texts, Failures]:
+    """Also gives the texts without the lines that are dropped."""
+    from shardmill.curation.kernels import c4 as kernels
+    from shardmill.curation.kernels.characters import kinds
+
+    phrases = {b"lorem ipsum": kernels.LOREM_IPSUM} if settings["lorem_ipsum"] else {}
+    phrases |= {b"javascript": kernels.JAVASCRIPT} if settings["javascript"] else {}
+    phrases |= {b"{": kernels.CURLY_BRACKET} if settings["curly_bracket"] else {}
+    phrases |= {phrase.encode(): kernels.POLICY for phrase in POLICIES if settings["policy"]}
+    openings, any_end = np.zeros((256, 256), bool), not settings["require_end_punctuation"]
+    for phrase in phrases:
+        openings[tuple(phrase[:2])] = True
+    rules = kernels.LineRules(
+        max_word_length=settings["max_word_length"] or 1 << 62,
+        min_words=settings["min_line_words"] or 0,
+        min_sentences=settings["min_sentences"] or 0,
+        removes_citations=settings["remove_citations"],
+        citations=lexicon({b"[edit]": 0, b"[citation needed]": 0}),
+        endings=np.isin(np.arange(256), list(b".?!\"'")) | any_end,
+        allows_dots=any_end,
+        phrases=lexicon(phrases),
+        openings=openings.reshape(-1),
+    )
+    (text, bounds), room = padded(texts), Room.of(texts)
+    out, ends, verdicts = np.empty_like(text), np.zeros_like(bounds), np.empty(len(texts), np.int64)
+    kernels.clean_lines(text, bounds, kinds(), rules, room.words, room.joined.text, out, ends[1:], verdicts)
+    codes = {
+        "lorem_ipsum": kernels.LOREM_IPSUM,
+        "curly_bracket": kernels.CURLY_BRACKET,
+        "too_few_sentences": kernels.TOO_FEW_SENTENCES,
+    }
+    return from_buffers(out, ends), ((reason, verdicts == code) for reason, code in codes.items())
+
+
+JUDGES = {"gopher_quality": gopher_quality, "gopher_repetition": gopher_repetition, "fineweb": fineweb}
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    name: str
+    settings: str  # as JSON
+    columns: ClassVar[tuple[str, ...]] = ()
+
+    @property
+    def key(self) -> str:
+        return f"{self.name} {VERSION} {self.settings}"
+
+    @property
+    def rewrites(self) -> bool:
+        return self.name == "c4"
+
+    def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
+        settings = json.loads(self.settings)
+        texts, failures = (
+            c4(batch.texts, settings) if self.rewrites else (None, JUDGES[self.name](batch.texts, settings))
+        )
+        rules, failed = zip(*failures, strict=True)
+        gone, reasons = np.any(failed, axis=0), np.array([f"{self.name}:{rule}" for rule in rules])
+        batch = ledger.remove(batch, gone, reasons[np.argmax(failed, axis=0)[gone]].tolist())
+        return batch if texts is None else ledger.rewrite(batch, take(texts, np.flatnonzero(~gone)), self.name)

@@ -1,0 +1,145 @@
+"""`curate`: a config's steps without a tokenizer, which leave the kept documents as parquet."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from shardmill.config.comparing import changed_keys
+from shardmill.config.loading import load_config
+from shardmill.config.schema import Config
+from shardmill.engines import Load
+from shardmill.errors import ShardmillError, raise_if_error
+from shardmill.job.changes import step_changes
+from shardmill.job.deduplication import Deduplication
+from shardmill.job.engine_choice import choose_engine
+from shardmill.job.ownership import refuse_if
+from shardmill.job.record import steps_of
+from shardmill.job.running import ConfigLike
+from shardmill.job.setting import Job
+from shardmill.job.summary import curated_source
+from shardmill.log import log
+from shardmill.output.folder import CURATED, MANIFEST, RECORD, documents_path
+from shardmill.output.manifest import Curated, Curation
+from shardmill.output.versioned import write_versioned
+from shardmill.records import to_json
+from shardmill.sources.documents import check_bad_share, why_empty
+from shardmill.sources.formats.small_files import has_many_small
+from shardmill.sources.units import Tally
+from shardmill.sources.values import WHOLE_ROW
+from shardmill.stages.catalog import Catalog
+from shardmill.stages.export import Exported, Exporter, ExportTask, TypesTask, schema_of, unified
+from shardmill.stages.removals import removals_of, write_removed
+from shardmill.stages.runner import run_waves_together
+from shardmill.storage import delete_all
+
+
+def _without_mixture(config: Config) -> Config:
+    """Every source is curated whole, and nothing is held out."""
+    sources = [one.model_copy(update={"weight": None, "max_epochs": 1, "sample": None}) for one in config.sources]
+    return config.model_copy(update={"sources": sources, "phases": None, "holdout": None})
+
+
+def _take_folder(job: Job, catalogs: Sequence[Catalog], overwrite: bool) -> Curated:
+    """Returns the folder's record, which is this job's from now on."""
+    inputs, old = [one.input for one in catalogs], job.out.find_curated()
+    new = Curated(job.config.model_dump(mode="json"), {one.name: one.current for one in inputs}, steps_of(inputs))
+    if any((job.out / name).stat() for name in (RECORD, MANIFEST)):
+        raise ShardmillError(f"{job.out} holds a job's shards. Give `curate` another output.path.")
+    if (present := job.out.curated_paths()) and not old:
+        raise ShardmillError(
+            f"{job.out / present[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose "
+            "another output.path."
+        )
+    if old and old.curation and not overwrite:
+        changed = changed_keys(old.config, new.config).items()
+        differences = [how for key, how in changed if key.startswith(("sources", "dedup", "decontaminate"))]
+        differences += [
+            f"the files of source {name} have changed"
+            for name, files in new.inputs.items()
+            if old.inputs.get(name, files) != files
+        ]
+        refuse_if(differences or list(step_changes(old.steps, inputs)), job.out)
+        return old
+    write_versioned(job.out / CURATED, new)
+    return new
+
+
+def _tasks(job: Job, catalogs: Sequence[Catalog]) -> list[list[ExportTask]]:
+    """By source. All of a source's files get the same columns, so JSON is read once more, for its types."""
+    load = Load(remote=any(one.remote for one in catalogs))
+    waves = {
+        at: one.everything(partial(TypesTask, reads_all=bool(one.source.max_documents)))
+        for at, one in enumerate(catalogs)
+    }
+    surveys = run_waves_together(waves, lambda tasks: job.runner.wave(TypesTask.run, tasks, load, lambda _, one: one))
+    by_source = []
+    for catalog, done in zip(catalogs, surveys.values(), strict=True):
+        name, text_column = catalog.source.name, catalog.source.text_column or "text"
+        schema = schema_of(unified(one.types for _, one in done), text_column)
+        by_source.append(
+            [ExportTask(unit, documents_path(name, at), schema, text_column) for at, (unit, _) in enumerate(done)]
+        )
+    return by_source
+
+
+def _export(job: Job, tasks: Sequence[ExportTask]) -> dict[str, Exported]:
+    exporter, done = Exporter(job.work.parts, job.out.location), {}
+    load = Load(remote=job.out.location.remote or any(task.unit.file.location.remote for task in tasks))
+    with job.runner.meter("write", sum(task.unit.size for task in tasks)) as meter:
+        for at, outcome in job.runner.outcomes(exporter, tasks, len(tasks), load):
+            done[tasks[at].path] = raise_if_error(outcome)
+            meter.advance(tasks[at].unit.size, done[tasks[at].path].tally.bytes)
+    return done
+
+
+def _produce(job: Job, catalogs: Sequence[Catalog], record: Curated) -> Curated:
+    dedup = Deduplication(job, catalogs) if job.config.dedup else None
+    catalogs = [
+        one.with_groups() if has_many_small(one.wholes) and not one.source.max_documents else one
+        for one in (dedup.catalogs if dedup else catalogs)
+    ]
+    by_source = _tasks(job, catalogs)
+    done = _export(job, [task for tasks in by_source for task in tasks])
+    sources, removals, tallies = {}, [], []
+    for catalog, tasks in zip(catalogs, by_source, strict=True):
+        read = [(task.unit, done[task.path].tally) for task in tasks]
+        for unit, tally in read:
+            catalog.numbering.learn(unit, tally)
+        tallies.append(Tally.sum(tally for _, tally in read))
+        check_bad_share(catalog.source.name, tallies[-1], catalog.source.max_bad_share)
+        if not tallies[-1].documents:
+            log.warning(f"Source {catalog.source.name} has no documents. {why_empty(tallies[-1:])}".strip())
+        sources[catalog.source.name] = curated_source(record.config, catalog.input, tallies[-1])
+        removals += removals_of(catalog, read)
+    removed = write_removed(job.runner, job.work.parts, job.out.location, removals)
+    if dedup:
+        dedup.store()
+    evaluations = job.steps.summarize_evaluations(Tally.sum(tallies).found)
+    documents = [file for tasks in by_source for task in tasks if (file := done[task.path].file)]
+    curation = Curation(removed, dedup.generations if dedup else [], evaluations)
+    return replace(record, sources=sources, documents=documents, curation=curation)
+
+
+def curate(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict[str, Any]:
+    """Filters, decontaminates and deduplicates the sources, and writes the kept documents as parquet.
+
+    Running it again resumes it. Returns what `_curated.json` holds.
+    """
+    with Job.started(_without_mixture(load_config(config, *overrides))) as job:
+        catalogs = job.open_catalogs(columns=(WHOLE_ROW,))
+        job.use_engine(*choose_engine(job.config, [one.input for one in catalogs], None, 0))
+        with job.claimed(catalogs, ()):
+            record = _take_folder(job, catalogs, overwrite)
+            if record.curation and not job.out.damaged(record):
+                log.info(f"Nothing to do: {job.out} already holds this job, finished.")
+            else:
+                record = _produce(job, catalogs, record)
+                listed = {file.path for file in record.files()}
+                delete_all(job.out / path for path in job.out.curated_paths() if path not in listed)
+                job.runner.check_claim()
+                write_versioned(job.out / CURATED, record)
+                job.out.note_damage([])
+            job.out.tidy_curated(record)
+            job.work.clear()
+    return to_json(record)

@@ -1,0 +1,53 @@
+"""A source's `template`: its text, joined from columns."""
+
+import string
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import pyarrow as pa
+
+from shardmill.errors import ShardmillError
+from shardmill.sources.units import Rows
+from shardmill.sources.values import as_bytes
+from shardmill.texts import nulls, sizes
+
+
+@dataclass(frozen=True, slots=True)
+class Template:
+    parts: tuple[tuple[str, str | None], ...]  # some text, and the column after it
+
+    @classmethod
+    def parse(cls, text: str, source: str) -> Self:
+        fix = "Write columns as {title} or {meta.url}, and a brace itself twice."
+        try:
+            parts = list(string.Formatter().parse(text))
+        except ValueError as error:
+            raise ShardmillError(f"The template of source {source} cannot be read: {error}. {fix}") from None
+        if any(name == "" or form or conversion for _, name, form, conversion in parts):
+            raise ShardmillError(f"The template of source {source} has a field that is no plain name. {fix}")
+        if not any(name for _, name, _, _ in parts):
+            raise ShardmillError(f"The template of source {source} names no column. {fix}")
+        return cls(tuple((literal, name) for literal, name, _, _ in parts))
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(name for _, name in self.parts if name))
+
+    @property
+    def key(self) -> str:
+        return f"template {self.parts!r}"
+
+    def __call__(self, rows: Rows) -> Rows:
+        """A null is left out. A row whose columns are all null or empty is null."""
+        import pyarrow.compute as pc
+
+        values = {name: as_bytes(rows.columns[name]) for name in self.columns}
+        pieces = [
+            piece
+            for literal, name in self.parts
+            for piece in (pa.scalar(literal.encode(), pa.large_binary()), *([values[name]] if name else []))
+        ]
+        joined = pc.binary_join_element_wise(*pieces, pa.scalar(b"", pa.large_binary()), null_handling="replace")
+        blank = np.all([nulls(one) | (sizes(one) == 0) for one in values.values()], axis=0)
+        return rows._replace(texts=pc.if_else(pa.array(blank), None, joined))

@@ -1,0 +1,157 @@
+"""Runs of documents whose signatures fit in memory together: those of a scan, or those that an output has kept."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+from numpy.typing import NDArray
+
+from shardmill.curation.minhash import ANY_SCOPE, Method
+from shardmill.engines import Load
+from shardmill.hashing import fingerprint
+from shardmill.output.curated import PLACE, columns_of, opened, table_of
+from shardmill.output.folder import OutputFolder
+from shardmill.output.index import read_index
+from shardmill.output.manifest import Manifest
+from shardmill.sources.units import ROW_BITS
+from shardmill.sources.verdicts import Block, StoredBlock
+from shardmill.stages.parcels import Outbox, Parcel, Post, column_of, receive, send
+from shardmill.stages.runner import Runner, take_until
+from shardmill.stages.scan import Stretch
+from shardmill.storage import Location
+from shardmill.storage.checked import create_checked
+from shardmill.texts import buffers, integers, nulls, take
+
+LEAST_ROWS, MOST_ROWS = 1 << 18, 1 << 21  # of a partition
+USUAL_PARTITIONS = 1024  # each sends to every other, so past this many they grow instead
+MOST_STRETCHES = 1024
+SHARDS_PER_TASK = 32
+BLOCKS_KEY = b"shardmill.blocks"
+# A document that is compared. Its number is its partition's, and then its own there.
+SIGNED = pa.schema(
+    [*PLACE, ("signature", pa.large_binary()), *((name, pa.int64()) for name in ("number", "scope", "is_foreign"))]
+)
+
+
+class Fresh(NamedTuple):
+    stretches: list[Stretch]
+
+    @property
+    def key(self) -> Any:
+        return [(parcel.location.name, parcel.start, origin) for parcel, _, origin, _ in self.stretches]
+
+    def blocks(self) -> Iterator[dict[str, Any]]:
+        tables = receive([one.parcel for one in self.stretches])
+        return (one.origin.placed(table) for one, table in zip(self.stretches, tables, strict=True))
+
+
+class Stored(NamedTuple):
+    """A file in an output's `dedup/`."""
+
+    location: Location
+    key: Any
+    is_foreign: bool = False  # of another output
+    written: list[Parcel] | None = None  # if given, only these of its documents are in that output's shards
+
+    def blocks(self) -> Iterator[dict[str, Any]]:
+        written = receive(self.written or [])
+        with opened(self.location) as file:
+            for group in range(file.num_row_groups):
+                table = file.read_row_group(
+                    group, [*(name for name, _ in PLACE), "address", "signature"], use_threads=False
+                )
+                if self.written is not None:
+                    own = [
+                        one for one in written if one.schema.metadata[b"source"] == table["source"][0].as_py().encode()
+                    ]
+                    is_written = np.isin(table["address"].to_numpy(), column_of(own, "address", np.int64))
+                    table = take(table, np.flatnonzero(is_written))
+                yield columns_of(table)
+
+
+Partition = Fresh | Stored
+
+
+def partitions_of(stretches: Sequence[Stretch]) -> list[Fresh]:
+    size = min(MOST_ROWS, max(LEAST_ROWS, sum(one.rows for one in stretches) // USUAL_PARTITIONS))
+    left, partitions = iter(stretches), []
+    while some := take_until(left, lambda one: max(one.rows, size // MOST_STRETCHES), size):
+        partitions.append(Fresh(some))
+    return partitions
+
+
+def signed_documents(partition: Partition, number: int, method: Method) -> Any:
+    """Those that passed the filters, or that an output has kept."""
+    tables, first, is_foreign = [SIGNED.empty_table()], number << ROW_BITS, getattr(partition, "is_foreign", False)
+    for columns in partition.blocks():
+        if len(places := np.flatnonzero(~nulls(columns["signature"]))):
+            scope = ANY_SCOPE if is_foreign else method.scope(columns["source"][0].as_py())
+            columns = {name: take(columns[name], places) for name in SIGNED.names if name in columns}
+            numbers = {"number": first + np.arange(len(places)), "scope": scope, "is_foreign": is_foreign}
+            columns |= {name: integers(np.broadcast_to(value, len(places))) for name, value in numbers.items()}
+            tables.append(table_of(SIGNED, columns, len(places)))
+            first += len(places)
+    return pa.concat_tables(tables).combine_chunks()
+
+
+def signatures_of(table: Any, method: Method) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """With the scopes."""
+    data, offsets = buffers(table["signature"].combine_chunks())
+    return data[offsets[0] : offsets[-1]].reshape(-1, method.size).copy(), table["scope"].to_numpy()
+
+
+def stored_blocks(location: Location) -> list[StoredBlock]:
+    with opened(location) as file:
+        blocks = json.loads(file.schema_arrow.metadata[BLOCKS_KEY])
+    return [StoredBlock(Block(*block), location, group) for group, block in enumerate(blocks)]
+
+
+@dataclass(frozen=True)
+class _IndexSender:
+    """Sends the address of each document in some shards to the stored file that has its signature."""
+
+    out: OutputFolder
+    folder: Location
+    key: str
+    files: dict[str, dict[str, int]]  # by source and path: a file's number
+    starts: dict[str, NDArray[np.int64]]  # by source: rows of (a block's first address, its stored file)
+
+    def __call__(self, shards: range) -> tuple[Location, Outbox]:
+        import pyarrow.compute as pc
+
+        outbox, location = [], self.folder / f"{self.key}-{shards.start:x}.sent"
+        index = pa.concat_tables([read_index(self.out, shard, ["source", "file", "row"]) for shard in shards])
+        with create_checked(location) as writer:
+            for source, starts in self.starts.items():
+                own = index.filter(pc.equal(index["source"], source))
+                paths = own["file"].combine_chunks().dictionary_encode()
+                numbers = np.array([self.files[source][path] for path in paths.dictionary.to_pylist()], np.int64)
+                addresses = (numbers[paths.indices.to_numpy()] << ROW_BITS) + own["row"].to_numpy()
+                table = pa.table({"address": integers(addresses)}, metadata={"source": source})
+                outbox += send(writer, table, starts[np.searchsorted(starts[:, 0], addresses, "right") - 1, 1])
+        return location, outbox
+
+
+def only_written(
+    runner: Runner, stored: Sequence[Stored], out: OutputFolder, manifest: Manifest, work: Location
+) -> list[Stored]:
+    """An output may have kept more documents than it needed. Those are in no shard, and must make no other one go."""
+    starts = defaultdict(list)
+    load = Load(remote=out.location.remote, light=True)
+    for at, blocks in enumerate(runner.results(stored_blocks, [one.location for one in stored], load)):
+        for block, *_ in blocks:
+            starts[block.source].append((block.first, at))
+    files = {
+        name: {file.path.encode(errors="replace").decode(): at for at, file in reversed(list(enumerate(one.files)))}
+        for name, one in manifest.inputs.items()
+    }
+    key, shards = fingerprint([file.sha256 for file in manifest.files()]), range(len(manifest.shards))
+    sender = _IndexSender(out, work, key, files, {source: np.array(rows) for source, rows in starts.items()})
+    tasks, post = [shards[at : at + SHARDS_PER_TASK] for at in shards[::SHARDS_PER_TASK]], Post()
+    for location, outbox in runner.results(sender, tasks, Load(remote=out.location.remote or work.remote)):
+        post.add(location, outbox)
+    return [one._replace(key=(one.key, key), written=post.collect(at)) for at, one in enumerate(stored)]

@@ -1,0 +1,156 @@
+"""The rule filters against datatrove's own code, given our words."""
+
+import numpy as np
+import pytest
+from datatrove.data import Document
+from datatrove.pipeline.filters import (
+    c4_filters,
+    fineweb_quality_filter,
+    gopher_quality_filter,
+    gopher_repetition_filter,
+)
+from hypothesis import given
+from hypothesis import strategies as st
+
+from shardmill.config import filters
+from shardmill.curation.pii import MaskPii
+from shardmill.curation.rules import Rules
+from shardmill.sources.ledger import Ledger
+from shardmill.sources.units import Tally
+from shardmill.sources.view import Documents
+from support.curation import as_texts, sentences, words
+
+WORDS = "the to of and a b ab I Mr cat cats Größe 3 14 ½ 中 文 ที่ नमस्ते e\u0301 _ 🌾 a_word_of_more_than_thirty_two_bytes"
+MARKS = ". . .. ... … , : / - -- • # ' ’ \" ? ! 。 ( ) [ ] [1] [edit] { = « JavaScript"
+BITS = [
+    *f"{WORDS} {MARKS}".split(),
+    *("Lorem ipsum", "use cookies", "It is so. ", "to be the cat of it"),
+    *[" "] * 25,
+    *("\n", "\n", "\n", "\n\n", "\r\n", "\t", "\u2028", "\x1c", "\xa0"),
+]
+_phrases = st.lists(st.lists(st.sampled_from(BITS), min_size=1, max_size=12).map("".join), min_size=1, max_size=12)
+TEXT = _phrases.flatmap(lambda some: st.lists(st.sampled_from(some), min_size=1, max_size=25).map("".join))
+TEXTS = st.lists(TEXT.filter(str.strip), min_size=1, max_size=8)
+SHARE = st.sampled_from([None, 0.05, 0.2, 0.5, 0.9])
+# For each filter: datatrove's, our settings, and for each of those datatrove's name and some values.
+FILTERS = {
+    "gopher_quality": (
+        gopher_quality_filter.GopherQualityFilter,
+        filters.GopherQuality,
+        {
+            "min_words": ("min_doc_words", st.sampled_from([1, 4])),
+            "max_words": ("max_doc_words", st.sampled_from([None, 30])),
+            "min_mean_word_length": ("min_avg_word_length", st.sampled_from([None, 2])),
+            "max_mean_word_length": ("max_avg_word_length", st.sampled_from([None, 6])),
+            "max_symbols_per_word": ("max_symbol_word_ratio", SHARE),
+            "max_bullet_lines": ("max_bullet_lines_ratio", SHARE),
+            "max_ellipsis_lines": ("max_ellipsis_lines_ratio", SHARE),
+            "min_alphabetic_words": ("max_non_alpha_words_ratio", SHARE),
+            "min_stop_words": ("min_stop_words", st.integers(0, 4)),
+        },
+    ),
+    "gopher_repetition": (
+        gopher_repetition_filter.GopherRepetitionFilter,
+        filters.GopherRepetition,
+        {
+            "max_repeated_paragraphs": ("dup_para_frac", SHARE),
+            "max_repeated_paragraph_characters": ("dup_para_char_frac", SHARE),
+            "max_repeated_lines": ("dup_line_frac", SHARE),
+            "max_repeated_line_characters": ("dup_line_char_frac", SHARE),
+            "max_top_ngrams": ("top_n_grams", st.dictionaries(st.integers(1, 4), st.floats(0.1, 1.5), max_size=2)),
+            "max_repeated_ngrams": ("dup_n_grams", st.dictionaries(st.integers(1, 10), st.floats(0, 0.8), max_size=3)),
+        },
+    ),
+    "fineweb": (
+        fineweb_quality_filter.FineWebQualityFilter,
+        filters.FineWeb,
+        {
+            "min_punctuated_lines": ("line_punct_thr", st.sampled_from([0, 0.12])),
+            "short_line_length": ("short_line_length", st.integers(0, 30)),
+            "max_short_lines": ("short_line_thr", st.floats(0.3, 1)),
+            "max_repeated_line_characters": ("char_duplicates_ratio", st.floats(0, 1)),
+            "max_newlines_per_word": ("new_line_ratio", st.floats(0, 0.5)),
+        },
+    ),
+    "c4": (
+        c4_filters.C4QualityFilter,
+        filters.C4,
+        {
+            "max_word_length": ("max_word_length", st.sampled_from([12, 1000])),
+            "remove_citations": ("remove_citations", st.booleans()),
+            "require_end_punctuation": ("filter_no_terminal_punct", st.booleans()),
+            "min_line_words": ("min_words_per_line", st.integers(0, 3)),
+            "lorem_ipsum": ("filter_lorem_ipsum", st.booleans()),
+            "javascript": ("filter_javascript", st.booleans()),
+            "curly_bracket": ("filter_curly_bracket", st.booleans()),
+            "policy": ("filter_policy", st.booleans()),
+            "min_sentences": ("min_num_sentences", st.integers(1, 5)),
+        },
+    ),
+}
+
+
+@pytest.fixture(autouse=True, scope="module")
+def our_words():
+    with pytest.MonkeyPatch.context() as patch:
+        for module in (gopher_quality_filter, gopher_repetition_filter, fineweb_quality_filter):
+            patch.setattr(module, "split_into_words", words)
+        patch.setattr(c4_filters, "split_into_sentences", sentences)
+        yield
+
+
+def ours(name, texts, settings):
+    """For each text: its reason, or what is left of it."""
+    tables, step = [], Rules(name, FILTERS[name][1](**settings).model_dump_json())
+    kept = step(Documents(as_texts(texts), np.arange(len(texts)), None), ledger := Ledger(Tally(), tables.append))
+    ledger.end_batch()
+    found = {row["row"]: row["reason"] for table in tables for row in table.to_pylist()}
+    found |= dict(zip(kept.rows.tolist(), kept.texts.to_pylist(), strict=True))
+    return [found[at] for at in range(len(texts))]
+
+
+def theirs(name, texts, settings):
+    kind, _, keys = FILTERS[name]
+    judge = kind(**{keys[key][0]: one.items() if isinstance(one, dict) else one for key, one in settings.items()})
+    documents = [Document(text, "0") for text in texts]
+    verdicts = [judge.filter(one) for one in documents]
+    return [one.text if got is True else f"{name}:{got[1]}" for one, got in zip(documents, verdicts, strict=True)]
+
+
+@pytest.mark.parametrize("name", FILTERS)
+@given(texts=TEXTS, data=st.data())
+def test_any_text_with_any_settings(name, texts, data):
+    settings = data.draw(st.fixed_dictionaries({key: values for key, (_, values) in FILTERS[name][2].items()}))
+    assert ours(name, texts, settings) == theirs(name, texts, settings)
+
+
+@pytest.mark.parametrize("name", FILTERS)
+def test_real_text_with_the_defaults(name, documents):
+    texts = documents[::2] + [text.replace("\n", " ") for text in documents[1::4]]
+    found = ours(name, texts, {})
+    assert found == theirs(name, texts, {})
+    assert 10 < sum(one.startswith(f"{name}:") for one in found) < len(texts) - 10
+
+
+def test_a_document_larger_than_the_usual_room():
+    text = " ".join(f"word{number} of the" for number in range(100_000))
+    assert ours("gopher_repetition", [text, "a b"], {}) == ["gopher_repetition:top_2_gram"] * 2
+
+
+@pytest.mark.parametrize(
+    ("text", "masked"),
+    [
+        ("Write to jo.o'neil+x@mail.uni-köln.de.", "Write to email@example.com."),
+        ("<a@b.org>,c@d.io", "<email@example.com>,email@example.com"),
+        ("x" * 100 + "@host.com", "email@example.com"),
+        ("at 8.8.8.8:53, 2606:4700::1111 or 1.1.1.1.", "at 192.0.2.1:53, 192.0.2.1 or 192.0.2.1."),
+        *(
+            (same, same)
+            for same in ["10.0.0.1 127.0.0.1 fe80::1", "v1.2.3.4 1.2.3.4.5 999.1.1.1", "@me a@b 2024:10:11"]
+        ),
+        ("a." * 200_000 + " x@y", "a." * 200_000 + " x@y"),
+    ],
+    ids=range(8),
+)
+def test_what_is_masked(text, masked):
+    assert MaskPii("email@example.com", "192.0.2.1").masked(as_texts(["plain", text])).to_pylist() == ["plain", masked]
