@@ -140,7 +140,8 @@ def test_the_manual_has_every_key():
             r"\w+",
             " ".join(
                 re.findall(
-                    r"`[^`\n]+`", "".join((ROOT / f"docs/{name}.md").read_text() for name in ("config", "curation"))
+                    r"`[^`\n]+`",
+                    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("config", "curation", "chat")),
                 )
             ),
         )

@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import curation, encoding, jobs, loading, memory, routes, scale, script, shuffling, training
+from bench import chat, curation, encoding, jobs, loading, memory, routes, scale, script, shuffling, training
 from bench.common import DOCS, Bench
 
 SECTIONS = {
@@ -14,6 +14,7 @@ SECTIONS = {
     "job": jobs.against_datatrove,
     "curation": curation.measure,
     "dedup": curation.growth,
+    "chat": chat.measure,
     "formats": routes.formats,
     "small": routes.small_files,
     "s3": routes.s3,

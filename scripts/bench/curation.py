@@ -86,7 +86,7 @@ def _kernels(corpus: str) -> None:
             found = run(batch, given)
             seconds[name] += time.perf_counter() - began
             kept.get(name, []).extend(found if name in kept else ())
-    speeds = {name: texts.total_values_length / 1e6 / spent for name, spent in seconds.items()}
+    speeds = {name: texts.nbytes / 1e6 / spent for name, spent in seconds.items()}
     print(json.dumps(speeds | {"agreement": np.mean(np.equal(*kept.values()))}))
 
 

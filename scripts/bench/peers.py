@@ -80,6 +80,27 @@ def datatrove_curation(corpus: str, tokenizer: str, out: str) -> None:
         LocalPipelineExecutor(pipeline, tasks=tasks, workers=1, logging_dir=f"{out}/logs-{number}").run()
 
 
+def trl(corpus: str, tokenizer: str, out: str) -> None:
+    """`apply_chat_template` in `datasets.map` on both cores, then TRL's packing. Prints the rows and the tokens."""
+    import datasets
+    import pyarrow.compute as pc
+    from transformers import AutoTokenizer
+    from trl import pack_dataset
+
+    auto = AutoTokenizer.from_pretrained(tokenizer)
+
+    def encode(batch: dict[str, list]) -> dict[str, list]:
+        found = auto.apply_chat_template(batch["messages"], return_assistant_tokens_mask=True)
+        fitting = [at for at, ids in enumerate(found["input_ids"]) if len(ids) <= 2048]
+        return {key: [found[key][at] for at in fitting] for key in ("input_ids", "assistant_masks")}
+
+    dataset = datasets.Dataset.from_parquet(sorted(map(str, Path(corpus).glob("*.parquet"))), cache_dir=f"{out}/cache")
+    dataset = dataset.map(encode, batched=True, num_proc=2, remove_columns=dataset.column_names)
+    dataset = pack_dataset(dataset, 2048, map_kwargs={"num_proc": 2})
+    dataset.save_to_disk(f"{out}/packed")
+    print(len(dataset), pc.sum(pc.list_value_length(dataset.data["input_ids"])).as_py())
+
+
 def script(corpus: str, tokenizer: str, out: str) -> None:
     """What a user who cares about speed writes. It does not shuffle, hash, index or resume."""
     import awkward

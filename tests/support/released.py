@@ -80,6 +80,20 @@ PHASES = [
     {"name": "late", "tokens": 800, "weights": {"web": 1, "table": 1}},
 ]
 PHASED = config([WEB, TALK]) | {"holdout": {"share": 0.1, "max_tokens": 200}, "phases": PHASES[:2]}
+CURATED = config([TALK | {"filters": [{"gopher_repetition": None}]}, TALK | {"name": "again"}], total_tokens=1000)
+CURATED |= {"dedup": {}}
+PAIRS = {"name": "pairs", "path": TABLE["path"], "prompt": "text", "completion": "text"}
+CHATML = {
+    "load": f"{HERE}/input/tokenizer",
+    "chat_template": "chatml",
+    "add_special_tokens": ["<|im_start|>", "<|im_end|>"],
+}
+# Curation's tables; and version 3 of the manifest and the layout, with masks and packed rows.
+VERSION_3 = {
+    "curated": ("run", CURATED),
+    "documents": ("curate", CURATED),
+    "packed": ("run", config([PAIRS, TALK], CHATML, pack=200, shard_tokens=3000, format="parquet")),
+}
 APPENDED = PHASED | {"sources": [WEB, TALK, TABLE], "phases": PHASES}
 
 
@@ -94,7 +108,7 @@ def digests(out):
     manifest, found = json.loads((out / "manifest.json").read_text()), {}
     for holder in (manifest["tokenizer"], *manifest["shards"]):
         for name in (file["path"] for file in holder["files"]):
-            is_index = name.startswith("index/")
+            is_index = name.endswith(".parquet")
             data = json.dumps(pq.read_table(out / name).to_pylist()).encode() if is_index else (out / name).read_bytes()
             found[name] = hashlib.sha256(data).hexdigest()[:16]
     return found
@@ -171,11 +185,11 @@ def store(target):
     (target / "interface.json").write_text("{\n" + ",\n".join(parts) + "\n}\n")
 
 
-def store_curated(target):
+def store_version_3(target):
     with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
         copy_input(Path(scratch))
-        for name, command in (("shards", shardmill.run), ("documents", shardmill.curate)):
-            command(CURATED)
+        for name, (command, settings) in VERSION_3.items():
+            getattr(shardmill, command)(settings)
             shutil.move("out", target / name)
 
 
@@ -190,4 +204,4 @@ def store_version_2(target):
 
 
 if __name__ == "__main__":
-    {"v1": store, "v2": store_version_2, "curated": store_curated}[sys.argv[1]](STORED / sys.argv[1])
+    {"v1": store, "v2": store_version_2, "v3": store_version_3}[sys.argv[1]](STORED / sys.argv[1])

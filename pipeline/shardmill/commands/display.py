@@ -14,7 +14,7 @@ from shardmill.log import printable
 from shardmill.progress import brief, brief_bytes, duration
 
 SHADES = ("\x1b[30;48;5;153m", "\x1b[30;48;5;223m", "\x1b[30;48;5;157m")
-FOCUS, RESET = "\x1b[1;97;41m", "\x1b[0m"
+FOCUS, DIM, RESET = "\x1b[1;97;41m", "\x1b[2m", "\x1b[0m"
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)) -> str:
@@ -129,7 +129,16 @@ def output(summary: dict[str, Any]) -> str:
         (name, one["documents"], one["bytes"], one["tokens"], f"{one['share']:.1%}", _reasons(_not_removed(one)))
         for name, one in sources.items()
     ]
-    rows.append(("total", summary["documents"], sum(one["bytes"] for one in sources.values()), total, "", ""))
+    rows.append(
+        (
+            "total",
+            summary["documents"],
+            sum(one["bytes"] for one in sources.values()),
+            total - summary.get("padding_tokens", 0),
+            "",
+            "",
+        )
+    )
     splits, tokenizer = summary["splits"], summary["tokenizer"]
     lines = [
         *_curation(summary),
@@ -142,6 +151,13 @@ def output(summary: dict[str, Any]) -> str:
         _separators(tokenizer),
     ]
     lines += _notes(sources)
+    if pack := summary.get("pack"):
+        padding = summary.get("padding_tokens", 0)
+        lines.append(
+            f"{total // pack:,} rows of {pack:,} tokens, of which {padding:,} ({padding / total:.2%}) are padding."
+        )
+    if (trained := summary.get("trained_tokens")) is not None:
+        lines.append(f"{trained:,} tokens ({trained / total:.1%}) are trained on.")
     if summary["dropped_tokens"]:
         lines.append(f"{summary['dropped_tokens']:,} tokens that did not fill a last shard were dropped.")
     if summary["cut_documents"]:
@@ -245,9 +261,15 @@ def comparison(result: dict[str, Any]) -> str:
 def _tokens(place: dict[str, Any]) -> str:
     coloured = (sys.stdout.isatty() or bool(os.environ.get("FORCE_COLOR"))) and not os.environ.get("NO_COLOR")
     focus = next((at for at in range(place["focus"], len(place["tokens"])) if place["tokens"][at]), place["focus"])
+    trained = [True, *place["trained"], True]
     shown = [(at, printable(text)) for at, text in enumerate(place["tokens"]) if text]
+    if not coloured:
+        shown = [
+            (at, "⟦" * (trained[at] > trained[at + 1]) + text + "⟧" * (trained[at + 1] < trained[at + 2]))
+            for at, text in shown
+        ]
     marked = [
-        f"{FOCUS if at == focus else SHADES[number % len(SHADES)]}{text}{RESET}"
+        f"{FOCUS if at == focus else SHADES[number % len(SHADES)] if trained[at + 1] else DIM}{text}{RESET}"
         if coloured
         else f"»{text}«"
         if at == focus
@@ -258,6 +280,15 @@ def _tokens(place: dict[str, Any]) -> str:
     return "".join(text + end for text, end in zip(marked, breaks, strict=True)).rstrip("\n│")
 
 
+def _in_document(place: dict[str, Any]) -> str:
+    offset, document = place["offset_in_document"], place["document"]
+    if place["is_padding"]:
+        return "none: this is the padding after"
+    return f"token {offset:,}" + (
+        f", in a piece of {document['length']:,}" if "start" in document else f" of its {document['length']:,}"
+    )
+
+
 def places(result: dict[str, Any]) -> str:
     blocks = []
     for place in result["places"]:
@@ -266,7 +297,8 @@ def places(result: dict[str, Any]) -> str:
             "position": f"{place['position']:,} of the split {place['split']}",
             **({"phase": place["phase"]} if place["phase"] else {}),
             "shard": f"{place['shard_file']}, offset {place['offset']:,}",
-            "document": f"token {place['offset_in_document']:,} of its {document['length']:,}",
+            "document": _in_document(place),
+            **({} if all(place["trained"]) else {"loss": "what is dim, or in ⟦ ⟧, is not trained on"}),
             **{key: document[key] for key in ("source", "file", "row", "id") if document[key] is not None},
         }
         blocks.append(

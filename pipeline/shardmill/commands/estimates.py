@@ -10,9 +10,12 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
+from shardmill.chat.encoding import ChatEncoder
 from shardmill.engines import Load
+from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
+from shardmill.sources.view import Documents
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.runner import take_until
 from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
@@ -23,6 +26,7 @@ SMALL_UNIT = 4 << 20
 WHOLE_UNIT = 128 << 20
 MOST_UNITS = 256
 LEAST_UNITS = 8
+WHOLE_DOCUMENTS = 200
 
 
 class UnitSample(NamedTuple):
@@ -31,6 +35,7 @@ class UnitSample(NamedTuple):
     measured: Texts  # windows of its text
     spare: Texts  # other windows, for training a stand-in tokenizer
     seconds: float
+    first: Documents | None  # a few whole documents
 
     @property
     def scale(self) -> float:
@@ -55,9 +60,10 @@ class _WindowReader:
 
     def __call__(self, unit: Unit) -> UnitSample:
         tally, began, found = Tally(), time.thread_time(), ([], [])  # type: ignore[var-annotated]
+        first = None
         with closing(read_documents(unit, tally)) as batches:
             for batch in batches:
-                texts = batch.texts
+                texts, first = batch.texts, first or batch.take(np.arange(min(len(batch.rows), WHOLE_DOCUMENTS)))
                 before = tally.bytes - int(sizes(texts).sum())
                 for windows, phase in zip(found, (0, self.stride // 2), strict=True):
                     windows.append(_windows(texts, (phase - before) % self.stride, self.stride))
@@ -66,7 +72,7 @@ class _WindowReader:
             else:
                 tally.size = unit.size
         measured, spare = (pa.concat_arrays(windows or [pa.nulls(0, pa.large_string())]) for windows in found)
-        return UnitSample(unit, tally, measured, spare, time.thread_time() - began)
+        return UnitSample(unit, tally, measured, spare, time.thread_time() - began, first)
 
 
 def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[UnitSample]:
@@ -90,7 +96,7 @@ class Estimate(NamedTuple):
     tally: Tally  # of what was read
 
 
-def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, separators: int) -> Estimate:
+def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, separators: float) -> Estimate:
     rows, within, encoding, tally = [], 0.0, 0.0, Tally.sum(one.tally for one in samples)
     for one in samples:
         windows = one.measured
@@ -118,3 +124,11 @@ def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, sepa
     return Estimate(
         size.sum() * scale, documents.sum() * scale, tokens.sum() * scale, float(error), float(seconds), tally
     )
+
+
+def template_tokens(samples: list[UnitSample], chat: ChatEncoder) -> float:
+    """What a conversation has beyond its text's tokens, on average. One that is left out has fewer."""
+    batches = [one.first for one in samples if one.first][:LEAST_UNITS]
+    rendered = sum(len(chat.encode(one.columns[CONVERSATION], one.texts, {}, True, False).ids) for one in batches)
+    plain = sum(len(chat.controls.encoder.encode(one.texts).ids) for one in batches)
+    return (rendered - plain) / max(1, sum(len(one.rows) for one in batches))

@@ -36,7 +36,7 @@ def summary(output: Output) -> dict[str, Any]:
     mixed = [one for one in manifest.shards if one.split == "train" or not manifest.config.get("holdout")]
     for name, source in short["sources"].items():  # of the mixture, which leaves out what is held out
         tokens = sum(one.sources[name].tokens for one in mixed if name in one.sources)
-        source["share"] = tokens / sum(one.tokens for one in mixed)
+        source["share"] = tokens / sum(one.tokens - one.padding for one in mixed)
     for phase in short.setdefault("phases", []):
         own = manifest.shards[phase["first_shard"] :][: phase["shards"]]
         phase["sources"] = {
@@ -77,9 +77,11 @@ class Inspector:
             "shard_file": shard.tokens_file.path,
             "offset": place.offset,
             "document": document,
-            "offset_in_document": position - self._start(document),
+            "offset_in_document": position - self._start(document) + document.get("start", 0),
             "ids": ids,
             "tokens": token_texts(self.stream.tokenizer._spec, ids),
+            "trained": self.stream.loss_mask[start:stop].tolist(),
+            "is_padding": bool(self.stream.padding(position, position + 1)[0]),
             "focus": position - start,
         }
 

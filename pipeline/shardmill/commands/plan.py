@@ -7,18 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.commands.estimates import Estimate, UnitSample, estimate, sample_units
+from shardmill.commands.estimates import Estimate, UnitSample, estimate, sample_units, template_tokens
 from shardmill.config.schema import Config, Holdout
 from shardmill.engines.base import cores
 from shardmill.engines.inline import InlineEngine
 from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
+from shardmill.job.chat import chat_encoder
 from shardmill.job.engine_choice import FILTERS, RAY_SECONDS, choose_engine
 from shardmill.job.ownership import check_recipe
+from shardmill.job.separators import find_separators
 from shardmill.job.setting import Job
 from shardmill.job.summary import funnel
 from shardmill.job.trainers import fitted
-from shardmill.mixture.sharding import auto_shard_tokens
+from shardmill.mixture.sharding import auto_shard_tokens, whole_rows
 from shardmill.mixture.targets import epochs_needed, in_validation, known_tokens, overall_weights, shortage, targets
 from shardmill.sources.documents import why_empty
 from shardmill.sources.units import Tally
@@ -69,7 +71,12 @@ def _estimates(job: Job, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe)
         encoder = Encoder(_stand_in(job.config, recipe, samples))
     encoder.encode(from_bytes([b"loads the kernels, which is no part of the rate"]))
     separators = sum(token is not None for token in (job.config.output.begin_token, job.config.output.end_token))
-    return [estimate(*pair, encoder, separators) for pair in zip(catalogs, samples, strict=True)]
+    has_chat = any(source.is_chat for source in job.config.sources)
+    chat = chat_encoder(job.config, encoder, find_separators(job.config.output, encoder.spec)) if has_chat else None
+    return [
+        estimate(catalog, own, encoder, template_tokens(own, chat) if chat and catalog.source.is_chat else separators)
+        for catalog, own in zip(catalogs, samples, strict=True)
+    ]
 
 
 def _held_out_tokens(supply: int, holdout: Holdout | None) -> int:
@@ -109,7 +116,9 @@ def plan(config: Config) -> dict[str, Any]:
         by_phase.append([target or 0 for target in targets(phase.mixture, left, sizes)])
         used = [sum(column) for column in zip(*by_phase, strict=True)]
     sized_by = known_tokens(job.phases) if all(phase.mixture.tokens for phase in job.phases) else sum(by_phase[0])
-    shard_tokens = output.shard_tokens or auto_shard_tokens(sized_by, output.least_shard_tokens)
+    shard_tokens = whole_rows(
+        output.shard_tokens or auto_shard_tokens(sized_by, output.least_shard_tokens), output.pack
+    )
     validation_shards = 0 if config.holdout else output.validation_shards
     validation = in_validation(by_phase[0], supplies, validation_shards * shard_tokens, output.shuffle)
     held_out = sum(_held_out_tokens(supply, config.holdout) for supply in supplies)

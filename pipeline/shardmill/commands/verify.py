@@ -1,125 +1,25 @@
 """Checks a finished output against its manifest and its index."""
 
-import hashlib
 import itertools
 from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import Any, NamedTuple
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import Any
 
 from shardmill.commands.against_source import compare_with_source
+from shardmill.commands.shard_checks import CheckShard, Findings, ShardCheck
 from shardmill.engines import Engine, Load
 from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.job.record import Record
 from shardmill.loader.shards import Output
 from shardmill.output.files import File
 from shardmill.output.folder import MANIFEST, Naming, OutputFolder, index_path
-from shardmill.output.formats import FORMATS
-from shardmill.output.index import read_index
-from shardmill.output.manifest import Curated, Manifest, Shard, TokenizerSummary
+from shardmill.output.manifest import Curated, Manifest
 from shardmill.stages.runner import Runner
 from shardmill.storage import Location
 
-STEP_TOKENS = 1 << 21
 STRAY = "it is named like this job's files but is none of them; remove it"
-
-
-class Findings(NamedTuple):
-    problems: dict[str, str]  # by path
-    carried_in: int | None = None  # tokens before the first document that begins here; None if none does
-    carried_out: int = 0  # tokens of the last document that lie in later shards
-
-
-class Marks(NamedTuple):
-    """The offsets at which the index puts a begin token and an end token."""
-
-    begins: NDArray[np.int64]
-    ends: NDArray[np.int64]
-    possible_ends: list[int]  # where the index of this shard alone cannot tell
-
-
-class ShardCheck(NamedTuple):
-    number: int
-    shard: Shard
-
-    def __str__(self) -> str:
-        return self.shard.tokens_file.path
-
-
-@dataclass(frozen=True)
-class CheckShard:
-    folder: OutputFolder
-    format: str
-    dtype: str
-    tokenizer: TokenizerSummary
-
-    def _tokens_problems(self, shard: Shard, marks: Marks | None) -> Iterator[str]:
-        file, dtype = shard.tokens_file, np.dtype(self.dtype).newbyteorder("<")
-        location, header = self.folder / file.path, FORMATS[self.format].header(shard.tokens, dtype.itemsize)
-        if problem := file.size_problem(location.stat()):
-            yield problem
-            return
-        digest = hashlib.sha256(found := location.read(0, len(header)))
-        if found != header or file.size != len(header) + shard.tokens * dtype.itemsize:
-            yield f"its header is not that of {shard.tokens:,} {self.dtype} tokens in the {self.format} format"
-        for start in range(0, shard.tokens, STEP_TOKENS):
-            at = len(header) + start * dtype.itemsize
-            digest.update(data := location.read(at, at + STEP_TOKENS * dtype.itemsize))
-            tokens = np.frombuffer(data, dtype)
-            if tokens.max(initial=0) >= self.tokenizer.vocab_size:
-                yield f"the id {tokens.max():,} at offset {start + tokens.argmax():,} is outside the vocabulary"
-            if marks is not None:
-                yield from self._separator_problems(tokens, start, marks)
-        if digest.hexdigest() != file.sha256:
-            yield "its content does not have the manifest's hash"
-
-    def _separator_problems(self, tokens: NDArray[Any], start: int, marks: Marks) -> Iterator[str]:
-        def inside(offsets: Any) -> NDArray[np.int64]:
-            places = np.array(offsets, np.int64) - start
-            return places[(places >= 0) & (places < len(tokens))]
-
-        expected = np.zeros(len(tokens), bool)
-        kinds = [("begin", self.tokenizer.begin_token, marks.begins), ("end", self.tokenizer.end_token, marks.ends)]
-        kinds = [(name, token, inside(offsets)) for name, token, offsets in kinds if token is not None]
-        for name, token, places in kinds:
-            expected[places] = True
-            if len(wrong := places[tokens[places] != token]):
-                yield f"the {name} token that the index puts at offset {start + wrong[0]:,} is not there"
-        if self.tokenizer.end_token is not None:
-            expected[inside(marks.possible_ends)] = True
-        for name, token, _ in kinds if self.tokenizer.separators_reserved else ():
-            if len(stray := np.flatnonzero((tokens == token) & ~expected)):
-                yield f"a stray {name} token at offset {start + stray[0]:,} lies inside a document"
-
-    def __call__(self, task: ShardCheck) -> Findings:
-        number, shard = task
-        problems = {file.path: problem for file in shard.files[1:] if (problem := file.problem(self.folder.location))}
-        marks, findings = None, Findings(problems)
-        if index_path(number) not in problems:
-            table = read_index(self.folder, number, ["shard", "offset", "length"])
-            shards, offsets, lengths = (table[name].to_numpy() for name in ("shard", "offset", "length"))
-            ends = offsets + lengths
-            tiled = (
-                np.array_equal(ends[:-1], offsets[1:])
-                and np.all(ends[-1:] >= shard.tokens)
-                and np.all(offsets < shard.tokens)
-            )
-            if len(table) != shard.documents or not tiled or np.any(shards != number):
-                problems[index_path(number)] = "its documents do not cover the shard exactly"
-            elif len(table):
-                whole_ends = np.append(offsets[0], ends[: len(ends) - shard.ends_with_cut])
-                marks = Marks(offsets, whole_ends - 1, [])
-                findings = Findings(problems, int(offsets[0]), int(ends[-1]) - shard.tokens)
-            else:
-                marks = Marks(offsets, ends, [shard.tokens - 1])
-        # A dict keeps one of each kind of problem, however many stretches have it.
-        if found := {problem[:12]: problem for problem in self._tokens_problems(shard, marks)}:
-            problems[shard.tokens_file.path] = "; ".join(found.values())
-        return findings
 
 
 def _count_problems(manifest: Manifest) -> Iterator[str]:
@@ -159,7 +59,9 @@ def _joint_problems(manifest: Manifest, findings: list[Findings]) -> Iterator[st
 
 def _check_shards(output: Output, runner: Runner) -> list[Findings]:
     folder, manifest = output
-    work = CheckShard(folder, manifest.format, manifest.dtype, replace(manifest.tokenizer, training=None))
+    chat = [one["name"] for one in manifest.config["sources"] if one.get("messages") or one.get("prompt")]
+    tokenizer = replace(manifest.tokenizer, training=None)
+    work = CheckShard(folder, manifest.format, manifest.dtype, tokenizer, manifest.pack, chat)
     tasks = [ShardCheck(number, shard) for number, shard in enumerate(manifest.shards)]
     findings = [Findings({})] * len(tasks)
     with (

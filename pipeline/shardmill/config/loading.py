@@ -36,13 +36,15 @@ TEXT_KEYS = (
     "document_separator",
     "where",
     "template",
+    "chat_template",
 )
 # An override of a key removes the settings that it stands in place of.
 RIVALS = {
     "path": ("hub", "config", "revision", "dataset"),
     "hub": ("path", "dataset"),
-    "column": ("template",),
+    "column": ("template", "messages", "prompt", "completion"),
     "template": ("column",),
+    "messages": ("column", "prompt", "completion"),
     "load": ("train",),
     "train": ("load",),
 }
@@ -187,6 +189,8 @@ def _override(settings: dict[str, Any], override: str) -> Place:
         if depth < len(path):
             if key == "dedup" and section.get(key) in ("exact", "minhash"):
                 section[key] = {"method": section[key]}
+            if key == "tokenizer" and isinstance(section.get(key), str | os.PathLike):
+                section[key] = {"load": section[key]} if [*path, last][depth + 1] != "train" else {}
             section[key] = section[key] if isinstance(section.get(key), dict) else {}
             section = section[key]
     section[last] = value

@@ -1,6 +1,8 @@
 """Every setting, with its default and its limits. docs/config.md says what each one does."""
 
 import codecs
+import datetime
+import json
 import os
 import re
 import typing
@@ -10,6 +12,7 @@ from pydantic import (
     BaseModel,
     BeforeValidator,
     Field,
+    JsonValue,
     ValidationInfo,
     field_serializer,
     field_validator,
@@ -22,6 +25,7 @@ from shardmill.errors import choices
 
 MAX_SHARD_TOKENS = 2**31 - 1  # the llmc header and Megatron's index count in int32
 BLANK_LINE = "blank_line"
+MAX_ROW_TOKENS = 1 << 22
 MAX_PHASES = 1000
 MAX_EXPRESSION = 1_000_000
 MAX_VOCABULARY = 2_000_000
@@ -32,6 +36,14 @@ def _tokens(value: Any) -> Any:
     if isinstance(value, str) and re.search(r"[>\]][, ]+[<\[]", value):
         raise ValueError("give several tokens as a list, like ['<|bos|>', '<|eos|>']")
     return listed(value)
+
+
+def _typed(value: Any) -> Any:
+    """A config's values are all text, and a template takes the text `false` for true."""
+    if isinstance(value, dict):
+        return {key: _typed(item) for key, item in value.items()}
+    is_literal = isinstance(value, str) and re.fullmatch(r"(?i)true|false|-?(0|[1-9]\d{0,17})", value)
+    return json.loads(value.lower()) if is_literal else value
 
 
 def _tab(value: Any) -> Any:
@@ -83,6 +95,13 @@ class Source(Stored):
     max_bad_share: Annotated[Share, Field(le=1), Inert] = 0.05
     where: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
     template: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
+    messages: Text | None = None
+    prompt: Text | None = None
+    completion: Text | None = None
+    tools: Text | None = None
+    as_chat: bool | None = None
+    chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_typed)] = {}
+    parse_special_tokens: bool = False
     filters: Filters = []
     weight: Share | None = None
     max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1
@@ -101,7 +120,11 @@ class Source(Stored):
     @property
     def text_column(self) -> str | None:
         """None if the text is made from several."""
-        return None if self.template else self.column
+        return None if self.template or self.is_chat else self.column
+
+    @property
+    def is_chat(self) -> bool:
+        return bool(self.messages or self.prompt)
 
     @property
     def has_callable(self) -> bool:
@@ -128,8 +151,23 @@ class Source(Stored):
             self._refuse(("config",), "applies only to a Hub dataset")
         if self.escape and self.escape in (self.delimiter, "\n", "\r"):
             raise ValueError("`escape` cannot be the delimiter or a line's end. It is usually a backslash")
-        if self.template:
-            self._refuse(("column",), "has no say beside `template`")
+        return self
+
+    @model_validator(mode="after")
+    def _one_text(self) -> Self:
+        if bool(self.prompt) != bool(self.completion):
+            raise ValueError("give `prompt` and `completion` together")
+        ways = [key for key in ("template", "messages", "prompt") if getattr(self, key)]
+        if ways:
+            self._refuse(("column", *ways[1:]), f"has no say beside `{ways[0]}`")
+        if not self.prompt:
+            self._refuse(("as_chat",), "needs `prompt` and `completion`")
+        if not self.is_chat:
+            self._refuse(("tools", "chat_template_kwargs"), "needs `messages`, or `prompt` and `completion`")
+        elif any(one.c4 for one in self.filters):
+            raise ValueError("the filter c4 drops lines, and cannot be used on conversations. Remove it")
+        else:
+            self._refuse(("parse_special_tokens",), "is for text that was rendered beforehand")
         return self
 
 
@@ -210,6 +248,9 @@ class Train(Section):
 class TokenizerConfig(Stored):
     load: Annotated[Path | None, Inert] = None
     train: Train | None = None
+    add_special_tokens: Annotated[list[Text], Field(max_length=100_000), BeforeValidator(_tokens)] = []
+    chat_template: Annotated[Path | None, Inert] = None
+    chat_date: datetime.date = datetime.date(2026, 1, 1)
 
     @model_validator(mode="before")
     @classmethod
@@ -230,10 +271,13 @@ class TokenizerConfig(Stored):
 class Output(Stored):
     path: Annotated[Path, Inert]
     trainer: (
-        Literal["olmo-core", "llm.c", "llm.c-llama3", "modded-nanogpt", "nanogpt", "megatron", "nanotron"] | None
+        Literal[
+            "olmo-core", "llm.c", "llm.c-llama3", "modded-nanogpt", "nanogpt", "megatron", "nanotron", "transformers"
+        ]
+        | None
     ) = None
     shard_tokens: Annotated[Positive, Field(le=MAX_SHARD_TOKENS)] | None = None  # written `auto`
-    format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo"] = "llmc"
+    format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo", "parquet"] = "llmc"
     dtype: Literal["uint32", "uint16"] = "uint32"
     begin_token: Text | None = "auto"
     end_token: Text | None = None
@@ -241,10 +285,20 @@ class Output(Stored):
     shuffle: bool = True
     total_tokens: Positive | None = None
     drop_last: bool = False
+    pack: Annotated[Positive, Field(ge=2, le=MAX_ROW_TOKENS)] | None = None
+    long_conversations: Literal["skip", "cut"] = "skip"
 
     @property
     def least_shard_tokens(self) -> int:
         return 12_000_000 if self.trainer == "modded-nanogpt" else 1  # which validates on one shard
+
+    @model_validator(mode="after")
+    def _rows_fit(self) -> Self:
+        if not (self.pack or self.format == "parquet" or self.trainer == "transformers"):
+            self._refuse(("long_conversations",), "needs `pack`")
+        if (self.pack or 0) > (self.shard_tokens or MAX_SHARD_TOKENS):
+            raise ValueError("a shard holds whole rows, so `shard_tokens` must be at least `pack`")
+        return self
 
     @field_validator("shard_tokens", mode="before")
     @classmethod
@@ -306,6 +360,10 @@ class Config(Section):
 
         with explained("The config", settings):
             super().__init__(**settings)
+
+    @property
+    def has_masks(self) -> bool:
+        return bool(self.output.pack) or any(source.is_chat for source in self.sources)
 
     @field_validator("name")
     @classmethod

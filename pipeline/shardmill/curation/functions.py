@@ -20,6 +20,7 @@ import numpy as np
 from shardmill.curation.assets import Asset, pickled_asset
 from shardmill.errors import ShardmillError, first_line
 from shardmill.hashing import fingerprint
+from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.ledger import Ledger, RowFault
 from shardmill.sources.values import WHOLE_ROW, as_python
 from shardmill.sources.view import Documents
@@ -146,6 +147,11 @@ class PythonFilter:
                     raise RowFault(shown, number) from None
                 if not isinstance(answer, str | bool | np.bool_):
                     raise RowFault(f"the python filter gave {repr(answer)[:60]}. Return True, False or a text.", number)
+                if isinstance(answer, str) and CONVERSATION in batch.columns:
+                    raise RowFault(
+                        "the python filter gave a text, which cannot replace a conversation. Return True or False.",
+                        number,
+                    )
                 texts.append(text if answer or isinstance(answer, str) else None)
         batch = ledger.remove(batch, np.array([text is None for text in texts]), "python")
         return ledger.rewrite(batch, from_bytes([text for text in texts if text is not None]), "python")

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 import pyarrow as pa
 
+from shardmill.sources.conversations import CONVERSATION, map_texts
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.view import Documents
 from shardmill.texts import Texts
@@ -55,4 +56,14 @@ class MaskPii:
         return pc.replace_with_mask(texts, suspects, changed)
 
     def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
-        return ledger.rewrite(batch, self.masked(batch.texts), "mask_pii")
+        import pyarrow.compute as pc
+
+        texts = self.masked(batch.texts)
+        if CONVERSATION in batch.columns:
+            conversations = batch.columns[CONVERSATION].copy()
+            for at in pc.indices_nonzero(pc.match_substring_regex(batch.texts, MAY_HOLD)).to_pylist():
+                conversations[at] = conversations[at]._replace(
+                    messages=map_texts(conversations[at].messages, self.mask)
+                )
+            batch = batch._replace(columns={**batch.columns, CONVERSATION: conversations})
+        return ledger.rewrite(batch, texts, "mask_pii")

@@ -8,11 +8,13 @@ from xxhash import xxh3_128_hexdigest
 
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
+from shardmill.job.chat import check_chat, template_key
 from shardmill.job.continuation import Continuation
 from shardmill.job.ownership import Ownership
 from shardmill.job.production import Production
 from shardmill.job.record import Pending, steps_of
 from shardmill.job.setting import Job
+from shardmill.job.tokenizers import Recipe
 from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.manifest import Manifest, Shard
@@ -38,6 +40,10 @@ class Appending(Production):
         """`owner` is the finished job's."""
         if owner.record.naming.joined:
             raise ShardmillError("nanoGPT's train.bin is one file, which an append would change. Use another output.")
+        if plan.after.config.has_masks != job.config.has_masks and job.config.output.trainer == "olmo-core":
+            raise ShardmillError(
+                "OLMo-core needs a mask for every shard, and the old ones have none. Use another output."
+            )
         self.old_record, self._old_inputs = owner.record, owner.inputs
         job.config, owner.inputs = plan.after.config, [_as_first_seen(one, owner.inputs) for one in plan.after.inputs]
         super().__init__(job, owner, catalogs)
@@ -45,6 +51,11 @@ class Appending(Production):
         self._listed: list[UnitRemovals] = []
         self._new_phases = job.phases[-plan.new_phases :]
         log.info(f"Appending the phase(s) {', '.join(str(phase.name) for phase in self._new_phases)} to {self.out}.")
+
+    def prepare_tokenizer(self, recipe: Recipe) -> EncodeStage:
+        check_chat(self.job.config, recipe)
+        self._template = template_key(self.job.config, recipe)
+        return super().prepare_tokenizer(recipe)
 
     def _adopt_verdicts(self, key: str) -> None:
         self._verdicts, self.owner.inputs = key, [catalog.input for catalog in self.catalogs]
@@ -99,6 +110,7 @@ class Appending(Production):
             appends=self.old_record.appends + 1,
             pending=None,
             steps=steps_of(inputs),
+            template=self._template,
             verdicts=self._verdicts,
         )
         self.owner.layout = parts.layout

@@ -36,6 +36,12 @@ from shardmill.storage import delete_all
 
 def _without_mixture(config: Config) -> Config:
     """Every source is curated whole, and nothing is held out."""
+    for source in config.sources:
+        if source.is_chat and any(one.mask_pii for one in source.filters):
+            raise ShardmillError(
+                f"`curate` writes the conversations of source {source.name} as they are, so mask_pii would not "
+                "reach them. Use it in the job that makes the shards."
+            )
     sources = [one.model_copy(update={"weight": None, "max_epochs": 1, "sample": None}) for one in config.sources]
     return config.model_copy(update={"sources": sources, "phases": None, "holdout": None})
 

@@ -23,6 +23,7 @@ KERNELS, THEIR_PYTHON = 150e6, 3000e6
 PARSED_IN_PYTHON = {"csv": 50e6, "tsv": 50e6, "json": 100e6}
 STEPS = {"python_format": 0.03e6, "python_layout": 50e6, "python_words": 2e6}
 FILTERS = {"language": 3e6, "classifier": 5e6, "python": 30e6, "mask_pii": 100e6}
+CONVERSATIONS = 40e6
 NORMALIZER, LIBRARY_SPLITTER, LIBRARY, LIBRARY_LISTS = 10e6, 2e6, 2e6, 20e6
 
 
@@ -71,6 +72,7 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
     for one, size in zip(inputs, sizes, strict=True):
         rates = [FILTERS.get(step.name) for step in one.source.filters]
         rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
+        rates += [CONVERSATIONS] * one.source.is_chat
         locked += (1 if config.dedup else used) * sum(size / rate for rate in rates if rate)
     if locked > RAY_SECONDS + (locked + free) / threads:
         return Choice("ray", "much of this job is Python, which only processes can share")

@@ -7,11 +7,12 @@ from dataclasses import replace
 from shardmill.config.comparing import changed_keys
 from shardmill.errors import ShardmillError
 from shardmill.job import changes
+from shardmill.job.chat import check_chat, template_key
 from shardmill.job.record import Record
 from shardmill.job.separators import check_before_training, find_separators, separators_of_release_1
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import Recipe, read_note, saved_tokenizer, vocab_size
-from shardmill.job.trainers import warn_of_bare_format
+from shardmill.job.trainers import warn_of_bare_format, warn_of_masks
 from shardmill.log import log
 from shardmill.mixture.sharding import check_shard_count
 from shardmill.mixture.targets import known_tokens
@@ -41,6 +42,8 @@ def check_recipe(job: Job, recipe: Recipe) -> None:
     name = job.config.name
     if job.config.output.format == "npy" and ("train" in name or "val" in name):
         log.warning(f"build-nanogpt takes any file with 'train' or 'val' in its name for that split, as {name!r} has.")
+    check_chat(job.config, recipe)
+    warn_of_masks(job.config)
     warn_of_bare_format(job.config.output, vocab_size(job.config, recipe))
     if job.config.output.shard_tokens:
         check_shard_count(known_tokens(job.phases), job.config.output.shard_tokens)
@@ -56,7 +59,7 @@ class Ownership:
 
     def __init__(self, job: Job, inputs: Sequence[Input], recipe: Recipe, overwrite: bool) -> None:
         self.job, self.out, self.inputs = job, job.out, list(inputs)
-        self.record = Record.new(job.config, inputs)
+        self.record = replace(Record.new(job.config, inputs), template=template_key(job.config, recipe))
         self.manifest: Manifest | None = None
         self.layout: Layout | None = None
         self._replaced: Record | None = None  # a job whose shards stay until this one's layout exists
@@ -82,6 +85,8 @@ class Ownership:
             *changes.listing_changes(record, self.inputs),
         ]
         differences = differences or list(changes.step_changes(record.steps, self.inputs))
+        if record.template not in (None, self.record.template) and not differences:
+            differences.append("the chat template is a different one")
         if isinstance(recipe, Spec) and record.tokenizer not in (None, recipe.identity):
             differences.append("the tokenizer is a different one")
         refuse_if(differences, self.out)

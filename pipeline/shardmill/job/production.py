@@ -5,11 +5,13 @@ from dataclasses import replace
 
 from shardmill.errors import ShardmillError
 from shardmill.job import separators, tokenizers, trainers
+from shardmill.job.chat import chat_encoder
 from shardmill.job.deduplication import Deduplication
 from shardmill.job.ownership import Ownership, refuse_if
 from shardmill.job.setting import Job
 from shardmill.job.summary import summarize, summarize_tokenizer, warn_of_harm
 from shardmill.log import log
+from shardmill.mixture.sharding import whole_rows
 from shardmill.mixture.targets import Phase
 from shardmill.output.files import File
 from shardmill.output.manifest import Curation, Manifest, Shard
@@ -62,7 +64,8 @@ class Production:
     def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> EncodeStage:
         self.tokenizer = tokenizers.get_tokenizer(self.job, self.catalogs, recipe, self.record.tokenizer)
         spec = self.tokenizer.spec
-        encoder = Encoder(spec, self.job.runner.engine.cores_per_process)
+        has_chat = any(source.is_chat for source in self.job.config.sources)  # whose parts need a bit for the mask
+        encoder = Encoder(spec, self.job.runner.engine.cores_per_process, "<u4" if has_chat else None)
         if spec is recipe:
             complete(encoder)
         if encoder.slow_reason:
@@ -70,11 +73,10 @@ class Production:
         self.record.separators = self.record.separators or separators.find_separators(self.job.config.output, spec)
         separators.announce(self.record.separators, spec)
         trainers.check_separators(self.job.config.output, self.record.separators, spec)
+        maker = PartMaker(chat_encoder(self.job.config, encoder, self.record.separators), self.job.work.parts)
         if not self.owner.is_waiting:
             self._install_tokenizer()
-        return EncodeStage(
-            self.job.runner, PartMaker(encoder, self.record.separators, self.job.work.parts), self.catalogs
-        )
+        return EncodeStage(self.job.runner, maker, self.catalogs)
 
     def _install_tokenizer(self) -> None:
         self.tokenizer_files = tokenizers.install(self.out, self.tokenizer, self.record.tokenizer)
@@ -101,7 +103,8 @@ class Production:
         return parts
 
     def _new_layout(self, encode: EncodeStage) -> Parts:
-        parts = Parts(Layout(self.job.config.output.shard_tokens or 0, []), encode)
+        output = self.job.config.output
+        parts = Parts(Layout(whole_rows(output.shard_tokens or 0, output.pack), [], pack=output.pack), encode)
         self._add_phases(parts, self.job.phases)
         return parts
 
@@ -138,6 +141,8 @@ class Production:
             seed=config.seed if config.output.shuffle else None,
             sources=[source.name for source in config.sources],
             tokenizer=self._tokenizer_name(),
+            has_masks=config.has_masks,
+            pad=separators.pad_token(self.tokenizer.spec),
         )
         kept = {at: one for at, one in enumerate(earlier) if self.damaged.isdisjoint(file.path for file in one.files)}
         shards = WriteStage(writer, parts, self.owner.inputs).run(kept)

@@ -43,6 +43,7 @@ class Record:
     appends: int = 0  # that are finished
     pending: Pending | None = None
     steps: dict[str, str | None] = field(default_factory=dict)  # by source, a key of its steps
+    template: str | None = None  # a key of the chat template, if the job has conversations
     verdicts: str | None = None  # a key of the duplicates, once they are known
 
     @classmethod

@@ -104,3 +104,8 @@ def announce(separators: Separators, spec: Spec) -> None:
                 f"output.{key} is {name}, which is no special token. Text can hold it too, so a trainer cannot tell "
                 "the documents apart by it."
             )
+
+
+def pad_token(spec: Spec) -> int:
+    token = spec.roles.get("pad") or spec.roles.get("eos")
+    return spec.vocabulary[token] if token else min(spec.special_ids, default=0)

@@ -5,19 +5,22 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmill import __version__
+from shardmill.chat.encoding import TOO_LONG
 from shardmill.curation.decontamination import CONTAMINATED
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
+from shardmill.job.separators import pad_token
 from shardmill.job.tokenizers import JobTokenizer
 from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.manifest import Manifest, PhaseSummary, Shard, SourceSummary, TokenizerSummary
+from shardmill.sources.conversations import Conversations
 from shardmill.sources.inputs import Input
 from shardmill.sources.units import Tally
 from shardmill.sources.view import OTHER_SIDE
 from shardmill.stages.layout import Layout
 from shardmill.stages.match import DUPLICATE
-from shardmill.stages.part_maker import NO_TOKENS, PartMaker
+from shardmill.stages.part_maker import LEFT_OUT, PartMaker
 from shardmill.tokenizer.harm import SEPARATOR_INSIDE, WARNINGS
 from shardmill.tokenizer.steps import UNFORMATTED
 
@@ -57,7 +60,7 @@ def _source(record: Record, resolved: Input, number: int, layout: Layout, shards
     name = resolved.name
     account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
     skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
-    skipped.update({NO_TOKENS: noted.pop(NO_TOKENS, 0)})
+    skipped.update({kind: noted.pop(kind, 0) for kind in LEFT_OUT})
     skipped.subtract({OTHER_SIDE: account.validated})
     skipped.update(not_needed=account.not_needed, dropped_last=account.dropped_last)
     mended = account.tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
@@ -96,6 +99,11 @@ def warn_of_harm(manifest: Manifest) -> None:
     for name, source in manifest.sources.items():
         if harms := [f"{source.altered[kind]:,} {what}" for kind, what in WARNINGS.items() if kind in source.altered]:
             log.warning(f"The tokenizer changes the text of source {name}: {'; '.join(harms)}.")
+        if count := source.skipped.get(TOO_LONG):
+            log.warning(
+                f"{count:,} conversation(s) of source {name} are longer than a row, and were left out. Raise "
+                "output.pack, or set output.long_conversations=cut."
+            )
 
 
 def summarize_tokenizer(
@@ -103,6 +111,13 @@ def summarize_tokenizer(
 ) -> TokenizerSummary:
     spec, encoder, separators = tokenizer.spec, maker.encoder, maker.separators
     counted = not any(use.is_opening for use in layout.uses)
+    is_plain = not (
+        layout.pack
+        or any(
+            isinstance(use.unit.view.composer, Conversations) or use.unit.reading.parse_special_tokens
+            for use in layout.uses
+        )
+    )
     none_inside = counted and not any(account.noted[SEPARATOR_INSIDE] for account in layout.accounts)
     begin_text, end_text = (None if token is None else spec.token_text(token) for token in separators)
     return TokenizerSummary(
@@ -110,7 +125,9 @@ def summarize_tokenizer(
         vocab_size=spec.size,
         begin_token=separators.begin,
         end_token=separators.end,
-        separators_reserved=bool(separators.ids) and (none_inside or encoder.harm.never_gives(separators.ids)),
+        separators_reserved=bool(separators.ids)
+        and is_plain
+        and (none_inside or encoder.harm.never_gives(separators.ids)),
         library=spec.library,
         versions=spec.versions,
         fast_path=encoder.plan is not None,
@@ -119,6 +136,7 @@ def summarize_tokenizer(
         files=files,
         begin_text=begin_text,
         end_text=end_text,
+        pad_token=pad_token(spec) if layout.pack else None,
     )
 
 
@@ -130,8 +148,10 @@ def summarize(
     tokenizer: TokenizerSummary,
     seconds: dict[str, float],
 ) -> Manifest:
+    has_masks = any(shard.mask for shard in shards)
     return Manifest(
-        format_version=2 if len(layout.sections) > 1 else 1,  # readers of 1 take all shards but the last for full
+        # Readers of 1 take all shards but the last for full, and those of 2 would train on every token.
+        format_version=3 if has_masks else 2 if len(layout.sections) > 1 else 1,
         shardmill=__version__,
         seconds=seconds,
         format=record.config["output"]["format"],
@@ -148,4 +168,9 @@ def summarize(
         shards=shards,
         phases=list(_phases(layout, [one.name for one in inputs])),
         appends=record.appends,
+        pack=layout.pack,
+        padding_tokens=sum(shard.padding for shard in shards),
+        trained_tokens=sum(one.trained_tokens or 0 if one.mask else one.tokens for one in shards)
+        if has_masks
+        else None,
     )

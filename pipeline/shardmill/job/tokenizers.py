@@ -18,11 +18,12 @@ from shardmill.stages.catalog import Catalog
 from shardmill.stages.runner import retry_if_corrupt
 from shardmill.stages.sample import SamplePlan
 from shardmill.stages.train import TrainStage
+from shardmill.tokenizer.additions import loaded_with, read_template, trained_with
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.loading import TIKTOKEN_NAME, is_named, load_spec, read_spec, save_spec
 from shardmill.tokenizer.spec import CHAT_TEMPLATE, CONFIG, FILE_NAMES, NOTES, RANKS, Spec
-from shardmill.tokenizer.training.blueprint import Blueprint, make_blueprint
+from shardmill.tokenizer.training.blueprint import Blueprint, check_room, make_blueprint
 
 Recipe = Spec | Blueprint  # a loaded tokenizer, or one to be trained
 SETTINGS_FILES = (CONFIG, CHAT_TEMPLATE)  # those that people edit
@@ -57,13 +58,15 @@ def read_recipe(job: Job, earlier: Record | None = None) -> Recipe:
     """A resumed job keeps the tokenizer that it began with, even if the Hub's has changed."""
     settings = job.config.tokenizer
     access = settings.access if settings.storage else job.config.output.access
-    if settings.train is not None:
-        return make_blueprint(settings.train, access)
-    assert settings.load is not None
     resumed = earlier and earlier.tokenizer and earlier.config["tokenizer"]["load"] == settings.load
-    if resumed and is_named(settings.load) and (saved := saved_tokenizer(job.out)):
-        return saved.spec
-    return load_spec(settings.load, access)
+    template = settings.chat_template and read_template(settings.chat_template, access)
+    if settings.train is not None:
+        blueprint = trained_with(make_blueprint(settings.train, access), settings.add_special_tokens, template)
+        check_room(blueprint, settings.train)
+        return blueprint
+    assert settings.load is not None
+    saved = saved_tokenizer(job.out) if resumed and is_named(settings.load) else None
+    return loaded_with(saved.spec if saved else load_spec(settings.load, access), settings.add_special_tokens, template)
 
 
 def vocab_size(config: Config, recipe: Recipe) -> int:
@@ -94,7 +97,11 @@ def train_stage(job: Job, catalogs: Sequence[Catalog], blueprint: Blueprint) -> 
 def get_tokenizer(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: str | None) -> JobTokenizer:
     """`owner` is the identity that this job's tokenizer is known to have, if it is."""
     saved = saved_tokenizer(job.out)
-    if saved and saved.spec.identity == owner:
+    if (
+        saved
+        and saved.spec.identity == owner
+        and (not recipe.chat_templates or saved.spec.chat_templates == recipe.chat_templates)
+    ):
         return saved
     if isinstance(recipe, Spec):
         return JobTokenizer(recipe, TokenizerNote([], None, None))

@@ -12,6 +12,8 @@ from shardmill.output.trainers import MODDED_BEGIN_ID, TRAINERS
 from shardmill.tokenizer.encoder import Separators
 from shardmill.tokenizer.spec import Spec
 
+USUAL_ROW_TOKENS = 2048
+
 
 def _contradiction(output: Output, key: str, needed: object) -> ShardmillError:
     return ShardmillError(
@@ -23,6 +25,9 @@ def _contradiction(output: Output, key: str, needed: object) -> ShardmillError:
 def fitted(config: Config, vocab_size: int) -> Config:
     """The config with the keys that its trainer decides."""
     output, given = config.output, config.output.model_fields_set
+    if not output.pack and (output.format == "parquet" or output.trainer == "transformers"):
+        output = output.model_copy(update={"pack": USUAL_ROW_TOKENS})
+        config = config.model_copy(update={"output": output})
     if output.trainer is None:
         return config
     trainer, narrowest = TRAINERS[output.trainer], "uint16" if vocab_size <= UINT16_IDS else "uint32"
@@ -64,6 +69,14 @@ def warn_of_bare_format(output: Output, vocab_size: int) -> None:
         notes.append(f"the reader must be told that the type is {output.dtype}; nanoGPT wants one train.bin of uint16")
     if notes:
         log.warning(f"With output.format={output.format}: {'; '.join(notes)}. output.trainer sets all that one needs.")
+
+
+def warn_of_masks(config: Config) -> None:
+    if config.has_masks and config.output.trainer not in (None, "olmo-core", "transformers"):
+        log.warning(
+            f"The trainer {config.output.trainer} reads no loss mask, and would train on prompts and padding too. "
+            "The masks are written beside the shards."
+        )
 
 
 def check_separators(output: Output, separators: Separators, spec: Spec) -> None:

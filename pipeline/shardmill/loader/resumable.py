@@ -3,11 +3,21 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from torch.utils.data import DataLoader
+import torch
+from torch.utils.data import DataLoader, default_collate
 
 from shardmill.errors import ShardmillError
 from shardmill.loader.sampler import WindowSampler
 from shardmill.loader.windows import Windows
+
+
+def collate_with_lengths(items: list[dict[str, Any]]) -> dict[str, Any]:
+    """The cumulative lengths count through the batch's rows, one after another."""
+    batch = default_collate(items)
+    positions = batch["position_ids"].flatten()
+    edges = torch.cat([(positions == 0).nonzero().flatten(), torch.tensor([len(positions)])]).to(torch.int32)
+    longest = int(edges.diff().max())
+    return batch | {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
 
 
 class ResumableLoader(DataLoader):

@@ -17,7 +17,8 @@ from shardmill.output.manifest import Manifest
 MOST_MAPS = 1024
 BLOCK_TOKENS = 1 << 16
 CACHED_BLOCKS = 512
-CACHED_INDEXES = 128
+CACHED_INDEXES = CACHED_ROW_GROUPS = 128
+PADDING = -1  # in place of a source's number
 
 
 def damaged(folder: OutputFolder, file: File, problem: str) -> ShardmillError:
@@ -29,21 +30,37 @@ class ShardFiles:
         self.folder, self.manifest, self.number = folder, manifest, number
         self.entry = manifest.shards[number]
         self.dtype = np.dtype(manifest.dtype).newbyteorder("<")
-        self._last_read = (0, 0)
+        self._last_read, self._group_tokens = (0, 0), 0
 
     @property
     def header_bytes(self) -> int:
         return len(FORMATS[self.manifest.format].header(0, self.dtype.itemsize))
 
     def fetch(self, start: int, stop: int) -> NDArray[Any]:
+        if self.manifest.format == "parquet":
+            return self._from_row_groups(start, stop)
         file, width = self.entry.tokens_file, self.dtype.itemsize
         data = (self.folder / file.path).read(self.header_bytes + start * width, self.header_bytes + stop * width)
         if len(data) != (stop - start) * width:
             raise damaged(self.folder, file, "it is cut short")
         return np.frombuffer(data, self.dtype)
 
+    def _from_row_groups(self, start: int, stop: int) -> NDArray[Any]:
+        size = len(_row_group(self, 0)) if not self._group_tokens else self._group_tokens
+        self._group_tokens, groups = size, range(start // size, -(-stop // size))
+        return np.concatenate([_row_group(self, at)[max(0, start - at * size) : stop - at * size] for at in groups])
+
+    def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        if (file := next((one for one in self.entry.files if one.path == self.entry.mask), None)) is None:
+            return np.ones(stop - start, bool)
+        if len(data := (self.folder / file.path).read(start, stop)) != stop - start:
+            raise damaged(self.folder, file, "it is cut short")
+        return np.frombuffer(data, bool)
+
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """A short remote read that goes on from the last fetches whole blocks, which serve those that follow it."""
+        if self.manifest.format == "parquet":
+            return self.fetch(start, stop)
         if not self.folder.location.remote:
             return mapped(self)[start:stop]
         last_start, last_stop = self._last_read
@@ -83,20 +100,33 @@ def _block(shard: ShardFiles, block: int) -> NDArray[Any]:
     return shard.fetch(block * BLOCK_TOKENS, min((block + 1) * BLOCK_TOKENS, shard.entry.tokens))
 
 
+@functools.lru_cache(CACHED_ROW_GROUPS)
+def _row_group(shard: ShardFiles, number: int) -> NDArray[Any]:
+    from shardmill.output.curated import opened
+
+    with opened(shard.folder / shard.entry.tokens_file.path) as file:
+        rows = file.read_row_group(number, ["input_ids"], use_threads=False)["input_ids"]
+    return rows.combine_chunks().flatten().to_numpy().astype(shard.dtype)
+
+
 class Stretches(NamedTuple):
     """A shard's documents, or the stretches of them that lie in it. The first may have begun in an earlier shard."""
 
     bounds: NDArray[np.int64]
-    sources: NDArray[np.int32]  # numbers, in the manifest's order
+    sources: NDArray[np.int32]  # numbers, in the manifest's order; or PADDING
     carried: int  # 1 if the first began earlier
 
 
 @functools.lru_cache(CACHED_INDEXES)
 def stretches_of(shard: ShardFiles) -> Stretches:
-    index, names = shard.index(["source", "offset"]), list(shard.manifest.sources)
+    index, names = shard.index(["source", "offset", "length"]), list(shard.manifest.sources)
     coded = index["source"].combine_chunks().dictionary_encode()
     sources = np.array([names.index(name) for name in coded.dictionary.to_pylist()], np.int32)[coded.indices.to_numpy()]
     bounds = np.append(index["offset"].to_numpy(), shard.entry.tokens)
+    if shard.manifest.pack:
+        ends = bounds[:-1] + index["length"].to_numpy()
+        padded = np.flatnonzero(ends < bounds[1:])
+        return Stretches(np.insert(bounds, padded + 1, ends[padded]), np.insert(sources, padded + 1, PADDING), 0)
     if not bounds[0]:
         return Stretches(bounds, sources, 0)
     listed = np.bincount(sources, np.diff(bounds), len(names))

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError, choices
 from shardmill.hashing import fingerprint
-from shardmill.loader.shard_files import ShardFiles, damaged, mapped, runs_of, stretches_of
+from shardmill.loader.shard_files import PADDING, ShardFiles, damaged, mapped, runs_of, stretches_of
 from shardmill.loader.stream import Phase, TokenStream
 from shardmill.output.folder import TOKENIZER, OutputFolder
 from shardmill.output.manifest import Manifest
@@ -60,6 +60,10 @@ class ShardStream(TokenStream):
         self.identity = fingerprint([one.entry.tokens_file.sha256 for one in self._shards], *filter(None, [source]))
         self._is_local = not any(folder.location.remote for folder, _ in outputs)
         self._is_plain = self._is_local and not source and all(one.dtype == self.dtype for one in self._shards)
+        self._is_plain &= all(manifest.format != "parquet" for _, manifest in outputs)
+        self.has_masks = any(one.entry.mask for one in self._shards)
+        packs = {manifest.pack for _, manifest in outputs}
+        self.row_length = packs.pop() if len(packs) == 1 and not source else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("manifest", "tokenizer")}
@@ -134,6 +138,19 @@ class ShardStream(TokenStream):
         tokens = _fetch_all([one for pieces in wanted for one in pieces])
         return [self._joined([tokens[one] for one in pieces]) for pieces in wanted]
 
+    def read_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return np.concatenate([shard.mask(low, high) for shard, low, high in self._ranges(start, stop)])
+
+    def padding(self, start: int, stop: int) -> NDArray[np.bool_]:
+        found = np.zeros(stop - start, bool)
+        for shard, first, low, high in self._by_shard(start, stop) if self._source is None else ():
+            if shard.manifest.pack:
+                bounds, sources, _ = stretches_of(shard)
+                own = slice(int(np.searchsorted(bounds, low, "right")) - 1, int(np.searchsorted(bounds, high)))
+                sizes = np.diff(np.clip(bounds[own.start : own.stop + 1], low, high)).astype(np.int64)
+                found[first + low - start : first + high - start] = np.repeat(sources[own] == PADDING, sizes)
+        return found
+
     def document_starts(self, start: int, tokens: NDArray[Any]) -> NDArray[np.int64]:
         marks = self._outputs[0].manifest.tokenizer
         if len(self._outputs) == 1 and marks.separators_reserved and marks.begin_token != marks.end_token:
@@ -161,12 +178,16 @@ class ShardStream(TokenStream):
         if self._source:
             return self._source
         shard, stretch = self._stretch_at(position)
-        return list(shard.manifest.sources)[stretches_of(shard).sources[stretch]]
+        return [*shard.manifest.sources, ""][stretches_of(shard).sources[stretch]]
 
     def document_at(self, position: int) -> dict[str, Any]:
-        """The index's row for the document that holds this token: its source, file, row and id, and where it lies."""
+        """The index's row for the document that holds this token: its source, file, row and id, and where it lies.
+
+        For padding, it is that of the document before it.
+        """
         shard, stretch = self._stretch_at(position)
-        row = stretch - stretches_of(shard).carried
+        _, sources, carried = stretches_of(shard)
+        row = stretch - carried - int(np.count_nonzero(sources[: stretch + 1] == PADDING))
         while row < 0:
             shard = ShardFiles(shard.folder, shard.manifest, shard.number - 1)
             row = shard.entry.documents - 1

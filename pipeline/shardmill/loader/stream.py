@@ -19,12 +19,8 @@ class Phase(NamedTuple):
     identity: str  # changes with any of its tokens
 
 
-class TokenStream(ABC):
-    """`len(stream)`, `stream[i]` and `stream[a:b]`. A slice may be a read-only view of a file."""
-
+class _Sliceable(ABC):
     dtype: np.dtype[Any]
-    identity: str  # changes with any token
-    vocab_size: int
     _length: int
 
     def __len__(self) -> int:
@@ -45,6 +41,34 @@ class TokenStream(ABC):
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """As slicing, for 0 <= start < stop <= len(self)."""
 
+
+class _LossMask(_Sliceable):
+    def __init__(self, stream: "TokenStream") -> None:
+        self._stream, self._length, self.dtype = stream, len(stream), np.dtype(bool)
+
+    def read(self, start: int, stop: int) -> NDArray[Any]:
+        return self._stream.read_mask(start, stop)
+
+
+class TokenStream(_Sliceable):
+    """`len(stream)`, `stream[i]` and `stream[a:b]`. A slice may be a read-only view of a file."""
+
+    identity: str  # changes with any token
+    vocab_size: int
+    has_masks = False
+    row_length: int | None = None  # if it is packed
+
+    @property
+    def loss_mask(self) -> _LossMask:
+        """It is sliced like the stream, and says whether each token is trained on."""
+        return _LossMask(self)
+
+    def read_mask(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return np.ones(stop - start, bool)
+
+    def padding(self, start: int, stop: int) -> NDArray[np.bool_]:
+        return np.zeros(stop - start, bool)
+
     def read_many(self, ranges: Sequence[tuple[int, int]]) -> list[NDArray[Any]]:
         """As `read`, for ranges that may lie anywhere. Nothing but them is fetched."""
         return [self.read(start, stop) for start, stop in ranges]
@@ -55,7 +79,7 @@ class TokenStream(ABC):
         return [Phase(None, 0, self._length, self.identity)]
 
     def document_starts(self, start: int, tokens: NDArray[Any]) -> NDArray[np.int64]:
-        """The places in `tokens`, which were read at `start`, at which a document begins."""
+        """The places in `tokens`, which were read at `start`, at which a document, or a row's padding, begins."""
         return np.zeros(0, np.int64)
 
     def source_at(self, position: int) -> str:

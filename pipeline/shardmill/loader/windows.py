@@ -15,6 +15,7 @@ from shardmill.errors import ShardmillError
 from shardmill.hashing import LazyPermutation
 from shardmill.loader.scores import window_scores
 from shardmill.loader.stream import Phase, TokenStream
+from shardmill.log import log
 
 IGNORED = -100  # the label that PyTorch's cross-entropy skips
 BLOCK_PER_GAP = 32  # of overlapping windows, about one in this many is given up to keep splits apart
@@ -58,6 +59,10 @@ class Windows:
 
     With `labels=True` each label is the next token. `labels="unshifted"` is for models that shift them themselves, as
     those of transformers do. `origins` adds the window's "position" in the stream, and the "source" there.
+
+    A label is -100 where the stream's loss mask is off. With `separate_documents`, which is the default for a stream
+    with
+    masks, so is that of each document's first token.
     """
 
     def __init__(
@@ -74,6 +79,7 @@ class Windows:
         position_ids: bool = False,
         scores: str | Sequence[str] = (),
         origins: bool = False,
+        separate_documents: bool | None = None,
     ) -> None:
         stride = length if stride is None else stride
         if not isinstance(stream, TokenStream):
@@ -88,7 +94,10 @@ class Windows:
         self.stream, self.length, self.stride = stream, operator.index(length), operator.index(stride)
         if labels not in (True, False, "unshifted"):
             raise ShardmillError(f"`labels` is True, False or 'unshifted', not {labels!r}.")
-        self._labels, self._position_ids, self._origins = labels, position_ids, origins
+        self._labels, self.has_position_ids, self._origins = labels, position_ids, origins
+        self._separates = stream.has_masks if separate_documents is None else separate_documents
+        if stream.row_length and (self.length % stream.row_length or self.stride % stream.row_length):
+            log.warning(f"The output has rows of {stream.row_length:,} tokens, and these windows cut through them.")
         self._reach = self.length + (bool(labels) and labels != "unshifted")
         self._masked_ids = list(masked_ids) if attention_mask or len(masked_ids) else None
         self._set_runs(
@@ -146,20 +155,34 @@ class Windows:
     def _item(self, run: _Run, start: int, tokens: NDArray[Any]) -> dict[str, Any]:
         real = tokens[: self.length] if self._labels else tokens
         item: dict[str, Any] = {"input_ids": self._padded(real, self._pad_id)}
+        starts = (
+            self.stream.document_starts(start, tokens)
+            if self.has_position_ids or (self._labels and self._separates)
+            else None
+        )
         if self._labels:
-            item["labels"] = self._padded(real if self._labels == "unshifted" else tokens[1:], IGNORED)
+            labels = tokens if starts is None and not self.stream.has_masks else self._trained(start, tokens, starts)
+            item["labels"] = self._padded(labels[: self.length] if self._labels == "unshifted" else labels[1:], IGNORED)
         if self._masked_ids is not None:
-            item["attention_mask"] = self._padded(~np.isin(real, self._masked_ids), 0)
-        if self._position_ids:
-            openings = np.zeros(len(real), np.int64)
-            starts = self.stream.document_starts(start, real)
+            attended = ~np.isin(real, self._masked_ids) & ~self.stream.padding(start, start + len(real))
+            item["attention_mask"] = self._padded(attended, 0)
+        if starts is not None and self.has_position_ids:
+            openings = np.zeros(len(tokens), np.int64)
             openings[starts] = starts
-            item["position_ids"] = self._padded(np.arange(len(real)) - np.maximum.accumulate(openings), 0)
+            item["position_ids"] = self._padded(np.arange(len(real)) - np.maximum.accumulate(openings[: len(real)]), 0)
         if self._origins:
             item["position"], item["source"] = start, self.stream.source_at(start)
         for name in run.scores:
             item[name] = float(run.scores[name][(start - run.phase.start) // self.stride])
         return item
+
+    def _trained(self, start: int, tokens: NDArray[Any], starts: NDArray[np.int64] | None) -> NDArray[np.int64]:
+        labels = tokens.astype(np.int64)
+        if self.stream.has_masks:
+            labels[~self.stream.read_mask(start, start + len(tokens))] = IGNORED
+        if self._separates:
+            labels[starts] = IGNORED
+        return labels
 
     def _padded(self, values: NDArray[Any], filler: Any) -> NDArray[np.int64]:
         if len(values) == self.length:

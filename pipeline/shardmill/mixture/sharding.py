@@ -20,3 +20,8 @@ def check_shard_count(tokens: int, shard_tokens: int, earlier_shards: int = 0) -
             f"{tokens:,} tokens in shards of {shard_tokens:,} make over {MAX_SHARDS:,} shards. Raise "
             "output.shard_tokens."
         )
+
+
+def whole_rows(tokens: int, row: int | None) -> int:
+    """Rounded down, but not to no row."""
+    return max(row, tokens // row * row) if tokens and row else tokens

@@ -13,7 +13,7 @@ from shardmill.output.trainers import JOINED
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.storage import Entry, Location, delete_all
 
-MANIFEST_VERSION = 2
+MANIFEST_VERSION = 3
 MANIFEST = "manifest.json"
 REPORT = "report.html"
 CURATED = "_curated.json"

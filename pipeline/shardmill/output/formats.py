@@ -33,10 +33,11 @@ class Format(NamedTuple):
     suffix: str
     header: Callable[[int, int], bytes] = lambda tokens, width: b""
     sidecars: Mapping[str, Callable[[Contents], Iterable[Any]]] = {}
+    mask_suffix: str = ".mask"  # a byte for each token: 1 if it is trained on
 
     @property
     def suffixes(self) -> list[str]:
-        return [self.suffix, *self.sidecars]
+        return [self.suffix, *self.sidecars, self.mask_suffix]
 
 
 def _llmc_header(tokens: int, width: int) -> bytes:
@@ -85,6 +86,8 @@ FORMATS = {
             ".ds.index": lambda contents: [contents.bounds[1:].astype("<u8")],
             ".ds.metadata": _datatrove_metadata,
         },
+        mask_suffix=".ds.loss",
     ),
     "olmo": Format(".npy", sidecars={".csv.gz": _olmo_table}),
+    "parquet": Format(".parquet"),  # see rows.py
 }

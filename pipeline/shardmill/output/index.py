@@ -19,6 +19,10 @@ SCHEMA = pa.schema(
 )
 
 
+# A document that is longer than a row has a row here for each piece. `start` is where that lies in the document.
+PACKED_SCHEMA = SCHEMA.append(pa.field("start", pa.int64())).with_metadata({b"shardmill.format_version": b"2"})
+
+
 class _Outlet(io.BytesIO):
     def drain(self) -> bytes:
         data = self.getvalue()
@@ -37,8 +41,8 @@ def parquet_chunks(schema: Any, tables: Iterable[Any], **options: Any) -> Iterat
     yield outlet.drain()
 
 
-def index_chunks(tables: Iterable[Any]) -> Iterator[bytes]:
-    return parquet_chunks(SCHEMA, tables, use_dictionary=["source", "file", "shard"])
+def index_chunks(tables: Iterable[Any], is_packed: bool = False) -> Iterator[bytes]:
+    return parquet_chunks(PACKED_SCHEMA if is_packed else SCHEMA, tables, use_dictionary=["source", "file", "shard"])
 
 
 def read_index(folder: OutputFolder, shard: int, columns: Sequence[str] | None = None) -> Any:

@@ -29,6 +29,17 @@ class Shard:
     sources: dict[str, Amount]
     files: list[File]  # the tokens, then any sidecars, then the index
     phase: str | None = None
+    mask: str | None = None  # the path of one of its files. Without one, every token is trained on
+    trained_tokens: int | None = None
+    pieces: int | None = None  # if it is packed: its documents, or pieces of them
+
+    @property
+    def index_rows(self) -> int:
+        return self.documents if self.pieces is None else self.pieces
+
+    @property
+    def padding(self) -> int:
+        return self.tokens - sum(amount.tokens for amount in self.sources.values())
 
     @property
     def tokens_file(self) -> File:
@@ -79,6 +90,7 @@ class TokenizerSummary:
     files: list[File]
     begin_text: str | None = None
     end_text: str | None = None
+    pad_token: int | None = None
     name: str | None = None  # for `AutoTokenizer`, where the shards' own files name it
 
 
@@ -165,6 +177,9 @@ class Manifest:
     joined_files: list[File] = field(default_factory=list)  # each split in one file, for a trainer that needs it
     phases: list[PhaseSummary] = field(default_factory=list)
     appends: int = 0
+    pack: int | None = None  # the tokens in a row
+    padding_tokens: int = 0  # which are among `tokens`
+    trained_tokens: int | None = None  # if not all are
     curation: Curation | None = None
 
     def files(self) -> Iterator[File]:

@@ -72,10 +72,22 @@ def _olmo_core(paths: Paths) -> list[str]:
     marks = paths.manifest.tokenizer
     ids = f"eos_token_id={marks.end_token}, pad_token_id={marks.end_token}"
     ids += f", bos_token_id={marks.begin_token}" if marks.begin_token is not None else ""
+    masks = f", label_mask_paths=[{paths.pattern('train', '.mask')!r}]" * (paths.manifest.trained_tokens is not None)
     return [
         f"tokenizer = TokenizerConfig(vocab_size={marks.vocab_size}, {ids})",
         f"dataset = NumpyFSLDatasetConfig.glob({paths.pattern('train', '.npy')!r}, tokenizer=tokenizer, "
-        f"dtype=NumpyDatasetDType.{paths.manifest.dtype}, sequence_length=2048)",
+        f"dtype=NumpyDatasetDType.{paths.manifest.dtype}, sequence_length={paths.manifest.pack or 2048}{masks})",
+    ]
+
+
+def _transformers(paths: Paths) -> list[str]:
+    names = {"train": "train", "validation": "val"}
+    files = {name: paths.pattern(split, ".parquet") for name, split in names.items() if paths.manifest.shards_of(split)}
+    return [
+        f"dataset = datasets.load_dataset('parquet', data_files={files!r})",
+        f"tokenizer = transformers.AutoTokenizer.from_pretrained({paths.tokenizer!r})",
+        f"# The model needs {paths.manifest.tokenizer.vocab_size:,} embeddings. For TRL: SFTConfig(packing=False, "
+        "max_length=None)",
     ]
 
 
@@ -100,6 +112,7 @@ TRAINERS = {
     "megatron": Trainer("megatron", _megatron, separator="end_token", most_shards=32_766),
     "nanotron": Trainer("datatrove", _nanotron, separator="end_token"),
     "olmo-core": Trainer("olmo", _olmo_core, "narrowest", separator="end_token"),
+    "transformers": Trainer("parquet", _transformers),
 }
 
 

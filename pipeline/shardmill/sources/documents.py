@@ -9,6 +9,7 @@ import pyarrow as pa
 from xxhash import xxh3_64
 
 from shardmill.errors import ShardmillError
+from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.formats import reader
 from shardmill.sources.ledger import Ledger, OnRemoved, RowFault
 from shardmill.sources.streams import line_place
@@ -122,6 +123,9 @@ class _Digest:
 
     def add(self, batch: Documents) -> None:
         self._hashes["rows"].update(np.ascontiguousarray(batch.rows).data)
+        if CONVERSATION in batch.columns:
+            outlines = "".join([one.outline for one in batch.columns[CONVERSATION]])
+            self._hashes.setdefault(CONVERSATION, xxh3_64()).update(outlines.encode())
         for name, values in (("texts", batch.texts), ("ids", batch.ids)):
             if values is not None:
                 data, offsets = buffers(values)

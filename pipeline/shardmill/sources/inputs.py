@@ -1,5 +1,6 @@
 """A source resolved to its files."""
 
+import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
@@ -13,12 +14,14 @@ from shardmill.hashing import fingerprint
 from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.output.work import WorkFolder
 from shardmill.records import to_json
+from shardmill.sources.conversations import Conversations
 from shardmill.sources.files import Found, find_files, format_of
 from shardmill.sources.formats.whole_files import group, group_ranges
 from shardmill.sources.template import Template
 from shardmill.sources.units import UNIT_BYTES, Unit
+from shardmill.sources.values import IfPresent
 from shardmill.sources.verdicts import SourceVerdicts
-from shardmill.sources.view import Holdout, Reading, Step, View
+from shardmill.sources.view import Composer, Holdout, Reading, Step, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 
@@ -119,8 +122,15 @@ def entry_of(source: "Source", file: InputFile) -> Entry:
     return Entry(HubLocation(file.path) if source.hub else locate(file.path, source.access), file.size, file.version)
 
 
+def _composer(source: "Source") -> Composer | None:
+    if names := tuple(filter(None, (source.messages, source.prompt, source.completion))):
+        variables = json.dumps(source.chat_template_kwargs)
+        return Conversations(names, source.tools or IfPresent("tools"), variables, source.as_chat)
+    return Template.parse(source.template, source.name) if source.template else None
+
+
 def view_of(source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | None = None) -> View:
-    composer = Template.parse(source.template, source.name) if source.template else None
+    composer = _composer(source)
     reading = replace(
         Reading(**{one.name: getattr(source, one.name) for one in fields(Reading)}),
         column=composer.columns[0] if composer else source.column,

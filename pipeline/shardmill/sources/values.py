@@ -12,6 +12,12 @@ from numpy.typing import NDArray
 from shardmill.texts import Texts, from_bytes, take
 
 Column = Any
+
+
+class IfPresent(str):
+    """The name of a column that a file need not have."""
+
+
 WHOLE_ROW = "*"  # the name of a column that holds all the others
 
 

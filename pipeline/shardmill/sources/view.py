@@ -15,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 
 from shardmill.hashing import fingerprint
 from shardmill.records import to_json
-from shardmill.sources.values import Column, take_values
+from shardmill.sources.values import Column, IfPresent, take_values
 from shardmill.texts import Texts, buffers, take
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Reading:
     skip_rows: int = 0
     field: str | None = None
     document_separator: str | None = None  # a line's text, which is empty for a blank line
+    parse_special_tokens: bool = False
 
 
 class Documents(NamedTuple):
@@ -144,7 +145,8 @@ class View:
 
     @property
     def columns(self) -> list[str]:
-        return list(dict.fromkeys([*(name for one in self._parts for name in one.columns), *self.extra_columns]))
+        names = [*(name for one in self._parts for name in one.columns), *self.extra_columns]
+        return list(dict.fromkeys(sorted(names, key=lambda name: isinstance(name, IfPresent))))
 
     @property
     def key(self) -> str:

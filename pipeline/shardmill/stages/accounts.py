@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import OTHER_SIDE
-from shardmill.stages.part_maker import NO_TOKENS
+from shardmill.stages.part_maker import LEFT_OUT
 from shardmill.stages.parts import Part
 
 
@@ -52,7 +52,8 @@ class Account:
     def count_first_use(self, part: Part, is_held_out: bool) -> None:
         noted = Counter({kind: one.total for kind, one in part.noted.items()})
         self.noted = Counter(dict(sorted((self.noted + noted).items())))
+        documents = part.documents + sum(noted[kind] for kind in LEFT_OUT)
         if is_held_out:
-            self.validated += part.documents + noted[NO_TOKENS]
+            self.validated += documents
         else:
-            self.not_needed -= part.documents + noted[NO_TOKENS]
+            self.not_needed -= documents

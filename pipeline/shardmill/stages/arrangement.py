@@ -1,203 +1,172 @@
-"""One shard's documents: where each lies in the parts, and where it goes. It keeps about 24 bytes for each."""
+"""Where a shard's documents go: one after another, or packed into rows. It keeps about 24 bytes for each."""
 
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.engines.base import cores
+from shardmill.chat.encoding import UNTRAINED
 from shardmill.hashing import permutation
-from shardmill.output.index import SCHEMA
+from shardmill.output.index import PACKED_SCHEMA, SCHEMA
 from shardmill.output.manifest import Amount
-from shardmill.stages.layout import ShardPlan
-from shardmill.stages.parts import BYTE_END, ID_END, ROW, TABLE_STEP, TOKEN_END, Part
-from shardmill.storage.checked import read_many
-from shardmill.texts import buffers, from_buffers, from_bytes, integers, is_utf8, pooled, spans, starts_of, take
+from shardmill.stages.fragments import Fragments, ShardTask
+from shardmill.stages.packing import pack
+from shardmill.texts import integers, starts_of
 
 CHUNK_TOKENS = 1 << 18  # widened, hashed and written while it is in the CPU's cache
 INDEX_ROWS = 1 << 17
-LARGE_READ = 1 << 16  # tokens. Such reads wait for the disk, so several are under way at once
-
-_fetchers = ThreadPoolExecutor(8 * cores())
+Places = NDArray[np.uint32]
 
 
-class Origin(NamedTuple):
-    part: Part
-    source: int
-    files: tuple[str, ...]
-    first_row: int
-    row_bits: int  # of a row's number in the part. Those above count through the files
+class Arrangement(ABC):
+    """The shard is `tokens[starts[i]:stops[i]]` for each i of `order`, where `tokens` are those that `read` gives."""
 
+    starts: Places
+    stops: Places
+    order: Places
+    placed: Places  # where each of `order` starts in the shard, and the shard's end
+    bounds: Places  # the same for the documents, or their stretches, each with any padding after it
+    amounts: dict[str, Amount]
+    carried = 0  # 1 if the first document began in an earlier shard
+    ends_with_cut = False
 
-class ShardTask(NamedTuple):
-    number: int
-    plan: ShardPlan
-    origins: dict[int, Origin]  # by use
+    def __init__(self, task: ShardTask, sources: Sequence[str]) -> None:
+        self.task, self.plan, self.fragments = task, task.plan, Fragments(task, sources)
 
-    def __str__(self) -> str:
-        return f"shard {self.number}"
+    @abstractmethod
+    def read(self) -> NDArray[Any]: ...
 
+    @abstractmethod
+    def index_tables(self, start: int) -> Iterator[Any]:
+        """The index's rows, from the document at place `start` in the shard."""
 
-def _short_fragments(fragments: NDArray[np.int64]) -> NDArray[np.int64]:
-    rows = [
-        (use, first + at, min(TABLE_STEP, count - at))
-        for use, first, count in fragments.tolist()
-        for at in range(0, count, TABLE_STEP)
-    ]
-    return np.array(rows, np.int64)
+    def split_off_mask(self, tokens: NDArray[Any]) -> NDArray[np.uint8]:
+        """Leaves plain ids in what `read` gave, and says for each whether it is trained on."""
+        if tokens.itemsize < 4:
+            return np.ones(len(tokens), np.uint8)
+        trained = tokens < UNTRAINED
+        tokens &= UNTRAINED - 1
+        return trained.view(np.uint8)
 
-
-class Arrangement:
-    """Documents are numbered through the plan's fragments. `order` lists those in the shard, as they stand there."""
-
-    def __init__(self, task: ShardTask, seed: int | None, sources: Sequence[str]) -> None:
-        self.task, self.plan, self.source_names = task, task.plan, sources
-        self.fragments = _short_fragments(task.plan.fragments)
-        self.origins = [task.origins[use] for use in self.fragments[:, 0].tolist()]
-        self.firsts = starts_of(self.fragments[:, 2])  # each fragment's first document
-        lengths, text_sizes = self._read_tables()
-
-        starts = starts_of(lengths) - self.plan.skip
-        self.fragment_starts = starts[self.firsts]
-        self.bounds = np.clip(starts, 0, self.plan.tokens).astype(np.uint32)
-        first = int(np.searchsorted(starts, 0, "right")) - 1
-        stop = int(np.searchsorted(starts, self.plan.tokens))
-        self.carried = int(starts[first] < 0)  # whether the first began in an earlier shard
-        self.overhang = int(starts[stop]) - self.plan.tokens  # the last one's tokens past this shard
-        self.amounts = self._amounts(first + self.carried, stop, text_sizes)
-        del starts, lengths, text_sizes
-
-        self.order = np.arange(first, stop, dtype=np.uint32)
-        whole = self.order[self.carried : max(self.carried, len(self.order) - (self.overhang > 0))]
-        if seed is not None:
-            whole[:] = whole[permutation(len(whole), "documents", seed, task.number)]
-        self.placed = np.zeros(len(self.order) + 1, np.uint32)
-        np.cumsum(np.diff(self.bounds)[self.order], out=self.placed[1:])
-
-    def _by_part(self, read: Callable[[Part, list[int]], None], are_large: bool = False) -> None:
-        """Calls `read` with a part and the places of some of its fragments, until all are done."""
-        by_use: dict[int, list[int]] = {}
-        for place, use in enumerate(self.fragments[:, 0].tolist()):
-            by_use.setdefault(use, []).append(place)
-        groups = [
-            places[first:last]
-            for places in by_use.values()
-            for first, last in spans(starts_of(self.fragments[places, 2]), TABLE_STEP)
-        ]
-        parts = [self.origins[places[0]].part for places in groups]
-        list((_fetchers.map if are_large or parts[0].location.remote else map)(read, parts, groups))
-
-    def _read_tables(self) -> tuple[NDArray[np.uint32], NDArray[np.uint32]]:
-        """Gives each document's tokens and bytes."""
-        count, has_ids = int(self.firsts[-1]), any(origin.part.id_bytes for origin in self.origins)
-        lengths, text_sizes = np.empty(count, np.uint32), np.empty(count, np.uint32)
-        self.id_sizes = np.empty(count, np.uint32) if has_ids else None
-        self.rows = np.empty(count, np.min_scalar_type(max(one.part.last_row for one in self.origins)))
-        self.openings = np.empty((len(self.fragments), 2), np.int64)  # where its tokens and its ids start in its part
-
-        def read(part: Part, places: list[int]) -> None:
-            for place, table in zip(places, part.tables(self.fragments[places, 1:].tolist()), strict=True):
-                own, steps = slice(self.firsts[place], self.firsts[place + 1]), table[1:] - table[:-1]
-                lengths[own], text_sizes[own], self.rows[own] = steps[:, TOKEN_END], steps[:, BYTE_END], table[1:, ROW]
-                self.openings[place] = table[0, TOKEN_END], table[0, ID_END]
-                if self.id_sizes is not None:
-                    self.id_sizes[own] = steps[:, ID_END]
-
-        self._by_part(read)
-        return lengths, text_sizes
-
-    def _amounts(self, first: int, stop: int, text_sizes: NDArray[np.uint32]) -> dict[str, Amount]:
-        """The documents from `first` to `stop` begin here."""
-        text_sizes[:first] = text_sizes[stop:] = 0
-        by_fragment = [
-            np.diff(self.bounds[self.firsts]),
-            np.diff(np.clip(self.firsts, first, stop)),
-            np.add.reduceat(text_sizes, self.firsts[:-1], dtype=np.int64),
-        ]
-        sources = np.array([origin.source for origin in self.origins])
-        found = {at: Amount(*(int(one[sources == at].sum()) for one in by_fragment)) for at in sorted(set(sources))}
-        return {self.source_names[at]: amount for at, amount in found.items() if amount.tokens}
-
-    @property
-    def ends_with_cut(self) -> bool:
-        return self.plan.remaining == self.plan.tokens and self.overhang > 0
-
-    def _gather(self) -> NDArray[Any]:
-        tokens = pooled(self.plan.tokens, self.origins[0].part.dtype)
-        edges = self.fragment_starts.tolist()
-
-        def stretch(at: int) -> tuple[int, NDArray[Any]]:
-            low, high = max(0, edges[at]), max(0, edges[at + 1])
-            return int(self.openings[at, 0]) + low - edges[at], tokens[low:high]
-
-        self._by_part(
-            lambda part, places: part.read_tokens(map(stretch, places)), len(tokens) > LARGE_READ * len(edges)
-        )
-        return tokens
-
-    def chunks(self, dtype: Any) -> Iterator[NDArray[Any]]:
-        """The shard's tokens. Each chunk is good until the next."""
+    def chunks(self, values: NDArray[Any], dtype: Any, size: int = CHUNK_TOKENS) -> Iterator[NDArray[Any]]:
+        """The tokens or their masks, as they stand in the shard. Each chunk is good until the next."""
         from shardmill.tokenizer.kernels.gather import gather_tokens
 
-        tokens, chunk = self._gather(), np.empty(CHUNK_TOKENS, dtype)
-        starts = np.arange(0, self.plan.tokens, CHUNK_TOKENS, dtype=np.uint32)
-        for start, place in zip(
-            starts.tolist(), (np.searchsorted(self.placed, starts, "right") - 1).tolist(), strict=True
+        chunk, firsts = np.empty(size, dtype), np.arange(0, self.plan.tokens, size, dtype=np.uint32)
+        for first, place in zip(
+            firsts.tolist(), (np.searchsorted(self.placed, firsts, "right") - 1).tolist(), strict=True
         ):
-            out = chunk[: self.plan.tokens - start]
-            gather_tokens(tokens, self.bounds, self.order[place:], start - int(self.placed[place]), out)
+            out = chunk[: self.plan.tokens - first]
+            gather_tokens(values, self.starts, self.stops, self.order[place:], first - int(self.placed[place]), out)
             yield out
 
-    def _ids(self) -> Any:
-        if self.id_sizes is None:
-            return None
-        offsets = starts_of(self.id_sizes)
-        data, edges = np.empty(offsets[-1], np.uint8), offsets[self.firsts].tolist()
+    def _place(self) -> None:
+        self.placed = np.zeros(len(self.order) + 1, np.uint32)
+        np.cumsum((self.stops - self.starts)[self.order], out=self.placed[1:])
 
-        def read(part: Part, places: list[int]) -> None:
-            wanted = [(part.ids_at + int(self.openings[at, 1]), data[edges[at] : edges[at + 1]]) for at in places]
-            read_many(part.location, wanted)
+    def _amounts(self, sources: NDArray[Any], *counts: NDArray[Any]) -> dict[str, Amount]:
+        """From the tokens, documents and bytes of some stretches."""
+        found = {at: Amount(*(int(one[sources == at].sum()) for one in counts)) for at in np.unique(sources).tolist()}
+        return {self.fragments.source_names[at]: amount for at, amount in found.items() if amount.tokens}
 
-        self._by_part(read)
-        return from_buffers(data, offsets, pa.large_binary())
+    def _table(self, schema: Any, described: list[Any], *numbers: NDArray[Any]) -> Any:
+        columns = [*described, *map(integers, (np.full(len(numbers[0]), self.task.number), *numbers))]
+        return pa.Table.from_arrays(
+            [one.cast(field.type) for one, field in zip(columns, schema, strict=True)], schema=schema
+        )
+
+
+class Stream(Arrangement):
+    def __init__(self, task: ShardTask, seed: int | None, sources: Sequence[str]) -> None:
+        super().__init__(task, sources)
+        (lengths, text_sizes), firsts = self.fragments.read_tables(), self.fragments.firsts
+        starts = starts_of(lengths) - self.plan.skip
+        self._fragment_starts = starts[firsts]
+        clipped = np.clip(starts, 0, self.plan.tokens).astype(np.uint32)
+        self.starts, self.stops = clipped[:-1], clipped[1:]
+        first, stop = int(np.searchsorted(starts, 0, "right")) - 1, int(np.searchsorted(starts, self.plan.tokens))
+        self.carried = int(starts[first] < 0)
+        self._overhang = int(starts[stop]) - self.plan.tokens  # the last one's tokens past this shard
+        self.ends_with_cut = self.plan.remaining == self.plan.tokens and self._overhang > 0
+        text_sizes[: first + self.carried] = text_sizes[stop:] = 0
+        self.amounts = self._amounts(
+            self.fragments.sources,
+            np.diff(clipped[firsts]),
+            np.diff(np.clip(firsts, first + self.carried, stop)),
+            np.add.reduceat(text_sizes, firsts[:-1], dtype=np.int64),
+        )
+        del starts, lengths, text_sizes
+        self.order = np.arange(first, stop, dtype=np.uint32)
+        whole = self.order[self.carried : max(self.carried, len(self.order) - (self._overhang > 0))]
+        if seed is not None:
+            whole[:] = whole[permutation(len(whole), "documents", seed, task.number)]
+        self._place()
+        self.bounds = self.placed
+
+    def read(self) -> NDArray[Any]:
+        return self.fragments.tokens(self._fragment_starts, self.plan.tokens)
 
     def index_tables(self, start: int) -> Iterator[Any]:
-        """The index's rows, from the document at place `start` in the order."""
-        origins, ids = self.task.origins, self._ids()
-        names = from_bytes([file.encode(errors="replace") for origin in origins.values() for file in origin.files])
-        first_files = dict(zip(origins, starts_of([len(one.files) for one in origins.values()]).tolist(), strict=False))
-        by_fragment = np.array(
-            [
-                (origin.source, first_files[use], origin.row_bits, origin.first_row)
-                for use, origin in zip(self.fragments[:, 0].tolist(), self.origins, strict=True)
-            ]
-        )
-        sources = from_bytes([name.encode() for name in self.source_names])
+        describe = self.fragments.describer()
         for first in range(start, len(self.order), INDEX_ROWS):
-            chosen, bounds = self.order[first : first + INDEX_ROWS], self.placed[first : first + INDEX_ROWS + 1]
-            source, first_file, row_bits, first_row = by_fragment[np.searchsorted(self.firsts, chosen, "right") - 1].T
-            rows, lengths = self.rows[chosen].astype(np.int64), np.diff(bounds).astype(np.int64)
+            bounds = self.placed[first : first + INDEX_ROWS + 1]
+            lengths = np.diff(bounds).astype(np.int64)
             if first + INDEX_ROWS >= len(self.order):
-                lengths[-1] += min(self.overhang, self.plan.remaining - self.plan.tokens)
-            columns = [
-                take(sources, source),
-                take(names, first_file + (rows >> row_bits)),
-                integers(first_row + rows % (1 << row_bits)),
-                pa.nulls(len(chosen), pa.string()) if ids is None else _as_text(take(ids, chosen)),
-                integers(np.full(len(chosen), self.task.number)),
-                integers(bounds[:-1]),
-                integers(lengths),
-            ]
-            yield pa.Table.from_arrays(
-                [column.cast(field.type) for column, field in zip(columns, SCHEMA, strict=True)], schema=SCHEMA
+                lengths[-1] += min(self._overhang, self.plan.remaining - self.plan.tokens)
+            yield self._table(SCHEMA, describe(self.order[first : first + INDEX_ROWS]), bounds[:-1], lengths)
+
+
+class Rows(Arrangement):
+    """What `read` gives ends with a row of padding."""
+
+    def __init__(self, task: ShardTask, seed: int | None, sources: Sequence[str], pad: int) -> None:
+        super().__init__(task, sources)
+        lengths, text_sizes = self.fragments.read_tables()
+        self._length, self._pad, document_starts = task.plan.pack or 0, pad, starts_of(lengths)
+        self._fragment_starts = document_starts[self.fragments.firsts]
+        self._documents, self._offsets, sizes, rows = self._pieces(lengths.astype(np.int64), seed)
+        begins, owners = self._offsets == 0, np.searchsorted(self.fragments.firsts, self._documents, "right") - 1
+        self.amounts = self._amounts(
+            self.fragments.sources[owners], sizes, begins, text_sizes[self._documents] * begins
+        )
+        gaps = self._length - np.bincount(rows, sizes).astype(np.int64)
+        padded = np.flatnonzero(gaps)
+        starts = np.append(document_starts[self._documents] + self._offsets, np.full(len(padded), document_starts[-1]))
+        self.starts, self.stops = starts.astype(np.uint32), (starts + np.append(sizes, gaps[padded])).astype(np.uint32)
+        self.order = np.argsort(np.append(rows, padded), kind="stable").astype(np.uint32)
+        self._place()
+        self.bounds = self.placed[np.append(self.order < len(sizes), True)]
+
+    def _pieces(self, lengths: NDArray[np.int64], seed: int | None) -> list[NDArray[np.int64]]:
+        """For each piece in the shard, in their order: its document, where it starts in that, its size and its row."""
+        found, first, first_row, count = [], 0, -self.plan.skip // self._length, self.plan.tokens // self._length
+        for first_slice, documents in self.plan.groups:
+            one = pack(lengths[first : first + documents], self._length, None if seed is None else (seed, first_slice))
+            table = np.stack([one.documents + first, one.starts, one.sizes, one.rows + first_row])
+            found.append(table[:, (table[-1] >= 0) & (table[-1] < count)])
+            first, first_row = first + documents, first_row + one.row_count
+        table = np.concatenate(found, axis=1)
+        if seed is not None:
+            table[-1] = permutation(count, "shard's rows", seed, self.task.number)[table[-1]]
+        return list(table[:, np.argsort(table[-1], kind="stable")])
+
+    def read(self) -> NDArray[Any]:
+        tokens = self.fragments.tokens(self._fragment_starts, int(self._fragment_starts[-1]), self._length)
+        tokens[-self._length :] = self._pad
+        return tokens
+
+    def split_off_mask(self, tokens: NDArray[Any]) -> NDArray[np.uint8]:
+        trained = super().split_off_mask(tokens)
+        trained[-self._length :] = 0
+        return trained
+
+    def index_tables(self, start: int) -> Iterator[Any]:
+        describe, sizes = self.fragments.describer(), self.stops - self.starts
+        for first in range(start, len(self._documents), INDEX_ROWS):
+            own = slice(first, min(first + INDEX_ROWS, len(self._documents)))
+            yield self._table(
+                PACKED_SCHEMA, describe(self._documents[own]), self.bounds[own], sizes[own], self._offsets[own]
             )
-
-
-def _as_text(ids: Any) -> Any:
-    """An empty id is none."""
-    if is_utf8(ids) and np.diff(buffers(ids)[1]).all():
-        return ids.view(pa.large_string())
-    return from_bytes([name.decode(errors="replace").encode() or None for name in ids.to_pylist()])

@@ -2,8 +2,9 @@
 
 import itertools
 import json
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -12,8 +13,10 @@ from shardmill.output.folder import Naming, index_path
 from shardmill.output.formats import FORMATS, Contents
 from shardmill.output.index import index_chunks
 from shardmill.output.manifest import Shard
+from shardmill.output.rows import group_tokens, rows_chunks
 from shardmill.records import to_json
-from shardmill.stages.arrangement import Arrangement, ShardTask
+from shardmill.stages.arrangement import Rows, Stream
+from shardmill.stages.fragments import ShardTask
 from shardmill.storage import Location
 
 PROCESS_BYTES = 400 << 20
@@ -34,23 +37,42 @@ class ShardWriter:
     seed: int | None  # None for no shuffle
     sources: Sequence[str]
     tokenizer: str | None = None  # its name, for a format that records one
+    has_masks: bool = False
+    pad: int = 0
 
     def __call__(self, task: ShardTask) -> Shard:
         """Returns the shard's entry in the manifest, and leaves a copy as a receipt for a resumed run."""
-        shard, kind, plan = Arrangement(task, self.seed, self.sources), FORMATS[self.naming.format], task.plan
+        kind, plan = FORMATS[self.naming.format], task.plan
+        shard = Rows(task, self.seed, self.sources, self.pad) if plan.pack else Stream(task, self.seed, self.sources)
         stem, dtype = self.naming.stem(task.number, plan.split), np.dtype(self.dtype).newbyteorder("<")
-        contents = Contents(shard.placed, dtype.itemsize, lambda: shard.index_tables(0), self.tokenizer)
+        contents = Contents(shard.bounds, dtype.itemsize, lambda: shard.index_tables(0), self.tokenizer)
         others = [File.write(self.out, stem + suffix, make(contents)) for suffix, make in kind.sidecars.items()]
-        others.append(File.write(self.out, index_path(task.number), index_chunks(shard.index_tables(shard.carried))))
-        tokens = itertools.chain([kind.header(plan.tokens, dtype.itemsize)], shard.chunks(dtype))
+        rows = index_chunks(shard.index_tables(shard.carried), is_packed=bool(plan.pack))
+        index, tokens, trained = File.write(self.out, index_path(task.number), rows), shard.read(), 0
+        chunks: Iterable[Any] = itertools.chain([kind.header(plan.tokens, dtype.itemsize)], shard.chunks(tokens, dtype))
+        if self.has_masks:
+            mask = shard.split_off_mask(tokens)
+            others.append(File.write(self.out, stem + kind.mask_suffix, shard.chunks(mask, np.uint8)))
+            trained = sum(map(np.count_nonzero, shard.chunks(mask, np.uint8)))
+        if self.naming.format == "parquet":
+            size = group_tokens(plan.pack or 1)
+            pairs = zip(shard.chunks(tokens, np.uint32, size), shard.chunks(mask, np.uint8, size), strict=True)
+            chunks = rows_chunks(pairs, shard.placed, plan.pack or 1)
         entry = Shard(
             split=plan.split,
             tokens=plan.tokens,
-            documents=len(shard.order) - shard.carried,
+            documents=sum(amount.documents for amount in shard.amounts.values()),
             ends_with_cut=shard.ends_with_cut,
             sources=shard.amounts,
             phase=plan.phase,
-            files=[File.write(self.out, stem + kind.suffix, tokens, uncached=True), *others],  # the tokens appear last
+            files=[
+                File.write(self.out, stem + kind.suffix, chunks, uncached=True),
+                *others,
+                index,
+            ],  # the tokens appear last
+            mask=stem + kind.mask_suffix if self.has_masks else None,
+            trained_tokens=int(trained) if self.has_masks else None,
+            pieces=len(shard.bounds) - 1 if plan.pack else None,
         )
         (self.receipts / f"{task.number}.json").write(json.dumps(to_json(entry)).encode())
         return entry

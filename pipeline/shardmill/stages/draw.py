@@ -74,9 +74,9 @@ class Drawer:
         self._everything: Pass | None = None
 
     @property
-    def tallies(self) -> Iterable[Tally]:
-        """Of the units read so far."""
-        return {place: part.tally for (place, _), part in self._parts.items()}.values()
+    def parts(self) -> Iterable[Part]:
+        """One of each unit that was read."""
+        return {place: part for (place, _), part in self._parts.items()}.values()
 
     def everything(self) -> Waves[Pass]:
         if self._everything is None:

@@ -1,6 +1,8 @@
 """Turns the documents drawn for each phase, and those held out, into sections of the layout."""
 
+from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -9,15 +11,16 @@ from shardmill.engines import Load
 from shardmill.errors import ShardmillError
 from shardmill.log import log
 from shardmill.mixture.order import SLICES_PER_SHARD, Seed, Share, order_slices, total
-from shardmill.mixture.sharding import auto_shard_tokens, check_shard_count
+from shardmill.mixture.sharding import auto_shard_tokens, check_shard_count, whole_rows
 from shardmill.mixture.targets import Mixture, Phase, known_tokens
-from shardmill.sources.documents import check_bad_share, tally_of
+from shardmill.sources.documents import BAD_ROW, check_bad_share, tally_of
 from shardmill.sources.formats.small_files import has_many_small
 from shardmill.stages.accounts import Account
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.draw import Drawer, Pass, Taken, Usage
 from shardmill.stages.holdout import draw_held_out
 from shardmill.stages.layout import Section, Use
+from shardmill.stages.packing import count_dropped_rows, pack_section
 from shardmill.stages.parts import Part
 from shardmill.stages.provision import Parts
 from shardmill.stages.reads import reads_of
@@ -29,6 +32,8 @@ from shardmill.texts import starts_of
 
 if TYPE_CHECKING:
     from shardmill.config.schema import Holdout, Output
+
+MUCH_SPELT = 0.25
 
 
 def count_dropped(section: Section, parts: Parts) -> None:
@@ -63,7 +68,7 @@ class LayoutBuilder:
         """Encodes what the phases need, and adds their sections, after one for what the new sources hold out."""
         layout, place = self.layout, len(self.layout.sections)
         if not layout.shard_tokens and all(phase.mixture.tokens for phase in phases):
-            layout.shard_tokens = auto_shard_tokens(known_tokens(phases), self.output.least_shard_tokens)
+            layout.shard_tokens = self._shard_tokens(known_tokens(phases))
         for phase in phases:
             layout.sections.append(
                 self._phase(phase, 0 if holdout or layout.sections else self.output.validation_shards)
@@ -72,21 +77,25 @@ class LayoutBuilder:
             layout.sections.insert(place, section)
         layout.reads = list(dict.fromkeys(layout.reads))
 
+    def _shard_tokens(self, tokens: int) -> int:
+        return whole_rows(auto_shard_tokens(tokens, self.output.least_shard_tokens), self.output.pack)
+
     def _phase(self, phase: Phase, validation_shards: int) -> Section:
         mixture = phase.mixture
+        exact = mixture.tokens is not None and not self.output.pack  # packing cuts no document to meet a total
         drawers = [
             Drawer(catalog, self._usage(at) if mixture.weights is None or mixture.weights[at] else {})
             for at, catalog in enumerate(self.catalogs)
         ]
         takes_all = mixture.tokens is None and mixture.weights is None
         with self.parts.encode.waves(self.layout.shard_tokens if takes_all else 0) as run_wave:
-            draws = select(drawers, mixture, run_wave)
+            draws = select(drawers, mixture, run_wave, exact)
         for source, draw in enumerate(draws):
             self._count_draw(source, draw.passes[0] if draw.passes else Pass())
         seed = (self.seed, phase.name or "") if self.layout.sections else (self.seed,)
         with self.runner.meter("layout") as meter:
             meter.note = f"phase {phase.name}" if phase.name else ""
-            section = self._order(draws, seed, validation_shards, exact=mixture.tokens is not None)
+            section = self._order(draws, seed, validation_shards, exact)
         section.phase = phase.name
         self._drop_last(section)
         self._warn_of_absent_sources(mixture, section)
@@ -143,6 +152,15 @@ class LayoutBuilder:
         self.layout.reads += reads_of(source, self.catalogs[source].input, digests)
         for taken in first_pass.taken:
             account.count_first_use(taken.part, taken.unit.view.is_held_out)
+        if refused := account.noted[BAD_ROW]:
+            skipped = account.tally.skipped + Counter({BAD_ROW: refused})
+            check_bad_share(settings.name, replace(account.tally, skipped=skipped), settings.max_bad_share)
+        if is_new and first_pass.taken and np.mean([one.part.spelt_share for one in first_pass.taken]) >= MUCH_SPELT:
+            log.warning(
+                f"Many documents of source {settings.name} spell out special tokens, and those stay text. If it "
+                "was rendered with a chat template, set its `parse_special_tokens: true`, or give the "
+                "conversations as `messages`."
+            )
 
     def _add_uses(self, source: int, taken: Sequence[Taken]) -> list[Part]:
         taken = sorted((one for one in taken if one.part.documents), key=lambda one: one.unit.place)
@@ -181,7 +199,7 @@ class LayoutBuilder:
 
     def _order(self, draws: Sequence[Draw], seed: Seed, validation_shards: int, exact: bool) -> Section:
         layout, targets = self.layout, [draw.target for draw in draws]
-        layout.shard_tokens = layout.shard_tokens or auto_shard_tokens(sum(targets), self.output.least_shard_tokens)
+        layout.shard_tokens = layout.shard_tokens or self._shard_tokens(sum(targets))
         check_shard_count(sum(targets), layout.shard_tokens, layout.shards)
         shares, use_starts = self._shares(draws), layout.use_starts()
         stream = order_slices(
@@ -199,7 +217,10 @@ class LayoutBuilder:
                 account.repeats += 1
             elif stream.spares_used[source] and (spare := draw.passes[0].spare):
                 account.count_first_use(spare.part, is_held_out=False)
-        return Section(stream.slices, stream.tokens, 0, validation_shards, targets)
+        section = Section(stream.slices, stream.tokens, 0, validation_shards, targets)
+        if layout.pack and section.tokens:
+            pack_section(section, self.parts)
+        return section
 
     def _drop_last(self, section: Section) -> None:
         dropped = section.tokens % self.layout.shard_tokens if self.output.drop_last else 0
@@ -209,7 +230,10 @@ class LayoutBuilder:
                 "drop_last off, or give the sources more text."
             )
         section.tokens, section.dropped_tokens = section.tokens - dropped, dropped
-        count_dropped(section, self.parts)
+        if dropped and self.layout.pack:
+            count_dropped_rows(section, self.parts, self.seed if self.output.shuffle else None)
+        else:
+            count_dropped(section, self.parts)
 
     def _warn_of_absent_sources(self, mixture: Mixture, section: Section) -> None:
         if mixture.weights is None:

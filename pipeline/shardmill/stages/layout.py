@@ -13,12 +13,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.mixture.grid import EVERYTHING, Grid
-from shardmill.mixture.order import Slices
+from shardmill.mixture.order import Slices, total
 from shardmill.sources.units import Unit
 from shardmill.stages.accounts import Account
 from shardmill.stages.part_maker import EncodeTask
 from shardmill.stages.reads import Read
 from shardmill.texts import starts_of
+
+FIRST_SLICE, FIRST_ROW = range(2)
 
 
 class Use(NamedTuple):
@@ -45,6 +47,7 @@ class Section:
     targets: list[int]  # by source
     phase: str | None = None
     is_held_out: bool = False
+    groups: NDArray[np.int64] | None = None  # if it is packed: each group's first slice and row, and the ends of both
 
     @cached_property
     def slice_starts(self) -> NDArray[np.int64]:
@@ -54,10 +57,12 @@ class Section:
 class ShardPlan(NamedTuple):
     split: str
     fragments: NDArray[np.int64]  # rows of (use, first document, documents)
-    skip: int  # tokens of the fragments that belong to earlier shards
+    skip: int  # tokens of the fragments, or of their rows, that belong to earlier shards
     tokens: int
     remaining: int  # tokens from this shard's start to the end of its section
     phase: str | None
+    pack: int | None = None
+    groups: tuple[tuple[int, int], ...] = ()  # if it is packed: each one's first slice, and its documents
 
 
 @dataclass
@@ -67,6 +72,7 @@ class Layout:
     sections: list[Section] = field(default_factory=list)
     uses: list[Use] = field(default_factory=list)
     reads: list[Read] = field(default_factory=list)
+    pack: int | None = None  # the tokens in a row
     from_release_1: bool = False  # which stored no reads, and did not count dropped documents
 
     def shards_in(self, section: Section) -> int:
@@ -88,6 +94,12 @@ class Layout:
         """That one shard has to look at."""
         most = 0
         for section in self.sections:
+            if section.groups is not None:
+                counts = np.add.reduceat(section.slices["documents"], section.groups[:-1, FIRST_SLICE], dtype=np.int64)
+                most = max(
+                    most, int(counts.max()) * min(len(counts), 2 + self.shard_tokens * len(counts) // section.tokens)
+                )
+                continue
             edges = np.searchsorted(section.slice_starts, np.arange(0, section.tokens, self.shard_tokens), "right") - 1
             counts = np.add.reduceat(section.slices["documents"], edges, dtype=np.int64)
             most = max(most, int(counts.max()) + int(section.slices["documents"].max()))
@@ -108,18 +120,32 @@ class ShardPlanner:
         section, number = self._layout.sections[at], number - self._first_shards[at]
         start = number * self._layout.shard_tokens
         stop = min(start + self._layout.shard_tokens, section.tokens)
-        first, last = np.searchsorted(section.slice_starts, [start, stop - 1], "right") - 1
-        slices = section.slices[first : last + 1]
-        starts, stops = slices["first"], slices["first"] + slices["documents"]
-        apart = starts[1:] != stops[:-1]
+        if (pack := self._layout.pack) and section.groups is not None:
+            low, high = np.searchsorted(section.groups[:, FIRST_ROW], [start // pack, (stop - 1) // pack], "right") - 1
+            edges = section.groups[low : high + 2, FIRST_SLICE].tolist()
+            slices, skip = section.slices[edges[0] : edges[-1]], start - int(section.groups[low, FIRST_ROW]) * pack
+            groups = tuple(
+                (one, total(section.slices[one:after], "documents")) for one, after in itertools.pairwise(edges)
+            )
+        else:
+            first, last = np.searchsorted(section.slice_starts, [start, stop - 1], "right") - 1
+            slices, skip, groups = section.slices[first : last + 1], start - int(section.slice_starts[first]), ()
         return ShardPlan(
             split="val" if number < section.validation_shards else "train",
-            fragments=fragments(self._use_starts, starts[np.append(True, apart)], stops[np.append(apart, True)]),
-            skip=start - int(section.slice_starts[first]),
+            fragments=fragments_of(slices, self._use_starts),
+            skip=skip,
             tokens=stop - start,
             remaining=section.tokens - start,
             phase=section.phase,
+            pack=pack,
+            groups=groups,
         )
+
+
+def fragments_of(slices: Slices, use_starts: NDArray[np.int64]) -> NDArray[np.int64]:
+    starts, stops = slices["first"], slices["first"] + slices["documents"]
+    apart = starts[1:] != stops[:-1]
+    return fragments(use_starts, starts[np.append(True, apart)], stops[np.append(apart, True)])
 
 
 def fragments(use_starts: NDArray[np.int64], starts: NDArray[np.int64], stops: NDArray[np.int64]) -> NDArray[np.int64]:

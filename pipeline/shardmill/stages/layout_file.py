@@ -21,7 +21,7 @@ from shardmill.storage.checked import Arrays, read_arrays, write_arrays
 if TYPE_CHECKING:
     from shardmill.sources.inputs import Input
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3  # which added packing
 
 
 def save_layout(layout: Layout, location: Location) -> None:
@@ -31,18 +31,20 @@ def save_layout(layout: Layout, location: Location) -> None:
         for use in layout.uses
     ]
     notes = {
-        "format_version": FORMAT_VERSION,
+        "format_version": FORMAT_VERSION if layout.pack else 2,
         "shard_tokens": layout.shard_tokens,
         "accounts": [_account_notes(one) for one in layout.accounts],
         "sections": [{name: getattr(one, name) for name in _SECTION_FIELDS} for one in layout.sections],
         "grids": to_json(list(grids)),
+        "pack": layout.pack,
     }
     arrays = {"uses": np.array(uses, "<i8"), "reads": np.array([read.to_row() for read in layout.reads], "<i8")}
     arrays |= {f"slices {at}": one.slices.view(np.uint8) for at, one in enumerate(layout.sections)}
+    arrays |= {f"groups {at}": one.groups for at, one in enumerate(layout.sections) if one.groups is not None}
     write_arrays(location, notes, arrays)
 
 
-_SECTION_FIELDS = [name for name in Section.__dataclass_fields__ if name != "slices"]
+_SECTION_FIELDS = [name for name in Section.__dataclass_fields__ if name not in ("slices", "groups")]
 
 
 def load_layout(location: Location, inputs: Sequence["Input"], validation_shards: int) -> Layout | None:
@@ -62,9 +64,13 @@ def load_layout(location: Location, inputs: Sequence["Input"], validation_shards
     return Layout(
         notes["shard_tokens"],
         [_account(*pair) for pair in zip(notes["accounts"], inputs, strict=True)],
-        [Section(arrays[f"slices {at}"].view(SLICE), **one) for at, one in enumerate(notes["sections"])],
+        [
+            Section(arrays[f"slices {at}"].view(SLICE), **one, groups=arrays.get(f"groups {at}"))
+            for at, one in enumerate(notes["sections"])
+        ],
         uses,
         [Read.from_row(row, inputs) for row in arrays["reads"].tolist()],
+        notes.get("pack"),
     )
 
 

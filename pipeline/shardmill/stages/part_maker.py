@@ -9,11 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.chat.encoding import NOTHING_TO_TRAIN, TOO_LONG, ChatEncoder
 from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.mixture.grid import EVERYTHING, Grid
 from shardmill.records import to_json
-from shardmill.sources.documents import read_documents, row_place, tally_of
+from shardmill.sources.conversations import CONVERSATION, Conversations
+from shardmill.sources.documents import BAD_ROW, read_documents, row_place, tally_of
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import Documents
 from shardmill.stages import parts
@@ -24,12 +26,14 @@ from shardmill.stages.runner import MAX_ROUNDS
 from shardmill.storage import Location
 from shardmill.storage.checked import create_checked
 from shardmill.storage.store import get_or_make
-from shardmill.texts import from_buffers, sizes
-from shardmill.tokenizer.encoder import Encoder, Separators
+from shardmill.texts import Texts, from_buffers, sizes
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.harm import Notes
+from shardmill.tokenizer.plan import narrowest
 
 NO_TOKENS = "no_tokens"
+LEFT_OUT = (NO_TOKENS, NOTHING_TO_TRAIN, TOO_LONG, BAD_ROW)  # the notes of documents that a part does not have
+PEEKED_DOCUMENTS, PEEKED_BYTES = 32, 2048
 BINS = 256
 LARGE_UNIT_BYTES = 128 << 20
 CHECKED_BATCHES = 16  # one in so many is encoded again by the tokenizer's library
@@ -106,12 +110,15 @@ class Done(NamedTuple):
 class PartMaker:
     """A part's name is three keys: of the tokenizer and the unit's shape, of its files, and of the chosen documents."""
 
-    def __init__(self, encoder: Encoder, separators: Separators, folder: Location) -> None:
-        self.encoder, self.separators, self.folder = encoder, separators, folder
-        self.key = fingerprint(parts.FORMAT_VERSION, encoder.spec.identity, encoder.spec.versions, separators)
+    def __init__(self, chat: ChatEncoder, folder: Location) -> None:
+        self.chat, self.encoder, self.separators, self.folder = chat, chat.controls.encoder, chat.separators, folder
+        spec = self.encoder.spec
+        wide = ["wide"] * (self.encoder.dtype != narrowest(spec.size))
+        self.key = fingerprint(parts.FORMAT_VERSION, spec.identity, spec.versions, self.separators, *wide)
 
     def unit_key(self, task: PartTask) -> tuple[str, str]:
-        return fingerprint(self.key, task.unit.shape_key, task.opening), task.unit.files_key
+        chat = [self.chat.key] if isinstance(task.unit.view.composer, Conversations) else []
+        return fingerprint(self.key, task.unit.shape_key, task.opening, *chat), task.unit.files_key
 
     def location(self, task: PartTask, choice: Choice) -> Location:
         return self.folder / f"{'-'.join(self.unit_key(task))}-{choice_key(choice)}.part"
@@ -143,22 +150,38 @@ class PartMaker:
             chosen = (batch.take(np.flatnonzero(choice.holds(batch.rows))) for batch in batches)
             for number, batch in enumerate(batch for batch in chosen if len(batch.rows)):
                 try:
-                    self._add(batch, writer, task.opening, check=number % CHECKED_BATCHES == 0)
+                    self._add(batch, writer, task, check=number % CHECKED_BATCHES == 0)
                 except TextRefused as error:
                     raise ShardmillError(f"{row_place(task.unit, int(batch.rows[error.number]))}: {error}") from error
+                if number == 0 and not (task.unit.reading.parse_special_tokens or CONVERSATION in batch.columns):
+                    writer.spelt_share = self._spelt_share(batch.texts[:PEEKED_DOCUMENTS])
                 if task.opening and writer.tokens >= task.opening:
                     break
             return writer.finish(location, tally, choice)
 
-    def _add(self, batch: Documents, writer: PartWriter, opening: int | None, check: bool) -> None:
+    def _spelt_share(self, texts: Texts) -> float:
+        openings = [text.as_buffer()[: min(PEEKED_BYTES, len(text.as_buffer()))].to_pybytes() for text in texts]
+        return float(
+            np.mean([bool(self.chat.controls.spelling.search(one.decode(errors="ignore"))) for one in openings])
+        )
+
+    def _add(self, batch: Documents, writer: PartWriter, task: PartTask, check: bool) -> None:
         notes: Notes = {}
-        ids, ends = self.encoder.encode(batch.texts, self.separators, notes, check)
-        lengths = np.diff(ends, prepend=0)
-        if opening:
-            kept = (lengths > 0) & (writer.tokens + ends - lengths < opening)
+        if CONVERSATION in batch.columns:
+            skips_bad = task.unit.reading.on_bad_rows == "skip"
+            ids, ends = self.chat.encode(batch.columns[CONVERSATION], batch.texts, notes, skips_bad, check)
+        elif task.unit.reading.parse_special_tokens:
+            ids, ends = self.chat.encode_rendered(batch.texts, notes, check)
+            notes[NO_TOKENS] = np.diff(ends, prepend=0) == 0
         else:
-            kept = lengths > len(self.separators.ids)
-            for kind, counts in (notes | {NO_TOKENS: ~kept}).items():
+            ids, ends = self.encoder.encode(batch.texts, self.separators, notes, check)
+            notes[NO_TOKENS] = np.diff(ends, prepend=0) <= len(self.separators.ids)
+        lengths = np.diff(ends, prepend=0)
+        if task.opening:
+            kept = (lengths > 0) & (writer.tokens + ends - lengths < task.opening)
+        else:
+            kept = ~np.any([notes[kind] for kind in LEFT_OUT if kind in notes], axis=0)
+            for kind, counts in notes.items():
                 writer.note(kind, batch.rows, counts)
         tokens = from_buffers(ids, np.append(0, ends) * ids.itemsize, pa.large_binary())
         writer.add(EncodedDocuments(tokens, sizes(batch.texts), batch.rows, batch.ids).where(kept))
@@ -227,6 +250,7 @@ class Cover:
     def _gather(self, location: Location) -> Part:
         with create_checked(location) as file:
             writer = PartWriter(file, self.maker.encoder.dtype)
+            writer.spelt_share = self.pieces[0].part.spelt_share
             for batch in _in_row_order([part.batches(choice) for part, choice in self.pieces]):
                 writer.add(batch)
             for part, choice in self.pieces:

@@ -1,6 +1,7 @@
 """A part: the tokens of some or all of a unit's documents, in row order, as a checked file in the work folder.
 
-Its content is the tokens; a table with a row of zeros and a row for each document; the documents' ids; and for each
+Its content is the tokens, whose top bit in a job with conversations says that one is not trained on; a table with a row
+of zeros and a row for each document; the documents' ids; and for each
 kind of note, pairs of a row and a count.
 """
 
@@ -86,6 +87,7 @@ class Part:
     noted: Mapping[str, Noted]
     tally: Tally  # of the whole unit
     choice: Choice
+    spelt_share: float = 0  # of its first documents: those that spell out a special token
 
     def tables(self, stretches: Iterable[Sequence[int]]) -> list[NDArray[np.int64]]:
         """For each pair of a first document and a count: the row before that document, and the documents' rows."""
@@ -178,7 +180,7 @@ class PartWriter:
         self._table, self._ids = _Spool(), _Spool()
         self._last = np.zeros(COLUMNS, np.int64)
         self._table.write(self._last.tobytes())
-        self._documents = 0
+        self._documents, self.spelt_share = 0, 0.0
         self._notes: dict[str, list[NDArray[np.int64]]] = defaultdict(list)
 
     @property
@@ -219,5 +221,6 @@ class PartWriter:
             pairs = np.concatenate(self._notes[kind])
             noted[kind] = Noted(self._writer.size, len(pairs), int(pairs[:, 1].sum()))
             self._writer.write(pairs)
+        footer |= {"spelt_share": self.spelt_share} if self.spelt_share else {}
         self._writer.footer = footer | {"noted": noted, "tally": tally.to_json(), "choice": to_json(choice)}
         return _from_footer(location, self._writer.footer)

@@ -11,9 +11,10 @@ from shardmill.errors import DamagedFile, ShardmillError, raise_if_error
 from shardmill.output.manifest import Shard
 from shardmill.records import from_json
 from shardmill.sources.units import ALL_FILES, GROUPED_FILES, ROW_BITS
-from shardmill.stages.arrangement import Origin, ShardTask
 from shardmill.stages.assemble import ShardWriter, memory_to_write
+from shardmill.stages.fragments import Origin, ShardTask
 from shardmill.stages.layout import ShardPlanner
+from shardmill.stages.packing import MOST_GROUP_TOKENS
 from shardmill.stages.provision import Parts
 from shardmill.stages.runner import MAX_ROUNDS
 from shardmill.storage import Location
@@ -43,7 +44,9 @@ class WriteStage:
 
     def _memory(self) -> int:
         parts, documents = self.parts.known.values(), self.layout.most_documents()
-        token_bytes = self.layout.shard_tokens * self.parts.encode.maker.encoder.dtype.itemsize
+        tokens = self.layout.shard_tokens + 2 * MOST_GROUP_TOKENS * bool(self.layout.pack)
+        token_bytes = tokens * (self.parts.encode.maker.encoder.dtype.itemsize + self.writer.has_masks)
+        documents *= 3 if self.layout.pack else 1
         return memory_to_write(token_bytes, documents, documents * max(one.id_bytes / one.documents for one in parts))
 
     def run(self, kept: Mapping[int, Shard]) -> list[Shard]:

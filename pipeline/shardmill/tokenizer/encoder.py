@@ -4,7 +4,7 @@ import threading
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,6 +17,9 @@ from shardmill.tokenizer.library import LibraryEncoder
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.plan import Plan, make_plan, narrowest
 from shardmill.tokenizer.spec import Spec
+
+if TYPE_CHECKING:
+    from shardmill.tokenizer.segments import Segments
 
 # Of a batch that is checked. The library is a hundred times slower, and would decide the time for small files.
 CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
@@ -50,6 +53,16 @@ def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end
     return Encoded(np.insert(ids, places, tokens), ends + len(marks) * np.arange(1, len(ends) + 1))
 
 
+def _with_added(encoded: Encoded, segments: "Segments", count: int) -> Encoded:
+    """`encoded` has the segments that are text. The result has the `count` texts that the segments came from."""
+    added = segments.tokens >= 0
+    lengths = np.ones(len(added), np.int64)
+    lengths[~added] = np.diff(encoded.ends, prepend=0)
+    bounds = starts_of(lengths)
+    ids = np.insert(encoded.ids, bounds[:-1][added] - np.arange(added.sum()), segments.tokens[added])
+    return Encoded(ids, bounds[np.searchsorted(segments.owners, np.arange(count), "right")])
+
+
 class _Kernels:
     """The state that one thread encodes with."""
 
@@ -66,14 +79,8 @@ class _Kernels:
         added = segments.tokens >= 0
         if not added.any():
             return Encoded(*self.bpe.encode(segments.texts, begin, end, self.dtype))
-        ids, ends = self.bpe.encode(take(segments.texts, np.flatnonzero(~added)), dtype=self.dtype)
-        lengths = np.ones(len(added), np.int64)
-        lengths[~added] = np.diff(ends, prepend=0)
-        bounds = starts_of(lengths)
-        ids = np.insert(ids, bounds[:-1][added] - np.arange(added.sum()), segments.tokens[added])
-        return _with_separators(
-            ids, bounds[np.searchsorted(segments.owners, np.arange(len(texts)), "right")], begin, end
-        )
+        encoded = Encoded(*self.bpe.encode(take(segments.texts, np.flatnonzero(~added)), dtype=self.dtype))
+        return _with_separators(*_with_added(encoded, segments, len(texts)), begin, end)
 
 
 class Encoder:
@@ -126,6 +133,11 @@ class Encoder:
         if notes is not None:
             notes |= self.harm.notes(texts, *encoded, separators.ids)
         return encoded
+
+    def encode_segments(self, segments: "Segments", count: int, check: bool) -> Encoded:
+        """For `count` texts from which some tokens have been cut out."""
+        encoded = self._encode(take(segments.texts, np.flatnonzero(segments.tokens < 0)), NO_TOKEN, NO_TOKEN, check)
+        return _with_added(encoded, segments, count)
 
     def _after_steps(self, texts: Texts, notes: Notes) -> Texts:
         done = []

@@ -23,7 +23,7 @@ class Segments(NamedTuple):
     owners: NDArray[np.int64]  # the text that each one came from
 
 
-class _Finder:
+class Finder:
     def __init__(self, words: Lexicon) -> None:
         self.words = words
         openings = np.zeros((256, 256), bool)
@@ -87,9 +87,9 @@ def _with_prefix_space(texts: Texts) -> Texts:
 
 class Segmenter:
     def __init__(self, cutting: Cutting) -> None:
-        self._raw = cutting.raw_added and _Finder(cutting.raw_added)
+        self._raw = cutting.raw_added and Finder(cutting.raw_added)
         self._normalizer = cutting.normalizer and _Normalizer(cutting.normalizer)
-        self._normalized = cutting.normalized_added and _Finder(cutting.normalized_added)
+        self._normalized = cutting.normalized_added and Finder(cutting.normalized_added)
         self._prefix_space = cutting.prefix_space
 
     def apply(self, texts: Texts) -> Segments:

@@ -48,6 +48,13 @@ def usual_roles(special_tokens: Iterable[str]) -> dict[str, str]:
     return {role: tokens[0] for role, tokens in found.items() if tokens}
 
 
+def templates_in(settings: Mapping[str, Any]) -> dict[str, str]:
+    given = settings.get("chat_template") or {}
+    if isinstance(given, list):
+        return {one["name"]: one["template"] for one in given}
+    return {"default": given} if isinstance(given, str) else given
+
+
 def json_file(value: Any, indent: int | None = 2) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=indent).encode() + b"\n"
 
@@ -122,6 +129,13 @@ class Spec:
     @property
     def roles(self) -> dict[str, str]:
         return {role: self.config[f"{role}_token"] for role in USUAL_NAMES if self.config.get(f"{role}_token")}
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        """By name. Most tokenizers have only a "default"."""
+        if CHAT_TEMPLATE in self.files:
+            return {"default": self.files[CHAT_TEMPLATE].decode("utf-8-sig", "replace")}
+        return templates_in(self.config)
 
     @cached_property
     def identity(self) -> str:

@@ -13,7 +13,7 @@ from shardmill.errors import ShardmillError, column_choices, first_line
 from shardmill.signatures import HEAD_BYTES, not_text
 from shardmill.sources.compression import decompressor
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
-from shardmill.sources.values import WHOLE_ROW
+from shardmill.sources.values import WHOLE_ROW, IfPresent
 from shardmill.sources.view import View
 from shardmill.storage import Entry
 from shardmill.texts import buffers, from_bytes, is_utf8, spans
@@ -62,17 +62,19 @@ def find_columns(schema: Any, view: View, where: object) -> Paths:
     known |= {name: path for name, (path, _) in leaves.items()}
     reading = view.reading
     wanted = [(reading.column, "" if view.composer else "Set `column`. "), (reading.id_column, "Set `id_column`. ")]
-    for name, fix in [*wanted, *((name, "") for name in view.columns)]:
+    others = [name for name in view.columns if name in known or not isinstance(name, IfPresent)]
+    for name, fix in [*wanted, *((name, "") for name in others)]:
         if name is not None and name not in known:
             lists = [one for one, kind in types.items() if pa.types.is_nested(kind) and name.startswith(f"{one}.")]
             why = f": {lists[0]!r} is a list, which no column can reach into" if lists else ""
             raise ShardmillError(f"{where} has no column {name!r}{why}. {fix}{column_choices(name, types)}")
     if not (_is_text(kind := types.get(reading.column, "other columns")) or view.composer):
+        fix = "Set `column`" + ", or for conversations `messages`" * ("list" in str(kind))
         raise ShardmillError(
-            f"{where}: the column {reading.column!r} holds {kind}, not text. Set `column`. {column_choices('', types)}"
+            f"{where}: the column {reading.column!r} holds {kind}, not text. {fix}. {column_choices('', types)}"
         )
     id_path = known[reading.id_column] if reading.id_column else None
-    return Paths(known[reading.column], id_path, {name: known[name] for name in view.columns})
+    return Paths(known[reading.column], id_path, {name: known[name] for name in others})
 
 
 def values_at(batch: Any, path: Sequence[str]) -> Any:
@@ -159,7 +161,11 @@ def rows_of(batches: Iterable[Any], paths: Paths, unit: Unit) -> Iterator[Rows]:
 
 def text_paths(paths: Paths, view: View) -> list[Path]:
     """Of the columns that the text is made of."""
-    return [paths.others[name] for name in view.composer.columns] if view.composer else [paths.text]
+    return (
+        [paths.others[name] for name in view.composer.columns if name in paths.others]
+        if view.composer
+        else [paths.text]
+    )
 
 
 def group_into_units(whole: Unit, groups: Sequence[tuple[int, int]], target: int) -> list[Unit]:

@@ -13,13 +13,14 @@ from shardmill.errors import ShardmillError, column_choices
 from shardmill.sources.formats.records import Gatherer
 from shardmill.sources.streams import HEAD_BYTES, line_blocks, line_place, sized
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit, too_large
-from shardmill.sources.values import WHOLE_ROW
+from shardmill.sources.values import WHOLE_ROW, IfPresent
 from shardmill.texts import MAX_DOCUMENT_BYTES
 
 DELIMITERS = ",;\t|"
 NO_DELIMITER = "\ud800"  # for a file of one column: no text holds it
 LONE_CR = re.compile(r"\r(?!\r*\n)")
 CR_STAND_IN = "\ud801"  # for one inside a cell, at which `csv` would end the row
+ALL = -1
 MAX_TITLE_ROWS = 20
 LONGEST_SCANNED_RECORD = 64 << 20
 
@@ -29,7 +30,7 @@ class _Header(NamedTuple):
     records: int  # up to and including the header
     width: int
     columns: list[int]  # text, and perhaps id
-    others: list[int | None]  # the view's columns; None for the whole row
+    others: list[int | None]  # the view's columns; None for one that it lacks, and ALL for the whole row
     names: list[str]
     spaced: bool  # a space follows each delimiter, and is no part of the cell
 
@@ -115,7 +116,10 @@ def _header(unit: Unit) -> _Header | None:
 
     columns = [find(reading.column, "" if unit.view.composer else "Set `column`. ")]
     columns += [find(reading.id_column, "Set `id_column`. ")] if reading.id_column else []
-    others = [None if name == WHOLE_ROW else find(name) for name in unit.view.columns]
+    others = [
+        ALL if name == WHOLE_ROW else _column(cells, name) if isinstance(name, IfPresent) else find(name)
+        for name in unit.view.columns
+    ]
     names = [reading.column if at == columns[0] else cell.strip() for at, cell in enumerate(cells)]
     spaced = len(cells) > 1 and cells[0][:1] != " " and all(cell[:1] == " " for cell in cells[1:])
     return _Header(delimiter if len(cells) > 1 else NO_DELIMITER, at + 1, len(cells), columns, others, names, spaced)
@@ -173,9 +177,9 @@ def cut(whole: Unit, target: int, most_rows: int | None = None) -> list[Unit]:
 
 def _value(cells: list[str], column: int | None, header: _Header) -> Any:
     """An empty cell is null."""
-    if column is None:
+    if column == ALL:
         return {name: cell or None for name, cell in zip(header.names, cells, strict=False)}
-    return cells[column] or None
+    return None if column is None else cells[column] or None
 
 
 def read(unit: Unit) -> Iterator[Rows]:

@@ -13,7 +13,7 @@ import pyarrow as pa
 from shardmill.errors import ShardmillError, column_choices
 from shardmill.sources.documents import NOT_UTF8, repair_utf8
 from shardmill.sources.units import Rows, Unit
-from shardmill.sources.values import WHOLE_ROW, objects
+from shardmill.sources.values import WHOLE_ROW, IfPresent, objects
 from shardmill.texts import from_bytes
 
 ABSENT = object()
@@ -114,7 +114,9 @@ class JsonGatherer(Gatherer):
         # Only a file's first unit can tell a wrong name from a key that some rows lack.
         keys = {reading.column: "" if unit.view.composer else "column", reading.id_column: "id_column"}
         keys |= {name: "" for name in unit.view.columns if name not in keys}
-        self.unseen = {name: key for name, key in keys.items() if name and not unit.start}
+        self.unseen = {
+            name: key for name, key in keys.items() if name and not (unit.start or isinstance(name, IfPresent))
+        }
         self.keys: dict[str, str] = {}  # and what each holds
         self.searched = 0
 
@@ -149,6 +151,8 @@ class JsonGatherer(Gatherer):
             texts = text.values() if isinstance(text, dict) else text if isinstance(text, list) else ()
             fix = f"; if each of its texts is a row, set `field: {reading.column}`"
             fix *= not reading.field and any(texts) and all(isinstance(one, str | None) for one in texts)
+            if isinstance(text, list) and text and isinstance(text[0], dict):
+                fix = f"; for conversations, set `messages: {reading.column}`"
             return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text{fix}")
         name = _id_text(value_at(record, reading.id_column)) if reading.id_column else None
         others = [_with_numbers(value_at(record, column), self._whole) for column in self.others]
@@ -185,4 +189,5 @@ class JsonGatherer(Gatherer):
             if inside := next((one for one in lists if str(name).startswith(f"{one}.")), next(iter(lists), None)):
                 field = ".".join(filter(None, [self.unit.reading.field, inside]))
                 fix += f" {inside!r} is a list, which no column can reach into. For its items, set `field: {field}`."
+            fix += " For conversations, set `messages`." * bool(key == "column" and lists)
             raise ShardmillError(f"{self.unit.file.location} has no key {name!r}. {fix}")

@@ -11,16 +11,17 @@ from shardmill.tokenizer.kernels.jit import kernel, signed, u
 @kernel
 def gather_tokens(
     tokens: NDArray[Any],
-    bounds: NDArray[np.uint32],
+    starts: NDArray[np.uint32],
+    stops: NDArray[np.uint32],
     order: NDArray[np.uint32],
     skip: int,
     out: NDArray[Any],
 ) -> None:
-    """Fills `out` with `tokens[bounds[i]:bounds[i + 1]]` for each i of `order`, leaving out the first `skip`."""
+    """Fills `out` with `tokens[starts[i]:stops[i]]` for each i of `order`, leaving out the first `skip`."""
     filled = 0
     for document in order:
-        start = signed(bounds[document]) + skip
-        count = min(signed(bounds[document + 1]) - start, len(out) - filled)
+        start = signed(starts[document]) + skip
+        count = min(signed(stops[document]) - start, len(out) - filled)
         for at in range(count):
             out[u(filled + at)] = tokens[u(start + at)]
         filled, skip = filled + count, 0

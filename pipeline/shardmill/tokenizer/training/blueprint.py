@@ -12,7 +12,16 @@ from shardmill.tokenizer import documents
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.bytelevel import ALPHABET
 from shardmill.tokenizer.loading import USUAL_SETTINGS, load_spec
-from shardmill.tokenizer.spec import Document, Spec, config_file, is_byte_level, json_file, notes_file, usual_roles
+from shardmill.tokenizer.spec import (
+    Document,
+    Spec,
+    config_file,
+    is_byte_level,
+    json_file,
+    notes_file,
+    templates_in,
+    usual_roles,
+)
 from shardmill.tokenizer.steps import Steps
 from shardmill.tokenizer.training.patterns import training_pattern
 
@@ -39,6 +48,10 @@ class Blueprint:
     @property
     def reserved(self) -> list[str]:
         return [token["content"] for token in self.document["added_tokens"]]
+
+    @property
+    def chat_templates(self) -> dict[str, str]:
+        return templates_in(self.settings)
 
     @property
     def key(self) -> str:
@@ -79,6 +92,8 @@ def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
         model |= {"vocab": {}} | ({"merges": []} if kind == "BPE" else {})
     plain = kind == "BPE" and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
     settings = {key: value for key, value in spec.config.items() if key in ("tokenizer_class", *USUAL_SETTINGS)}
+    if names.CHAT_TEMPLATE in spec.files:
+        settings["chat_template"] = spec.chat_templates["default"]
     return Blueprint(
         trainer="bytes" if plain and is_byte_level(spec.document) else "library",
         document=spec.document | {"added_tokens": added, "model": model, "truncation": None, "padding": None},
@@ -158,10 +173,14 @@ def _fresh(train: "Train") -> Blueprint:
 def make_blueprint(train: "Train", access: Access | None = None) -> Blueprint:
     blueprint = _like(train, train.like, access) if train.like else _fresh(train)
     blueprint.steps.packages()
+    check_room(blueprint, train)
+    return blueprint
+
+
+def check_room(blueprint: Blueprint, train: "Train") -> None:
     least = len(blueprint.reserved) + (len(ALPHABET) if blueprint.trainer == "bytes" else 1)
     if train.vocab_size < least:
         raise ShardmillError(
             f"tokenizer.train.vocab_size is {train.vocab_size}, but the alphabet and special tokens need {least}. "
             "Raise it."
         )
-    return blueprint

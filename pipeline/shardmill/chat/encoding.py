@@ -1,0 +1,174 @@
+"""Encodes conversations, and text that was rendered beforehand."""
+
+import datetime
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from shardmill.errors import ShardmillError
+from shardmill.hashing import fingerprint
+from shardmill.sources.conversations import Conversation, map_texts
+from shardmill.sources.documents import BAD_ROW
+from shardmill.texts import Texts, starts_of
+from shardmill.tokenizer.controls import ESCAPE, ControlEncoder, Marked
+from shardmill.tokenizer.encoder import Encoded, Separators
+from shardmill.tokenizer.failures import TextRefused
+from shardmill.tokenizer.harm import CONTROL_SPELLINGS, DROPPED, TOOLS_LEFT_OUT, UNKNOWN, Notes
+
+if TYPE_CHECKING:
+    from shardmill.chat.template import ChatTemplate
+
+UNTRAINED = 1 << 31  # added to a token's id, in a part
+NOTHING_TO_TRAIN, TOO_LONG, CUT = "nothing_to_train", "too_long", "conversations_cut"
+NO_TEMPLATE = "The tokenizer has no chat template. Set tokenizer.chat_template to chatml, or to a Jinja file."
+SKIP_HINT = "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
+
+
+def framed(marked: Marked, separators: Separators) -> Marked:
+    """With each separator where a text does not have it already."""
+    ids, trained, lengths = marked
+    for token, is_end in ((separators.begin, False), (separators.end, True)):
+        if token is not None and len(ids):
+            bounds = starts_of(lengths)
+            places = bounds[1:] if is_end else bounds[:-1]
+            lacks = (lengths > 0) & (ids[np.clip(places - is_end, 0, len(ids) - 1)] != token)
+            ids, trained = np.insert(ids, places[lacks], token), np.insert(trained, places[lacks], False)
+            lengths = lengths + lacks
+    return Marked(ids, trained, lengths)
+
+
+@dataclass(frozen=True)
+class ChatEncoder:
+    controls: ControlEncoder
+    separators: Separators  # around plain text
+    frame: Separators  # around a rendered conversation
+    date: datetime.date
+    longest: int | None  # tokens
+    cuts_long: bool
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in self.__dataclass_fields__}
+
+    @property
+    def _tokens(self) -> dict[str, str]:
+        config = self.controls.spec.config
+        return {name: token for name, token in config.items() if name.endswith("_token") and isinstance(token, str)}
+
+    @cached_property
+    def key(self) -> str:
+        settings = (self.frame, str(self.date), self.longest, self.cuts_long)
+        return fingerprint("chat", 1, self.controls.spec.chat_templates, self._tokens, settings)
+
+    @cached_property
+    def templates(self) -> dict[str, "ChatTemplate"]:
+        from shardmill.chat.template import ChatTemplate
+
+        spec = self.controls.spec
+        sources = {name: one for name, one in spec.chat_templates.items() if name in ("default", "tool_use")}
+        return {name: ChatTemplate(one, self.date, self._tokens, spec.special_tokens) for name, one in sources.items()}
+
+    def _pair(self, conversation: Conversation) -> list[str]:
+        """As plain text: the prompt, the completion, and a token that ends it."""
+        spec, (*prompts, completion) = self.controls.spec, (one["content"] for one in conversation.messages)
+        begin, end = (None if token is None else spec.token_text(token) for token in self.separators)
+        if (end := end or spec.roles.get("eos")) not in spec.special_tokens:
+            raise ShardmillError("A completion needs a special token that ends it. Set output.end_token.")
+        return [(begin if begin in spec.special_tokens else "") + "\n\n".join(prompts), completion and completion + end]
+
+    def _parts(self, conversation: Conversation, notes: Notes, at: int) -> list[str]:
+        if conversation.as_chat is False or (conversation.as_chat is None and not self.templates):
+            return self._pair(conversation)
+        if not (
+            template := self.templates.get("tool_use" if conversation.tools else "") or self.templates.get("default")
+        ):
+            raise ShardmillError(NO_TEMPLATE)
+        if conversation.tools or any(len(one) > 2 or one["role"] == "tool" for one in conversation.messages):
+            if any(one["role"] == "tool" for one in conversation.messages):
+                template.check_tool_results()
+            has_calls = any("tool_calls" in one for one in conversation.messages)
+            notes[TOOLS_LEFT_OUT][at] = (has_calls and not template.shows_calls) or bool(
+                conversation.tools and not template.shows_tools
+            )
+        return template.parts(conversation)
+
+    def _escaped(self, conversation: Conversation) -> tuple[Conversation, int]:
+        """With the number of spellings of special tokens in it."""
+        count = 0
+
+        def escape(text: str) -> str:
+            nonlocal count
+            count += (text := self.controls.escaped(text)).count(ESCAPE)
+            return text
+
+        messages, tools, variables = (
+            map_texts(one, escape) for one in (conversation.messages, conversation.tools, conversation.variables)
+        )
+        return conversation._replace(messages=messages, tools=tools, variables=variables), count
+
+    def render(
+        self, conversations: Sequence[Conversation], texts: Texts, notes: Notes, skips_bad: bool
+    ) -> list[list[str]]:
+        from shardmill.chat.template import Refused
+
+        notes |= {kind: np.zeros(len(conversations), np.int64) for kind in (CONTROL_SPELLINGS, TOOLS_LEFT_OUT, BAD_ROW)}
+        rendered, suspects = [], self.controls.holding_spellings(texts).tolist()
+        for at, conversation in enumerate(conversations):
+            spelt = 0
+            if suspects[at] or conversation.tools or conversation.variables or max(map(len, conversation.messages)) > 2:
+                conversation, spelt = self._escaped(conversation)
+            try:
+                parts = self._parts(conversation, notes, at)
+            except Refused as problem:
+                if not skips_bad:
+                    raise TextRefused(f"{problem}. {SKIP_HINT}", at) from None
+                notes[BAD_ROW][at], parts = 1, [""]
+            except ShardmillError as error:
+                raise TextRefused(str(error), at) from None
+            if spelt:  # JSON and repr write the escape out
+                notes[CONTROL_SPELLINGS][at], parts = (
+                    spelt,
+                    [part.replace(ascii(ESCAPE)[1:-1], ESCAPE) for part in parts],
+                )
+            rendered.append(parts)
+        return rendered
+
+    def _note_harm(self, texts: Texts, marked: Marked, notes: Notes) -> None:
+        found = self.controls.encoder.harm.notes(texts, marked.ids, np.cumsum(marked.lengths), [])
+        notes |= {kind: found[kind] for kind in (DROPPED, UNKNOWN) if kind in found}
+
+    def finish(self, marked: Marked, notes: Notes) -> Encoded:
+        """One that is left out gets no tokens, and a note of why."""
+        ids, trained, lengths = framed(marked, self.frame)
+        starts, limit = starts_of(lengths)[:-1], self.longest or 1 << 62
+        is_long = lengths > limit
+        kept = np.where(is_long, limit * self.cuts_long, lengths)
+        learnt = np.append(np.flatnonzero(trained), 1 << 62)  # nothing predicts a text's first token
+        teaches = learnt[np.searchsorted(learnt, starts + 1)] < starts + kept
+        notes[TOO_LONG] = is_long & (not self.cuts_long)
+        notes[NOTHING_TO_TRAIN] = ~teaches & ~notes[TOO_LONG] & (notes[BAD_ROW] == 0)
+        notes[CUT], kept = is_long & teaches, kept * teaches
+        ids = ids | (~trained).astype(np.uint32) << np.uint32(31)
+        if (kept != lengths).any():
+            ids = ids[
+                np.repeat(np.tile([True, False], len(kept)), np.stack([kept, lengths - kept], axis=1).reshape(-1))
+            ]
+        return Encoded(ids, np.cumsum(kept))
+
+    def encode(
+        self, conversations: Sequence[Conversation], texts: Texts, notes: Notes, skips_bad: bool, check: bool
+    ) -> Encoded:
+        """The ids have UNTRAINED added where they are not trained on."""
+        rendered = self.render(conversations, texts, notes, skips_bad)
+        marked = self.controls.encode(rendered, np.flatnonzero(notes[CONTROL_SPELLINGS]).tolist(), check)
+        self._note_harm(texts, marked, notes)
+        return self.finish(marked, notes)
+
+    def encode_rendered(self, texts: Texts, notes: Notes, check: bool) -> Encoded:
+        """For `parse_special_tokens`."""
+        marked = self.controls.encode([[text] for text in texts.to_pylist()], check=check)
+        self._note_harm(texts, marked, notes)
+        ids, _, lengths = framed(marked, self.separators)
+        return Encoded(ids.astype(self.controls.encoder.dtype), np.cumsum(lengths))

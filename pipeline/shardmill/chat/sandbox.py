@@ -1,0 +1,105 @@
+"""Compiles a chat template as transformers does, with marks in its output around the assistant's turns.
+
+A template with `generation` tags says where those are. In any other, a turn is what one round of a loop over the
+messages writes. That is read off the one rendering, so it holds for templates that rewrite earlier turns.
+"""
+
+import datetime
+import json
+from collections.abc import Iterator
+from typing import Any, NamedTuple, NoReturn
+
+import jinja2
+from jinja2 import nodes
+from jinja2.ext import Extension, loopcontrols
+from jinja2.parser import Parser
+from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+OPEN, CLOSE = "\udbf0", "\udbf1"  # no valid text has a lone surrogate
+CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
+
+
+def _mark(name: str, value: nodes.Expr | None = None) -> nodes.Output:
+    return nodes.Output([nodes.Filter(value or nodes.Name("messages", "load"), name, [], [], None, None)])
+
+
+class _Generation(Extension):
+    tags = {"generation"}  # noqa: RUF012
+
+    def parse(self, parser: Parser) -> nodes.Node:
+        line = next(parser.stream).lineno
+        body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
+        return nodes.Scope([_mark("shardmill_open"), *body, _mark("shardmill_close")]).set_lineno(line)
+
+
+def _outer_loops(node: nodes.Node) -> Iterator[tuple[list[nodes.Node], nodes.For]]:
+    """Those that write straight to the output, each with the list that holds it."""
+    for _, children in node.iter_fields():
+        for child in list(children) if isinstance(children, list) else ():
+            if isinstance(child, nodes.For):
+                yield children, child
+            elif isinstance(child, nodes.Stmt) and not isinstance(child, CAPTURING):
+                yield from _outer_loops(child)
+
+
+def _turn(item: Any) -> str:
+    return CLOSE + OPEN if type(item) is dict and item.get("role") == "assistant" else CLOSE
+
+
+def _refuse(message: str) -> NoReturn:
+    raise jinja2.TemplateError(message)
+
+
+def _to_json(
+    value: Any, ensure_ascii: bool = False, indent: Any = None, separators: Any = None, sort_keys: bool = False
+) -> str:
+    return json.dumps(value, ensure_ascii=ensure_ascii, indent=indent, separators=separators, sort_keys=sort_keys)
+
+
+def _dict(*items: Any, **named: Any) -> dict[Any, Any]:
+    """In place of the class, whose methods could change any dict."""
+    return dict(*items, **named)
+
+
+_dict.fromkeys = dict.fromkeys  # type: ignore[attr-defined]
+
+
+class _Namespace(jinja2.utils.Namespace):
+    def __init__(*arguments: Any, **named: Any) -> None:
+        jinja2.utils.Namespace.__init__(arguments[0])
+        for name, value in dict(*arguments[1:], **named).items():
+            arguments[0][name] = value
+
+    def __setitem__(self, name: str, value: Any) -> None:
+        if str(name).startswith("_"):  # Python itself looks such names up
+            raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
+        super().__setitem__(name, value)
+
+
+class Compiled(NamedTuple):
+    template: jinja2.Template
+    has_tags: bool
+
+
+def compile_template(source: str, date: datetime.date) -> Compiled:
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
+    )
+    environment.filters |= {"tojson": _to_json, "shardmill_turn": _turn}
+    environment.filters |= {"shardmill_open": lambda _: OPEN, "shardmill_close": lambda _: CLOSE}
+    now = datetime.datetime.combine(date, datetime.time())
+    environment.globals |= {
+        "raise_exception": _refuse,
+        "strftime_now": lambda form: now.strftime(form),
+        "dict": _dict,
+        "namespace": _Namespace,
+    }
+    del environment.globals["lipsum"], environment.filters["random"]
+    tree = environment.parse(source)
+    has_tags = any(node.name == "shardmill_open" for node in tree.find_all(nodes.Filter))
+    for siblings, loop in () if has_tags else list(_outer_loops(tree)):
+        if isinstance(loop.target, nodes.Name):
+            loop.body.insert(0, _mark("shardmill_turn", nodes.Name(loop.target.name, "load")))
+            siblings.insert(next(at for at, one in enumerate(siblings) if one is loop) + 1, _mark("shardmill_close"))
+    tree.set_environment(environment).set_lineno(1)
+    return Compiled(environment.from_string(tree), has_tags)

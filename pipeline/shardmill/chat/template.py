@@ -1,0 +1,157 @@
+"""Renders a conversation, and finds the stretches of it that the assistant writes."""
+
+import datetime
+import os
+import re
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from typing import Any
+
+import jinja2
+
+from shardmill.chat.sandbox import CLOSE, OPEN, compile_template
+from shardmill.errors import ShardmillError, first_line
+from shardmill.sources.conversations import Conversation, Message
+
+TOKEN_LIKE = re.compile(r"<\|[\w ]+\|>|<(?:start|end)_of_turn>")
+ASKED, ANSWERED, THOUGHT, RETURNED = "Qq asked", "Zz answered", "Yy thought", "Xx returned"
+USER, ASSISTANT = {"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
+CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
+RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": CALL["id"], "content": RETURNED}
+THINKING = ASSISTANT | {"reasoning_content": THOUGHT, "thinking": THOUGHT}
+PLAIN: list[Message] = [USER, ASSISTANT, USER, ASSISTANT]
+WITH_TOOL: list[Message] = [USER, CALLING, RESULT, ASSISTANT]
+
+
+class Refused(Exception):
+    """The template cannot render this conversation."""
+
+
+def _shared_start(one: str, other: str) -> str:
+    """It does not end inside a token like <think>."""
+    return re.sub(r"<[^<>]*$", "", os.path.commonprefix([one, other]))  # noqa: RUF071
+
+
+def unknown_mask(why: str) -> ShardmillError:
+    return ShardmillError(
+        f"The loss mask cannot be known with this chat template: {why}. Put {{% generation %}} and "
+        f"{{% endgeneration %}} around the assistant's text and its end marker, and give that file as "
+        "tokenizer.chat_template."
+    )
+
+
+class ChatTemplate:
+    def __init__(self, source: str, date: datetime.date, tokens: Mapping[str, str], specials: Collection[str]) -> None:
+        """`tokens` are the variables such as `bos_token`."""
+        try:
+            self._template, self._has_tags = compile_template(source, date)
+        except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
+            line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
+            raise ShardmillError(f"The chat template{line}: {first_line(error)}. Correct it.") from None
+        self._shared = {**self._template.globals, **tokens, "documents": None, "add_generation_prompt": False}
+        self._specials = tuple(specials)
+        self._next_special = re.compile(
+            rf"\s*(?:{'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})"
+        )
+        self._headers: dict[str, list[str]] = {}
+        self._takes_results = False
+        self.shows_tools, self.shows_calls = "tools" in source, "tool_calls" in source
+
+    def _marked(self, messages: list[Message], tools: Any, variables: Mapping[str, Any] | None) -> str:
+        names = {**self._shared, "tools": tools, **(variables or {}), "messages": messages}
+        try:
+            return "".join(self._template.root_render_func(self._template.new_context(names, shared=True)))
+        except Exception as error:  # a template can raise anything
+            raise Refused(f"the chat template refuses it: {first_line(error)}") from None
+
+    def _plain(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
+        return self._marked(messages, None, variables).replace(OPEN, "").replace(CLOSE, "")
+
+    @staticmethod
+    def _turns(marked: str) -> list[str]:
+        """By turns what lies between the assistant's turns, and one of them."""
+        first, *others = marked.split(OPEN)
+        parts = [first.replace(CLOSE, "")]
+        for other in others:
+            turn, _, rest = other.partition(CLOSE)
+            if turn and not turn.isspace():
+                parts += turn, rest.replace(CLOSE, "")
+            else:  # of a loop that only looks at the messages
+                parts[-1] += turn + rest.replace(CLOSE, "")
+        return parts
+
+    def _find_headers(self, variables: Mapping[str, Any]) -> list[str]:
+        """What a turn may begin with that the model is given, and does not write. The longest comes first."""
+        closed, prompted = (self._plain([USER], {**variables, "add_generation_prompt": on}) for on in (False, True))
+        shared = _shared_start(closed, prompted)
+        prompt, turns = prompted[len(shared) :], list[str]()
+        for messages in (PLAIN, [USER, THINKING], WITH_TOOL):
+            with suppress(Refused):
+                turns += self._turns(self._marked(messages, None, variables))[1::2]
+        if not prompt:
+            return [header for turn in turns[:1] if (header := turn.partition(ANSWERED)[0].rstrip(" "))]
+        found = {_shared_start(prompt, turn) for turn in turns} | {prompt}
+        found |= {_shared_start(prompt.lstrip(), turn) for turn in turns}
+        headers = sorted((one for one in found if len(one.strip()) > 2), key=len, reverse=True)
+        after_tool = turns[-1].partition(ANSWERED)[0] if turns and not turns[-1].startswith(tuple(headers)) else ""
+        return [after_tool] * (after_tool in self._specials) + headers
+
+    def _move_headers(self, parts: list[str], variables: Mapping[str, Any] | None) -> None:
+        if (headers := self._headers.get(key := repr(variables))) is None:
+            headers = self._headers[key] = self._find_headers(variables or {})
+        for at in range(1, len(parts), 2):
+            turn = parts[at]
+            for header in headers:
+                if turn.startswith(header):
+                    parts[at - 1], parts[at] = parts[at - 1] + header, turn[len(header) :]
+                    break
+            else:  # a conversation's first round may write more before it
+                if at == 1 and headers and not parts[0].endswith(headers[-1]) and headers[-1] in turn:
+                    before, header, parts[1] = turn.partition(headers[-1])
+                    parts[0] += before + header
+
+    def parts(self, conversation: Conversation) -> list[str]:
+        """Its text: by turns a stretch that is not trained on, and one that is."""
+        parts = self._turns(self._marked(conversation.messages, conversation.tools, conversation.variables))
+        if not self._has_tags:
+            self._move_headers(parts, conversation.variables)
+        for at in range(1, len(parts), 2):  # or the model would never learn to stop
+            if not parts[at].rstrip().endswith(self._specials) and (marker := self._next_special.match(parts[at + 1])):
+                parts[at], parts[at + 1] = parts[at] + marker[0], parts[at + 1][marker.end() :]
+        if not all(trained := conversation.trained_turns):
+            if len(trained) != len(parts) // 2:
+                raise unknown_mask(
+                    "it does not write each of the assistant's messages as one turn, and only some are trained on"
+                )
+            for turn in (turn for turn, is_trained in enumerate(trained) if not is_trained):
+                parts[2 * turn], parts[2 * turn + 1] = parts[2 * turn] + parts[2 * turn + 1], ""
+        return parts
+
+    def _check(self, messages: list[Message], what: str) -> str:
+        parts = self.parts(Conversation(messages))
+        trained, others = "".join(parts[1::2]), "".join(parts[::2])
+        if ANSWERED in others or ANSWERED not in trained:
+            raise unknown_mask("the assistant's text cannot be told from the rest")
+        if ASKED in trained or RETURNED in trained:
+            raise unknown_mask(f"it writes {what} inside the assistant's turn")
+        return "".join(parts)
+
+    def check(self, vocabulary: Collection[str]) -> None:
+        try:
+            text = self._check(PLAIN, "the user's text")
+        except Refused as error:
+            raise ShardmillError(
+                f"Even for a plain conversation, {error}. Correct the template, or give another."
+            ) from None
+        if lacking := [token for token in dict.fromkeys(TOKEN_LIKE.findall(text)) if token not in vocabulary]:
+            raise ShardmillError(
+                f"The chat template writes {lacking[0]}, which is no token of the tokenizer, and would become "
+                f"plain text. Set tokenizer.add_special_tokens to {lacking}."
+            )
+
+    def check_tool_results(self) -> None:
+        if not self._takes_results:
+            with suppress(Refused):
+                self._check(WITH_TOOL, "a tool's result")
+            self._takes_results = True

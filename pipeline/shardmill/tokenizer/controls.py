@@ -1,0 +1,157 @@
+"""Encodes text with special tokens spelt out, as a chat template leaves it, and says which tokens are trained on."""
+
+import re
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.texts import Texts, from_buffers, starts_of
+from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.failures import TextRefused, library_errors
+from shardmill.tokenizer.spec import is_byte_level
+from shardmill.tokenizer.stretches import MAX_UNCUT_BYTES
+from shardmill.tokenizer.tables import lexicon
+
+ESCAPE = "\udbf7"  # inside a special token's spelling, it keeps that text. No valid text has a lone surrogate
+ALIAS = "<shardmill0control{}x>"
+Parts = Sequence[str]  # one text: by turns a stretch that is not trained on, and one that is
+
+
+class Marked(NamedTuple):
+    ids: NDArray[np.uint32]
+    trained: NDArray[np.bool_]  # whether a token overlaps a stretch that is trained on
+    lengths: NDArray[np.int64]  # of each text
+
+
+def _overlapping(starts: NDArray[Any], stops: NDArray[Any], edges: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Whether each token overlaps one of the spans, of which `edges` are the starts and stops in turn."""
+    edges = edges.reshape(-1, 2)[edges[::2] < edges[1::2]]
+    following = np.append(edges[:, 0], 1 << 62)[np.searchsorted(edges[:, 1], starts, "right")]
+    return stops > following
+
+
+class ControlEncoder:
+    def __init__(self, encoder: Encoder) -> None:
+        self.encoder, self.spec = encoder, encoder.spec
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ControlEncoder, (self.encoder,)
+
+    @cached_property
+    def spelling(self) -> re.Pattern[str]:
+        """Of any special token, the longest first."""
+        return re.compile("|".join(map(re.escape, sorted(self.spec.special_tokens, key=len, reverse=True))) or "(?!)")
+
+    def holding_spellings(self, texts: Texts) -> NDArray[np.bool_]:
+        from shardmill.tokenizer.segments import TEXT, Segments
+
+        segments = self._finder.cut(Segments(texts, np.full(len(texts), TEXT), np.arange(len(texts))))
+        return np.bincount(segments.owners[segments.tokens != TEXT], minlength=len(texts)) > 0
+
+    def escaped(self, text: str) -> str:
+        return self._openings.sub(rf"\g<0>{ESCAPE}", text) if self.spelling.search(text) else text
+
+    @cached_property
+    def _openings(self) -> re.Pattern[str]:
+        return re.compile(f"(?s)(?={self.spelling.pattern}).")
+
+    @cached_property
+    def _library(self) -> tuple[Any, NDArray[np.uint32]]:
+        """The library with an alias for each special token, which alone it parses; and the real id of each of its
+        ids."""
+        import tokenizers
+
+        library = tokenizers.Tokenizer.from_str(self.spec.tokenizers.to_str())
+        library.encode_special_tokens = True
+        specials = {at: one for at, one in library.get_added_tokens_decoder().items() if one.special}
+        flags = ("single_word", "lstrip", "rstrip", "normalized")
+        library.add_tokens(
+            [
+                tokenizers.AddedToken(ALIAS.format(at), **{flag: getattr(one, flag) for flag in flags})
+                for at, one in specials.items()
+            ]
+        )
+        aliases = [library.token_to_id(ALIAS.format(at)) for at in specials]
+        real = np.arange(max([self.spec.size, *aliases]) + 1, dtype=np.uint32)
+        real[aliases] = list(specials)
+        return library, real
+
+    def _aliased(self, part: str) -> str:
+        ids = self.spec.special_tokens
+        text = self.spelling.sub(lambda found: ALIAS.format(ids[found[0]]), part)
+        return text.replace(ESCAPE, "")
+
+    def with_library(self, parts: Parts) -> Marked:
+        """The reference."""
+        (library, real), parts = self._library, [self._aliased(part) for part in parts]
+        if len(text := "".join(parts)) > MAX_UNCUT_BYTES:
+            raise TextRefused(
+                f"the text is over {MAX_UNCUT_BYTES >> 20} MiB, which `tokenizers` cannot take at once. Shorten it."
+            )
+        with library_errors("`tokenizers` cannot encode this text", "Correct the text or the tokenizer", TextRefused):
+            encoding = library.encode(text, add_special_tokens=False)
+        offsets, edges = np.array(encoding.offsets, np.int64).reshape(-1, 2), starts_of([len(one) for one in parts])
+        trained = _overlapping(offsets[:, 0], offsets[:, 1], edges[1 : 1 + len(parts) // 2 * 2])
+        return Marked(real[encoding.ids], trained, np.array([len(encoding)]))
+
+    @cached_property
+    def _finder(self) -> Any:
+        from shardmill.tokenizer.segments import Finder
+
+        return Finder(lexicon({token.encode(): at for token, at in self.spec.special_tokens.items()}))
+
+    @cached_property
+    def _sizes(self) -> NDArray[np.int32]:
+        """Each id's bytes. A token that strips spaces gets none, so that a text with it goes to the library."""
+        sizes = self.spec.cached("sizes", lambda: np.array([len(one) for one in self.spec.token_bytes], np.int32))
+        for at, one in self.spec.tokenizers.get_added_tokens_decoder().items():
+            sizes[at] *= not (one.lstrip or one.rstrip or one.single_word)
+        return sizes
+
+    def _with_kernels(self, texts: Sequence[Parts], check: bool) -> tuple[Marked, NDArray[np.bool_]]:
+        """Also says for which texts the result holds: those whose tokens spell just their bytes."""
+        from shardmill.tokenizer.segments import TEXT, Segments
+
+        parts = [part.encode(errors="replace") for one in texts for part in one]
+        edges, firsts = starts_of([len(part) for part in parts]), starts_of([len(one) for one in texts])
+        joined = from_buffers(b"".join(parts), edges[firsts])
+        segments = self._finder.cut(Segments(joined, np.full(len(texts), TEXT), np.arange(len(texts))))
+        ids, ends = self.encoder.encode_segments(segments, len(texts), check)
+        stops = np.cumsum(self._sizes[ids], dtype=np.int64)
+        text_stops = np.append(0, stops)[np.append(0, ends)]
+        holds = np.diff(text_stops) == np.diff(edges[firsts])
+        owners = np.repeat(np.arange(len(texts)), np.diff(firsts))
+        is_trained = (np.arange(len(parts)) - firsts[owners]) % 2 == 1
+        shift = (text_stops - edges[firsts])[owners]
+        spans = np.stack([edges[:-1] + shift, edges[1:] + shift], axis=1)[
+            is_trained & holds[owners] & (np.diff(edges) > 0)
+        ]
+        changes = np.zeros(len(ids) + 1, np.int8)
+        np.add.at(changes, np.searchsorted(stops, spans[:, 0], "right"), 1)
+        np.add.at(changes, np.searchsorted(stops, spans[:, 1]) + 1, -1)
+        trained = np.cumsum(changes[:-1], dtype=np.int8) > 0
+        return Marked(ids.astype(np.uint32, copy=False), trained, np.diff(ends, prepend=0)), holds
+
+    def encode(self, texts: Sequence[Parts], escaped: Sequence[int] = (), check: bool = False) -> Marked:
+        """`escaped` are the numbers of the texts that may hold ESCAPE."""
+        if self.encoder.plan is not None and is_byte_level(self.spec.document):
+            marked, holds = self._with_kernels(texts, check)
+            holds[list(escaped)] = False
+        else:
+            marked = Marked(np.zeros(0, np.uint32), np.zeros(0, bool), np.zeros(len(texts), np.int64))
+            holds = np.zeros(len(texts), bool)
+        if holds.all():
+            return marked
+        bounds, pieces, done = starts_of(marked.lengths), [], 0
+        for at in [*np.flatnonzero(~holds).tolist(), len(texts)]:
+            own = slice(bounds[done], bounds[at])
+            pieces.append(Marked(marked.ids[own], marked.trained[own], marked.lengths[done:at]))
+            try:
+                pieces += [self.with_library(one) for one in texts[at : at + 1]]
+            except TextRefused as error:
+                raise TextRefused(str(error), at) from error
+            done = at + 1
+        return Marked(*map(np.concatenate, zip(*pieces, strict=True)))

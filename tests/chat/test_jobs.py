@@ -1,0 +1,347 @@
+import csv
+import json
+import random
+import re
+
+import datasets
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+import torch
+import transformers
+import trl
+from hypothesis import given
+from hypothesis import strategies as st
+
+import shardmill
+from shardmill import ShardmillError
+from shardmill.stages.packing import pack
+from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, talk
+from support.curation import page, removed_rows
+from support.jobs import ROOT, cli, documents_of, hashes, index_of, library, library_ids, result, snapshot
+
+ROLES = {"user": "human", "assistant": "gpt", "system": "system"}
+
+
+@pytest.fixture
+def chat_job(job):
+    job.tokenizer = {
+        "load": job.tokenizer,
+        "add_special_tokens": ["<|im_start|>", "<|im_end|>"],
+        "chat_template": "chatml",
+    }
+    return job
+
+
+def write_rows(file, rows):
+    if file.suffix == ".parquet":
+        pq.write_table(pa.Table.from_pylist(rows), file)
+    elif file.suffix == ".csv":
+        with file.open("w") as opened:
+            csv.writer(opened).writerows([rows[0], *(map(json.dumps, row.values()) for row in rows)])
+    else:
+        file.write_text("\n".join(map(json.dumps, rows)))
+    return file
+
+
+def examples_of(out):
+    """Each document's ids and mask, by source and row."""
+    stream, found = shardmill.open_shards(out, "all"), {}
+    firsts = np.cumsum([0, *(shard["tokens"] for shard in stream.manifest["shards"])])
+    for row in sorted(index_of(out), key=lambda row: row.get("start", 0)):
+        start = firsts[row["shard"]] + row["offset"]
+        ids, mask = found.setdefault((row["source"], row["file"], row["row"]), ([], []))
+        ids += stream[start : start + row["length"]].tolist()
+        mask += stream.loss_mask[start : start + row["length"]].tolist()
+    return [found[key] for key in sorted(found)]
+
+
+def reference(out, chats, tools=None):
+    auto = transformers.AutoTokenizer.from_pretrained(out / "tokenizer")
+    found = auto.apply_chat_template(chats, tools, return_assistant_tokens_mask=True)
+    return [
+        (ids, list(map(bool, mask))) for ids, mask in zip(found["input_ids"], found["assistant_masks"], strict=True)
+    ]
+
+
+def trained_texts(out):
+    tokenizer = shardmill.Tokenizer.load(out)
+    return [tokenizer.decode(np.array(ids)[mask]) for ids, mask in examples_of(out)]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet", "a.csv", "dataset"])
+@pytest.mark.parametrize("sharegpt", [False, True])
+def test_every_format(chat_job, tmp_path, name, sharegpt):
+    shaped = [[{"from": ROLES[one["role"]], "value": one["content"]} for one in chat] for chat in CHATS]
+    rows = [{"talk": chat} for chat in (shaped if sharegpt else CHATS)]
+    source = (
+        {"dataset": datasets.Dataset.from_list(rows)}
+        if name == "dataset"
+        else {"path": write_rows(tmp_path / name, rows)}
+    )
+    chat_job.run("output.shard_tokens=50", sources=source | {"messages": "talk"})
+    assert examples_of(chat_job.out) == reference(chat_job.out, CHATS)
+    assert result("verify", chat_job.out, "--against-source", 9)["ok"]
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
+def test_tools_and_reasoning(chat_job, tmp_path, name, caplog):
+    other = [
+        WITH_TOOLS[0],
+        {"role": "assistant", "tool_calls": [CALL | {"function": {"name": "x", "arguments": {"y": 1}}}]},
+    ]
+    rows = [
+        {
+            "messages": [
+                {key: one.get(key) for key in ("role", "content", "tool_calls", "reasoning_content")} for one in chat
+            ],
+            "tools": TOOLS,
+        }
+        for chat in (WITH_TOOLS, other)
+    ]
+    source = {"path": write_rows(tmp_path / name, rows), "messages": "messages"}
+    tagged = f"tokenizer.chat_template={trl.__path__[0]}/chat_templates/qwen3_training.jinja"
+    chat_job.run(tagged, sources=source)
+    assert examples_of(chat_job.out) == reference(chat_job.out, [WITH_TOOLS, other], TOOLS)
+    chat_job.run(tagged, "sources.0.chat_template_kwargs={enable_thinking: false}", sources=source)
+    assert trained_texts(chat_job.out)[0].endswith("</tool_call><|im_end|>\nIt weighs 42 kg.<|im_end|>\n")
+    chat_job.run(sources=source | {"on_bad_rows": "skip"})
+    assert "which the chat template leaves out" in caplog.text
+
+
+def test_prompts_and_completions(chat_job, tmp_path, tokenizer):
+    rows = [{"q": "Name the retur", "a": "n value"}, {"q": talk("a", "b", "c"), "a": talk("", "d")[1:]}]
+    source = {"path": write_rows(tmp_path / "qa.jsonl", rows), "prompt": "q", "completion": "a"}
+    chat_job.run(sources=source)
+    assert trained_texts(chat_job.out) == ["n value<|im_end|>\n", "d<|im_end|>\n"]
+    chat_job.run(sources=source | {"max_documents": 1}, tokenizer=tokenizer)
+    (whole,) = library_ids(library(tokenizer), ["Name the return value"])
+    assert documents_of(chat_job.out) == [[998, *whole, 998]]
+    assert trained_texts(chat_job.out) == [" return value<|endoftext|>"]  # a token that spans both is trained on
+    with pytest.raises(ShardmillError, match="line 2: The tokenizer has no chat template"):
+        chat_job.run(sources=source, tokenizer=tokenizer)
+
+
+def test_no_second_bos_and_a_pinned_date(chat_job, tmp_path):
+    source = {"path": write_rows(tmp_path / "a.jsonl", [{"m": talk("a", "b")}]), "messages": "m"}
+    text = "{{ bos_token + strftime_now('%d %b %Y') }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    for begin, date, shown in (("auto", "2026-01-01", "01 Jan 2026"), ("bos", "2024-07-26", "26 Jul 2024")):
+        chat_job.run(
+            f"tokenizer.chat_template={text}",
+            f"output.begin_token={begin}",
+            f"tokenizer.chat_date={date}",
+            sources=source,
+        )
+        decoded = shardmill.Tokenizer.load(chat_job.out).decode(documents_of(chat_job.out)[0])
+        assert decoded == f"<|endoftext|>{shown}a<|im_end|>b<|im_end|>"
+    with pytest.raises(ShardmillError, match="the chat template is a different one"):
+        chat_job.run("output.begin_token=bos", f"tokenizer.chat_date={date}", sources=source, out=chat_job.out)
+
+
+@pytest.mark.parametrize(
+    ("bad", "message"),
+    [
+        ("hello", "'m' is not valid JSON"),
+        ([{"role": "wizard", "content": "a"}], "role of message 0 .* is 'wizard'"),
+        ([{"role": "user", "content": [{"type": "image"}]}], "content of message 0 .* is not text"),
+        ([{"role": "user"}], "content of message 0"),
+        (talk("a", "b")[::-1], "refuses it: Conversation roles must alternate"),
+    ],
+)
+def test_a_malformed_conversation_is_a_bad_row(chat_job, tmp_path, bad, message):
+    rows = [{"m": one} for one in (talk("a", "b"), bad, talk("only a question"), None)]
+    chat_job.tokenizer |= {"chat_template": f"{trl.__path__[0]}/chat_templates/gemma.jinja"}
+    source = {"path": write_rows(tmp_path / "a.jsonl", rows), "messages": "m"}
+    with pytest.raises(ShardmillError, match=r"add_special_tokens to .*<start_of_turn>"):
+        chat_job.run(sources=source)
+    chat_job.tokenizer |= {"add_special_tokens": ["<start_of_turn>", "<end_of_turn>"]}
+    with pytest.raises(ShardmillError, match=f"line 2: .*{message}.*on_bad_rows"):
+        chat_job.run(sources=source)
+    counts = chat_job.run(sources=source | {"on_bad_rows": "skip"})["sources"]["source1"]
+    assert counts["skipped"] == {"bad_row": 1, "nothing_to_train": 1, "null": 1}
+
+
+def test_long_conversations(chat_job, tmp_path):
+    rows = [{"m": one} for one in (talk("a", "b"), talk("a", page(1)), talk(page(2), "b"))]
+    source = {"path": write_rows(tmp_path / "a.jsonl", rows), "messages": "m"}
+    assert chat_job.run("output.pack=64", sources=source)["sources"]["source1"]["skipped"] == {"too_long": 2}
+    counts = chat_job.run("output.pack=64", "output.long_conversations=cut", sources=source)["sources"]["source1"]
+    assert (counts["skipped"], counts["altered"]) == ({"nothing_to_train": 1}, {"conversations_cut": 1})
+    assert examples_of(chat_job.out)[1] == tuple(one[:64] for one in reference(chat_job.out, [rows[1]["m"]])[0])
+    assert result("verify", chat_job.out, "--against-source", 9)["compared_with_source"] == 2
+
+
+def test_text_rendered_beforehand(chat_job, tmp_path, caplog):
+    text = "<|endoftext|><|im_start|>user\nHi<|im_end|>"
+    source = {"path": write_rows(tmp_path / "a.jsonl", [{"text": text}, {"text": text[13:]}])}
+    chat_job.run(sources=source)
+    assert "parse_special_tokens" in caplog.text
+    assert not {1000, 1001}.intersection(*documents_of(chat_job.out))
+    chat_job.run(sources=source | {"parse_special_tokens": True})
+    assert (
+        documents_of(chat_job.out)
+        == [transformers.AutoTokenizer.from_pretrained(chat_job.out / "tokenizer")(text)["input_ids"]] * 2
+    )
+    assert result("verify", chat_job.out, "--against-source", 9)["compared_with_source"] == 2
+
+
+def test_conversations_are_curated_and_trained_on_by_their_text(job, tmp_path):
+    chats = [talk(page(at, 20), page(at + 100, 20) + " me@host.org") for at in [*range(40), 3]]
+    source = {
+        "path": write_rows(tmp_path / "a.jsonl", [{"m": one} for one in chats]),
+        "messages": "m",
+        "filters": ["mask_pii"],
+    }
+    items = write_rows(tmp_path / "items.jsonl", [{"text": page(5, 20)}])
+    settings = {"dedup": {}, "decontaminate": [{"path": items}], "holdout": {"share": 0.2}}
+    manifest = job.run(sources=source, tokenizer={"train": {"vocab_size": 400}, "chat_template": "chatml"}, **settings)
+    assert [(row["row"], row["reason"][:4]) for row in removed_rows(job.out)] == [(5, "cont"), (40, "dupl")]
+    masked = json.loads(json.dumps(chats[:5] + chats[6:40]).replace("me@host.org", "email@example.com"))
+    assert examples_of(job.out) == reference(job.out, masked)
+    assert (manifest["tokenizer"]["vocab_size"], manifest["shards"][0]["split"]) == (400, "val")
+    assert 0 < manifest["tokenizer"]["training"]["sources"]["source1"]["documents"] < 38
+
+
+@given(st.lists(st.integers(1, 400), min_size=1, max_size=60), st.sampled_from([2, 63, 64, 130]))
+def test_packing_is_best_fit_decreasing(lengths, length):
+    pieces, rooms = pack(np.array(lengths), length), []
+    for size in sorted((min(length, one - at) for one in lengths for at in range(0, one, length)), reverse=True):
+        fitting = [room for room in rooms if room >= size]
+        rooms.remove(min(fitting)) if fitting else None
+        rooms.append(min(fitting, default=length) - size)
+    assert sorted(length - np.bincount(pieces.rows, pieces.sizes)) == sorted(rooms)
+    assert np.bincount(pieces.documents, pieces.sizes).tolist() == lengths
+
+
+@pytest.fixture
+def mixed(chat_job, tmp_path, corpus, monkeypatch):
+    monkeypatch.setattr("shardmill.stages.packing.GROUP_ROWS", 1)
+    monkeypatch.setattr("shardmill.stages.packing.LEAST_GROUP_TOKENS", 23_000)
+    draw = random.Random(0)
+    rows = [{"m": talk(page(at, draw.randint(1, 20)), page(at + 1000, draw.randint(1, 30)))} for at in range(600)]
+    chats = {"name": "chat", "path": write_rows(tmp_path / "chat.jsonl", rows), "messages": "m"}
+    return [chats, {"name": "web", "path": corpus}]
+
+
+@pytest.mark.parametrize("kind", ["llmc", "megatron", "datatrove", "olmo", "parquet"])
+def test_packed_rows_hold_the_same_documents(chat_job, mixed, kind):
+    chat_job.run("output.end_token=auto", sources=mixed)
+    expected = examples_of(chat_job.out)
+    assert all(all(mask) for _, mask in expected[600:])
+    manifest = chat_job.run("output.end_token=auto", "output.pack=256", f"output.format={kind}", sources=mixed)
+    assert examples_of(chat_job.out) == expected
+    stream = shardmill.open_shards(chat_job.out, "all")
+    assert {shard["tokens"] for shard in manifest["shards"][:-1]} == {30_000 // 256 * 256}
+    assert all(row["offset"] % 256 + row["length"] <= 256 for row in index_of(chat_job.out))
+    assert 0 < manifest["padding_tokens"] == len(stream) - sum(len(ids) for ids, _ in expected) < 0.03 * len(stream)
+    assert manifest["trained_tokens"] == stream.loss_mask[:].sum() == sum(sum(mask) for _, mask in expected)
+    assert result("verify", chat_job.out, "--against-source", 200)["compared_with_source"] == 200
+    assert len(shardmill.open_shards(chat_job.out, "all", source="chat")) == sum(len(ids) for ids, _ in expected[:600])
+
+
+def test_the_mixture_holds_and_the_bytes_are_reproducible(chat_job, mixed, shared_ray, request):
+    settings = [
+        "output.pack=256",
+        "output.total_tokens=200k",
+        "sources.chat.weight=1",
+        "sources.web.weight=1",
+        "sources.chat.max_epochs=3",
+        "output.drop_last=true",
+    ]
+    manifest, out = chat_job.run(*settings, sources=mixed), chat_job.out
+    for shard in manifest["shards"]:
+        assert shard["sources"]["chat"]["tokens"] / shard["tokens"] == pytest.approx(0.5, abs=0.1)
+    places = [
+        {(row["file"], row["row"]) for row in index_of(out) if row["source"] == "chat" and (row["shard"] == 0) == side}
+        for side in (True, False)
+    ]
+    assert manifest["sources"]["chat"]["repeats"] and places[0].isdisjoint(places[1])
+    assert hashes(chat_job.run(*settings, "execution.engine=ray", sources=mixed)) == hashes(manifest)
+    whole = snapshot(out)
+    (out / "data_train_000002.mask").write_bytes(bytes(manifest["shard_tokens"]))
+    assert "data_train_000002.mask" in json.dumps(
+        shardmill.commands.verify.verify(shardmill.storage.locate(out), shardmill.engines.InlineEngine())
+    )
+    chat_job.run(*settings, sources=mixed, out=out)
+    assert snapshot(out) == whole
+    assert result("plan", chat_job.file(mixed))["sources"]["chat"]["tokens"] == pytest.approx(
+        chat_job.run(sources=mixed)["sources"]["chat"]["tokens"], rel=0.05
+    )
+
+
+def test_verify_sees_a_wrong_mask_that_has_the_right_hash(chat_job, mixed, monkeypatch):
+    monkeypatch.setattr(
+        "shardmill.stages.arrangement.Rows.split_off_mask", shardmill.stages.arrangement.Arrangement.split_off_mask
+    )
+    chat_job.run("output.pack=256", sources=mixed)
+    with pytest.raises(ShardmillError, match="failed"):
+        cli("verify", chat_job.out)
+
+
+def test_the_loader(chat_job, mixed):
+    chat_job.run("output.pack=256", "output.trainer=transformers", "output.validation_shards=0", sources=mixed)
+    rows = pq.read_table(sorted(chat_job.out.glob("*.parquet"))).to_pylist()[:64]
+    options = {"global_batch_size": 64, "shuffle": False, "attention_mask": True}
+    batch = next(iter(shardmill.data_loader(chat_job.out, labels="unshifted", **options)))
+    theirs = trl.trainer.sft_trainer.DataCollatorForLanguageModeling(pad_token_id=999)(rows)
+    assert all(torch.equal(batch[key], theirs[key]) for key in ("input_ids", "labels", "position_ids"))
+    assert batch["cu_seq_lens_q"].tolist() == theirs["cu_seq_lens_q"].unique().tolist()
+    assert torch.equal(batch["attention_mask"] == 0, batch["input_ids"] == 999)
+    shifted = next(iter(shardmill.data_loader(chat_job.out, **options)))["labels"]
+    assert torch.equal(shifted[:, :-1], batch["labels"][:, 1:]) and set(shifted[:, -1].tolist()) == {-100}
+    position = int((batch["input_ids"].flatten() == 1000).nonzero()[0])
+    assert re.search(r"(?s)<\|im_start\|>.*⟧", cli("inspect", chat_job.out, "--position", position))
+    assert 'class="off"' in open(cli("report", chat_job.out).strip()).read()  # noqa: SIM115
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_the_recipe_fine_tunes_a_model(tmp_path, tokenizer, kind, caplog):
+    file = write_rows(
+        tmp_path / "a.jsonl", [{"messages": talk(page(at, 5), "the value of the file")} for at in range(400)]
+    )
+    settings = [
+        f"sources.chat.path={file}",
+        f"tokenizer.load={tokenizer}",
+        f"output.path={tmp_path / 'out'}",
+        "output.pack=64",
+    ]
+    settings += ["tokenizer.chat_template=chatml", "tokenizer.add_special_tokens=[<|im_start|>, <|im_end|>]"]
+    shardmill.run(ROOT / "configs/chat.yaml", *settings, "holdout.share=0.1")
+    pasted = {"datasets": datasets, "transformers": transformers}
+    exec(caplog.messages[-1], pasted)
+    torch.manual_seed(0)
+    shape = transformers.LlamaConfig(
+        vocab_size=1002, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
+    )
+    options = {
+        "output_dir": tmp_path,
+        "max_steps": 40,
+        "learning_rate": 0.02,
+        "report_to": [],
+        "use_cpu": True,
+        "save_strategy": "no",
+    }
+    parts = {"train_dataset": pasted["dataset"]["train"], "eval_dataset": pasted["dataset"]["validation"]}
+    if kind == "Trainer":
+        trainer = transformers.Trainer(
+            transformers.LlamaForCausalLM(shape), transformers.TrainingArguments(**options), **parts
+        )
+    else:
+        arguments = trl.SFTConfig(packing=False, max_length=None, bf16=False, gradient_checkpointing=False, **options)
+        trainer = trl.SFTTrainer(
+            transformers.LlamaForCausalLM(shape), arguments, processing_class=pasted["tokenizer"], **parts
+        )
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < 0.5  # the prompts are random, so this needs the mask
+
+
+def test_olmo_core_reads_the_masks(chat_job, mixed, caplog):
+    data = pytest.importorskip("olmo_core.data")
+    chat_job.run("output.trainer=olmo-core", "output.pack=256", sources=mixed)
+    exec(caplog.messages[-1], pasted := vars(data).copy())
+    dataset = pasted["dataset"].replace(work_dir=str(chat_job.folder / "olmo")).build()
+    stream = shardmill.open_shards(chat_job.out)
+    for at in (0, 200):
+        assert dataset[at]["input_ids"].tolist() == stream[256 * at : 256 * (at + 1)].tolist()
+        assert dataset[at]["label_mask"].tolist() == stream.loss_mask[256 * at : 256 * (at + 1)].tolist()

@@ -1,0 +1,175 @@
+"""Ids and masks against transformers, with the templates that TRL ships."""
+
+import datetime
+import functools
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import trl
+from hypothesis import given
+from hypothesis import strategies as st
+from transformers import AutoTokenizer
+
+from shardmill import ShardmillError
+from shardmill.chat.encoding import UNTRAINED, ChatEncoder
+from shardmill.sources.conversations import CONVERSATION, Conversations
+from shardmill.sources.units import Rows
+from shardmill.sources.values import objects
+from shardmill.storage import locate
+from shardmill.tokenizer.additions import CHATML, loaded_with
+from shardmill.tokenizer.controls import ControlEncoder
+from shardmill.tokenizer.encoder import Encoder, Separators
+from shardmill.tokenizer.loading import load_spec, save_spec
+from support.chat import CHATS, TOOLS, WITH_TOOLS, talk
+
+TEMPLATES = Path(trl.__file__).with_name("chat_templates")
+TAG = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
+CONTROL = re.compile(r"<\|[\w ]+\|>|<｜[^｜]+｜>|<(?:start|end)_of_turn>|\[/?[A-Z_]{4,}\]")
+SHAPES = [
+    "smollm2",
+    "qwen2_5",
+    "llama3",
+    "llama3_1",
+    "mistral",
+    "mistral_v3",
+    "gemma",
+    "gemma3",
+    "qwen3",
+    "phi4",
+    "olmo3_instruct",
+    "deepseekv3",
+]
+
+
+def template(name):
+    return (TEMPLATES / f"{name}.jinja").read_text()
+
+
+def without_tags(source):
+    return TAG.sub(r"{%\1 if true %}{% endif \2%}", source)
+
+
+class Pair:
+    """Our encoder, and transformers with the folder that we save."""
+
+    def __init__(self, base, source, folder):
+        spec = loaded_with(load_spec(str(base)), CONTROL.findall(source), source)
+        save_spec(spec, locate(folder))
+        self.theirs = AutoTokenizer.from_pretrained(folder)
+        none = Separators()
+        self.ours = ChatEncoder(
+            ControlEncoder(Encoder(spec, dtype="<u4")), none, none, datetime.date.today(), None, False
+        )
+        self.ours.templates["default"].check(spec.vocabulary)
+
+    def encode(self, chats, tools=None, notes=None):
+        columns = {"messages": objects(chats), "tools": objects([tools] * len(chats))}
+        rows = Conversations(("messages",), "tools", "{}", None)(
+            Rows(None, np.arange(len(chats)), 0, 0, columns=columns)
+        )
+        ids, ends = self.ours.encode(
+            rows.columns[CONVERSATION], rows.texts.view("large_string"), {} if notes is None else notes, False, True
+        )
+        return [((one % UNTRAINED).tolist(), (one < UNTRAINED).tolist()) for one in np.split(ids, ends)[:-1]]
+
+    def reference(self, chat, tools=None, source=None):
+        found = self.theirs.apply_chat_template(chat, tools, chat_template=source, return_assistant_tokens_mask=True)
+        return found["input_ids"], list(map(bool, found["assistant_masks"]))
+
+    def trained_text(self, chat, tools=None):
+        ((ids, mask),) = self.encode([chat], tools)
+        runs = np.split(np.array(ids), np.flatnonzero(np.diff(mask)) + 1)[1::2]
+        return [self.theirs.decode(run) for run in runs]
+
+
+@pytest.fixture(scope="module")
+def pair(tokenizer, tmp_path_factory):
+    return functools.cache(lambda source, base=tokenizer: Pair(base, source, tmp_path_factory.mktemp("chat")))
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_masks_are_found_with_and_without_tags(pair, name):
+    tagged = template(f"{name}_training")
+    cases = [(chat, None) for chat in CHATS if name not in ("gemma", "mistral_v3") or chat[0]["role"] != "system"]
+    cases += [(WITH_TOOLS, TOOLS)] * ("tool_calls" in tagged and name != "deepseekv3")
+    for chat, tools in cases:
+        expected = pair(tagged).reference(chat, tools)
+        assert pair(tagged).encode([chat], tools) == pair(without_tags(tagged)).encode([chat], tools) == [expected]
+        ((ids, mask),) = pair(template(name)).encode([chat], tools)
+        assert ids == pair(template(name)).reference(chat, tools)[0]
+        assert mask == expected[1] or name in ("qwen3", "olmo3_instruct")  # whose training templates write other text
+
+
+@pytest.mark.parametrize("base", ["HuggingFaceTB/SmolLM3-3B", "HuggingFaceTB/SmolLM2-135M-Instruct"])
+def test_published_tokenizers(pair, base):
+    own = pair(source := load_spec(base).chat_templates["default"], base)
+    tagged = source if TAG.search(source) else template("smollm2_training")
+    assert own.encode(CHATS) == [own.reference(chat, None, tagged) for chat in CHATS]
+    assert own.encode([WITH_TOOLS], TOOLS) == [own.reference(WITH_TOOLS, TOOLS, tagged)]
+
+
+@pytest.mark.parametrize("base", ["google-t5/t5-small", "FacebookAI/roberta-base"])
+def test_tokenizers_that_mark_words_or_strip_spaces(pair, base):
+    own = pair(template("llama3_training").replace("bos_token", "eos_token + ' <mask> '"), base)
+    assert own.encode(CHATS) == [own.reference(chat) for chat in CHATS]
+
+
+def test_a_template_that_rewrites_earlier_turns(pair):
+    chat = talk("a", "<think>\nfirst\n</think>\n\nb", "c", "<think>\nsecond\n</think>\n\nd")
+    assert pair(template("qwen3")).trained_text(chat) == ["b<|im_end|>\n", "<think>\nsecond\n</think>\n\nd<|im_end|>\n"]
+
+
+def test_the_end_marker_is_trained_on_even_outside_the_tags(pair):
+    source = "{% for m in messages %}<|turn|>{% if m.role == 'assistant' %}{% generation %}{{ m.content }}"
+    source += "{% endgeneration %}{% else %}{{ m.content }}{% endif %} <|stop|>\n{% endfor %}"
+    assert pair(source).trained_text(talk("a", "b", "c", "d")) == ["b <|stop|>", "d <|stop|>"]
+
+
+def test_a_template_without_control_tokens(pair):
+    source = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
+    assert pair(source).trained_text(talk("assistant: no", "the end")) == [" the end<|endoftext|>"]
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [
+        ("{{ messages | map(attribute='content') | join }}", "cannot be told from the rest"),
+        ("{% generation %}{{ messages }}{% endgeneration %}", "user's text inside"),
+        ("{% for m in messages %}", "template, line 1"),
+        ("{{ messages.__class__.__mro__ }}{{ messages.append(1) }}", "unsafe"),
+    ],
+)
+def test_where_the_mask_cannot_be_known(pair, source, message):
+    with pytest.raises(ShardmillError, match=message):
+        pair(source)
+
+
+TEXT = st.lists(
+    st.sampled_from(["\n", " ", "the", "é", "🌾", "<|im_", "end|>", "start|>", "<|im_end|>", "user", "."]),
+    min_size=1,
+    max_size=8,
+).map("".join)
+
+
+@given(st.lists(st.lists(TEXT, min_size=2, max_size=4), min_size=1, max_size=4))
+def test_text_stays_text(pair, texts):
+    own, notes = pair(CHATML), {}
+    found, controls = own.encode([talk(*one) for one in texts], notes=notes), own.ours.controls.spec.special_ids
+    assert notes["control_tokens_spelt_in_messages"].tolist() == [
+        sum(len(re.findall(r"<\|im_(end|start)\|>", text)) for text in one) for one in texts
+    ]
+    for at, (ids, mask) in enumerate(found):
+        chat = talk(*texts[at])
+        assert sum(token in controls for token in ids) == 2 * len(chat)
+        assert own.theirs.decode(ids) == own.theirs.apply_chat_template(chat, tokenize=False)
+        assert notes["control_tokens_spelt_in_messages"][at] or (ids, mask) == own.reference(chat)
+
+
+def test_a_spelling_in_a_tool_stays_text_too(pair):
+    own, tools = pair(template("qwen2_5")), [{"function": {"name": "look", "description": "ends with <|im_end|>"}}]
+    ((ids, _),) = own.encode([talk("a", "b")], tools)
+    assert own.theirs.decode(ids) == own.theirs.apply_chat_template(talk("a", "b"), tools, tokenize=False)
+    assert ids.count(own.theirs.eos_token_id) == 0
+    assert ids.count(own.theirs.convert_tokens_to_ids("<|im_end|>")) == 3

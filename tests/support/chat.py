@@ -1,0 +1,31 @@
+"""Conversations for the tests."""
+
+import itertools
+
+
+def talk(*texts):
+    return [{"role": role, "content": text} for role, text in zip(itertools.cycle(("user", "assistant")), texts)]
+
+
+CHATS = [
+    talk("What is a mill?", "A building that grinds grain."),
+    talk(" Größe? 🌾\n", "\n\n<b>Groß</b> ", "And 日本語?", "はい。"),
+    [{"role": "system", "content": "Be brief."}, *talk("One?", "1", "Two?", "2", "Three?", "3")],
+]
+TOOLS = [
+    {
+        "type": "function",
+        "function": {
+            "name": "weigh",
+            "description": "Weighs a sack.",
+            "parameters": {"type": "object", "properties": {"sack": {"type": "integer", "description": "Which."}}},
+        },
+    }
+]
+CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "weigh", "arguments": {"sack": 3}}}
+WITH_TOOLS = [
+    {"role": "user", "content": "Weigh the third sack."},
+    {"role": "assistant", "content": "", "tool_calls": [CALL]},
+    {"role": "tool", "name": "weigh", "tool_call_id": "abcdefghi", "content": "42 kg"},
+    {"role": "assistant", "content": "It weighs 42 kg.", "reasoning_content": "The scale said so."},
+]
