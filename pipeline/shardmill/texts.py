@@ -1,5 +1,6 @@
 """Arrow string arrays, seen as bytes and offsets."""
 
+import mmap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from numpy.typing import NDArray
 
 Texts = Any  # a pa.LargeStringArray, or a pa.LargeBinaryArray where the bytes are not yet known to be UTF-8
 MAX_DOCUMENT_BYTES = 256 << 20
+PADDING = 32
 
 
 def buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
@@ -36,6 +38,19 @@ def from_bytes(values: Sequence[bytes | None], kind: Any = None) -> Texts:
 def pooled(count: int, dtype: Any) -> NDArray[Any]:
     """As `np.empty`, from Arrow's pool. That reuses freed memory, where fresh pages would each cost a fault."""
     return np.frombuffer(pa.allocate_buffer(int(count) * np.dtype(dtype).itemsize), dtype)
+
+
+def padded(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """A copy of the bytes that kernels may read past the end of, and the texts' bounds there."""
+    data, offsets = buffers(texts)
+    text = pooled(offsets[-1] - offsets[0] + PADDING, np.uint8)
+    text[:-PADDING], text[-PADDING:] = data[offsets[0] : offsets[-1]], 0
+    return text, offsets - offsets[0]
+
+
+def untouched(count: int, dtype: Any) -> NDArray[Any]:
+    """Zeros, which take memory only where they are used."""
+    return np.frombuffer(mmap.mmap(-1, count * np.dtype(dtype).itemsize, mmap.MAP_PRIVATE), dtype)
 
 
 def nulls(texts: Texts) -> NDArray[np.bool_]:

@@ -13,13 +13,13 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from shardmill import ShardmillError
-from shardmill.chat.encoding import UNTRAINED, ChatEncoder
+from shardmill.chat.encoding import ChatEncoder
 from shardmill.sources.conversations import CONVERSATION, Conversations
 from shardmill.sources.units import Rows
 from shardmill.sources.values import objects
 from shardmill.storage import locate
 from shardmill.tokenizer.additions import CHATML, loaded_with
-from shardmill.tokenizer.controls import ControlEncoder
+from shardmill.tokenizer.controls import UNTRAINED, ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.loading import load_spec, save_spec
 from support.chat import CHATS, TOOLS, WITH_TOOLS, talk

@@ -13,15 +13,14 @@ from shardmill.hashing import fingerprint
 from shardmill.sources.conversations import Conversation, map_texts
 from shardmill.sources.documents import BAD_ROW
 from shardmill.texts import Texts, starts_of
-from shardmill.tokenizer.controls import ESCAPE, ControlEncoder, Marked
+from shardmill.tokenizer.controls import ESCAPE, UNTRAINED, ControlEncoder, Marked
 from shardmill.tokenizer.encoder import Encoded, Separators
 from shardmill.tokenizer.failures import TextRefused
-from shardmill.tokenizer.harm import CONTROL_SPELLINGS, DROPPED, TOOLS_LEFT_OUT, UNKNOWN, Notes
+from shardmill.tokenizer.harm import CONTROL_SPELLINGS, TOOLS_LEFT_OUT, UNKNOWN, Notes
 
 if TYPE_CHECKING:
     from shardmill.chat.template import ChatTemplate
 
-UNTRAINED = 1 << 31  # added to a token's id, in a part
 NOTHING_TO_TRAIN, TOO_LONG, CUT = "nothing_to_train", "too_long", "conversations_cut"
 NO_TEMPLATE = "The tokenizer has no chat template. Set tokenizer.chat_template to chatml, or to a Jinja file."
 SKIP_HINT = "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
@@ -29,15 +28,15 @@ SKIP_HINT = "Correct the row, or set `on_bad_rows: skip` to count such rows and 
 
 def framed(marked: Marked, separators: Separators) -> Marked:
     """With each separator where a text does not have it already."""
-    ids, trained, lengths = marked
+    ids, lengths = marked
     for token, is_end in ((separators.begin, False), (separators.end, True)):
         if token is not None and len(ids):
             bounds = starts_of(lengths)
             places = bounds[1:] if is_end else bounds[:-1]
-            lacks = (lengths > 0) & (ids[np.clip(places - is_end, 0, len(ids) - 1)] != token)
-            ids, trained = np.insert(ids, places[lacks], token), np.insert(trained, places[lacks], False)
+            lacks = (lengths > 0) & (ids[np.clip(places - is_end, 0, len(ids) - 1)] % UNTRAINED != token)
+            ids = np.insert(ids, places[lacks], token + UNTRAINED)
             lengths = lengths + lacks
-    return Marked(ids, trained, lengths)
+    return Marked(ids, lengths)
 
 
 @dataclass(frozen=True)
@@ -136,21 +135,24 @@ class ChatEncoder:
         return rendered
 
     def _note_harm(self, texts: Texts, marked: Marked, notes: Notes) -> None:
-        found = self.controls.encoder.harm.notes(texts, marked.ids, np.cumsum(marked.lengths), [])
-        notes |= {kind: found[kind] for kind in (DROPPED, UNKNOWN) if kind in found}
+        harm = self.controls.encoder.harm
+        notes |= harm.dropped(texts)
+        if harm.unknown is not None:
+            places = np.flatnonzero(marked.ids % UNTRAINED == harm.unknown)
+            notes[UNKNOWN] = np.diff(np.searchsorted(places, starts_of(marked.lengths)))
 
     def finish(self, marked: Marked, notes: Notes) -> Encoded:
         """One that is left out gets no tokens, and a note of why."""
-        ids, trained, lengths = framed(marked, self.frame)
+        ids, lengths = framed(marked, self.frame)
         starts, limit = starts_of(lengths)[:-1], self.longest or 1 << 62
         is_long = lengths > limit
         kept = np.where(is_long, limit * self.cuts_long, lengths)
-        learnt = np.append(np.flatnonzero(trained), 1 << 62)  # nothing predicts a text's first token
-        teaches = learnt[np.searchsorted(learnt, starts + 1)] < starts + kept
+        teaches, some = np.zeros(len(kept), bool), np.flatnonzero(kept > 1)  # nothing predicts a text's first token
+        edges = np.stack([starts + 1, starts + kept], axis=1)[some].reshape(-1)
+        teaches[some] = np.minimum.reduceat(ids, edges[edges < len(ids)])[::2] < UNTRAINED
         notes[TOO_LONG] = is_long & (not self.cuts_long)
         notes[NOTHING_TO_TRAIN] = ~teaches & ~notes[TOO_LONG] & (notes[BAD_ROW] == 0)
         notes[CUT], kept = is_long & teaches, kept * teaches
-        ids = ids | (~trained).astype(np.uint32) << np.uint32(31)
         if (kept != lengths).any():
             ids = ids[
                 np.repeat(np.tile([True, False], len(kept)), np.stack([kept, lengths - kept], axis=1).reshape(-1))
@@ -170,5 +172,5 @@ class ChatEncoder:
         """For `parse_special_tokens`."""
         marked = self.controls.encode([[text] for text in texts.to_pylist()], check=check)
         self._note_harm(texts, marked, notes)
-        ids, _, lengths = framed(marked, self.separators)
-        return Encoded(ids.astype(self.controls.encoder.dtype), np.cumsum(lengths))
+        ids, lengths = framed(marked, self.separators)
+        return Encoded((ids % UNTRAINED).astype(self.controls.encoder.dtype), np.cumsum(lengths))

@@ -76,15 +76,25 @@ class _Namespace(jinja2.utils.Namespace):
         super().__setitem__(name, value)
 
 
+class _Sandbox(ImmutableSandboxedEnvironment):
+    def __init__(self) -> None:
+        super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
+        self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
+        """Jinja's verdict depends only on the type and the name, and takes longer than the rest of a turn."""
+        if (verdict := self._verdicts.get((type(obj), attr))) is None:
+            verdict = self._verdicts[type(obj), attr] = super().is_safe_attribute(obj, attr, value)
+        return verdict
+
+
 class Compiled(NamedTuple):
     template: jinja2.Template
     has_tags: bool
 
 
 def compile_template(source: str, date: datetime.date) -> Compiled:
-    environment = ImmutableSandboxedEnvironment(
-        trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols]
-    )
+    environment = _Sandbox()
     environment.filters |= {"tojson": _to_json, "shardmill_turn": _turn}
     environment.filters |= {"shardmill_open": lambda _: OPEN, "shardmill_close": lambda _: CLOSE}
     now = datetime.datetime.combine(date, datetime.time())

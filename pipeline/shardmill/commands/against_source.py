@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from shardmill.chat.encoding import UNTRAINED, ChatEncoder, framed
+from shardmill.chat.encoding import ChatEncoder, framed
 from shardmill.commands.rereading import documents_at, present_entry, stored_source
 from shardmill.config.schema import Config, Source
 from shardmill.hashing import LazyPermutation
@@ -25,6 +25,7 @@ from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.view import Documents
 from shardmill.stages.runner import Runner
 from shardmill.texts import starts_of
+from shardmill.tokenizer.controls import UNTRAINED
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.harm import Notes
 from shardmill.tokenizer.loading import read_spec
@@ -64,7 +65,7 @@ class _Reference:
             flagged = self._chat.finish(self._chat.controls.with_library(parts), notes).ids
             return (flagged % UNTRAINED).tolist(), (flagged < UNTRAINED).tolist()
         if source.parse_special_tokens:
-            ids = framed(self._chat.controls.with_library([text]), self._separators).ids.tolist()
+            ids = (framed(self._chat.controls.with_library([text]), self._separators).ids % UNTRAINED).tolist()
         else:
             begin, end = ([] if one is None else [one] for one in self._separators)
             ids = [*begin, *self._spec.library_ids([self._spec.steps.apply(text, Counter())])[0], *end]

@@ -9,10 +9,9 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.curation.assets import Asset
-from shardmill.curation.room import padded, untouched
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.view import Documents
-from shardmill.texts import Texts, starts_of, take
+from shardmill.texts import Texts, padded, starts_of, take, untouched
 
 GRAM_WORDS = 8
 MAX_GRAMS = 50_000_000

@@ -8,9 +8,9 @@ import numpy as np
 from numpy.typing import NDArray
 from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
-from shardmill.curation.room import Room, padded
+from shardmill.curation.room import Room
 from shardmill.hashing import random_keys
-from shardmill.texts import Texts, buffers
+from shardmill.texts import Texts, buffers, padded
 
 SHINGLE_WORDS = 5
 HASHES = 128  # of each, a signature keeps one byte

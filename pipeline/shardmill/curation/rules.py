@@ -9,10 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.curation.room import Room, padded
+from shardmill.curation.room import Room
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.view import Documents
-from shardmill.texts import Texts, from_buffers, take
+from shardmill.texts import Texts, from_buffers, padded, take
 from shardmill.tokenizer.tables import lexicon
 
 VERSION = f"1 {unicodedata.unidata_version}"
@@ -60,7 +60,7 @@ class Lines(NamedTuple):
 def _measured(kernel: Callable[..., None], texts: Texts, width: int, *arguments: Any) -> Counts:
     from shardmill.curation.kernels.characters import kinds
 
-    kernel(*padded(texts), kinds(), *arguments, out := np.empty((len(texts), width), np.int64))
+    kernel(*padded(texts), kinds(), *arguments, out := np.zeros((len(texts), width), np.int64))
     return out.T
 
 
@@ -111,7 +111,9 @@ def gopher_repetition(texts: Texts, settings: Settings) -> Failures:
     left = np.flatnonzero(~np.any(list(by_lines.values()), axis=0))  # n-grams cost the most
     lengths = (np.array(list(one), np.int64) for one in (tops, repeats))
     found = np.zeros((len(limits), len(texts)), np.int64)
-    found[:, left] = _measured(measure_grams, take(texts, left), len(limits), *lengths, *room)
+    found[:, left] = _measured(
+        measure_grams, take(texts, left), len(limits), *lengths, np.array([*limits.values()], float), *room
+    )
     for (reason, most), characters in zip(limits.items(), found, strict=True):
         yield reason, _above(characters, has.characters, most)
 

@@ -53,8 +53,7 @@ class Conversation(NamedTuple):
     @property
     def outline(self) -> str:
         """All that its text does not say."""
-        messages = [(one["role"], len(one.get("content", ""))) if len(one) == 2 else one for one in self.messages]
-        return repr((messages, self[1:]))
+        return "".join([one["role"] if len(one) == 2 else repr(one) for one in self.messages]) + repr(self[1:])
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:

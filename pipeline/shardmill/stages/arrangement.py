@@ -8,13 +8,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.chat.encoding import UNTRAINED
 from shardmill.hashing import permutation
 from shardmill.output.index import PACKED_SCHEMA, SCHEMA
 from shardmill.output.manifest import Amount
 from shardmill.stages.fragments import Fragments, ShardTask
 from shardmill.stages.packing import pack
 from shardmill.texts import integers, starts_of
+from shardmill.tokenizer.controls import UNTRAINED
 
 CHUNK_TOKENS = 1 << 18  # widened, hashed and written while it is in the CPU's cache
 INDEX_ROWS = 1 << 17

@@ -28,6 +28,12 @@ def memory_to_write(token_bytes: int, documents: int, id_bytes: float) -> int:
     return PROCESS_BYTES + BYTES_PER_DOCUMENT * documents + int(max(token_bytes, id_bytes))
 
 
+def _counted(masks: Iterable[Any], counts: list[int]) -> Iterable[Any]:
+    for mask in masks:
+        counts.append(int(np.count_nonzero(mask)))
+        yield mask
+
+
 @dataclass(frozen=True)
 class ShardWriter:
     out: Location
@@ -48,12 +54,11 @@ class ShardWriter:
         contents = Contents(shard.bounds, dtype.itemsize, lambda: shard.index_tables(0), self.tokenizer)
         others = [File.write(self.out, stem + suffix, make(contents)) for suffix, make in kind.sidecars.items()]
         rows = index_chunks(shard.index_tables(shard.carried), is_packed=bool(plan.pack))
-        index, tokens, trained = File.write(self.out, index_path(task.number), rows), shard.read(), 0
+        index, tokens, counts = File.write(self.out, index_path(task.number), rows), shard.read(), list[int]()
         chunks: Iterable[Any] = itertools.chain([kind.header(plan.tokens, dtype.itemsize)], shard.chunks(tokens, dtype))
         if self.has_masks:
             mask = shard.split_off_mask(tokens)
-            others.append(File.write(self.out, stem + kind.mask_suffix, shard.chunks(mask, np.uint8)))
-            trained = sum(map(np.count_nonzero, shard.chunks(mask, np.uint8)))
+            others.append(File.write(self.out, stem + kind.mask_suffix, _counted(shard.chunks(mask, np.uint8), counts)))
         if self.naming.format == "parquet":
             size = group_tokens(plan.pack or 1)
             pairs = zip(shard.chunks(tokens, np.uint32, size), shard.chunks(mask, np.uint8, size), strict=True)
@@ -71,7 +76,7 @@ class ShardWriter:
                 index,
             ],  # the tokens appear last
             mask=stem + kind.mask_suffix if self.has_masks else None,
-            trained_tokens=int(trained) if self.has_masks else None,
+            trained_tokens=sum(counts) if self.has_masks else None,
             pieces=len(shard.bounds) - 1 if plan.pack else None,
         )
         (self.receipts / f"{task.number}.json").write(json.dumps(to_json(entry)).encode())

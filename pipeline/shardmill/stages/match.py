@@ -19,7 +19,7 @@ from shardmill.curation.minhash import Matched, Method
 from shardmill.engines import Load
 from shardmill.errors import DamagedFile
 from shardmill.hashing import fingerprint
-from shardmill.output.curated import CAUSE, JUDGED, PLACE, columns_of, table_of
+from shardmill.output.curated import CAUSE, JUDGED, PLACE, TEXT, columns_of, table_of
 from shardmill.output.files import File
 from shardmill.output.index import parquet_chunks
 from shardmill.records import to_json
@@ -31,7 +31,7 @@ from shardmill.stages.runner import Runner
 from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_footer
 from shardmill.storage.store import get_or_make
-from shardmill.texts import from_bytes, integers, nulls, take
+from shardmill.texts import buffers, from_bytes, integers, nulls, take
 
 FORMAT_VERSION = 1
 DUPLICATE, OF_EARLIER = "duplicate", "duplicate:earlier"
@@ -52,7 +52,15 @@ class Task(NamedTuple):
 
 
 def _digest(*columns: Any) -> str:
-    return xxh3_128(json.dumps([column.to_pylist() for column in columns]).encode()).hexdigest()
+    digest = xxh3_128()
+    for column in (one.combine_chunks() if isinstance(one, pa.ChunkedArray) else one for one in columns):
+        digest.update(nulls(column).tobytes())
+        if (column := column.drop_null()).type == TEXT:
+            data, offsets = buffers(column)
+            digest.update(np.diff(offsets).tobytes() + data[offsets[0] : offsets[-1]].tobytes())
+        else:
+            digest.update(repr(column.to_pylist()).encode() if column.type.num_fields else column.to_numpy().tobytes())
+    return digest.hexdigest()
 
 
 @dataclass(frozen=True)

@@ -17,8 +17,8 @@ from shardmill.stages.parts import TOKEN_END, Part
 from shardmill.stages.provision import Parts
 from shardmill.texts import starts_of
 
-GROUP_ROWS = 2048
-LEAST_GROUP_TOKENS, MOST_GROUP_TOKENS = 1 << 22, 1 << 25
+GROUP_ROWS = 1024
+LEAST_GROUP_TOKENS, MOST_GROUP_TOKENS = 1 << 21, 1 << 25
 Numbers = NDArray[np.int64]
 
 

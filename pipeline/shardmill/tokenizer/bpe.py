@@ -1,13 +1,12 @@
 """Byte-level BPE of whole texts: owns the buffers that the encode kernel works in."""
 
-import mmap
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers, pooled
+from shardmill.texts import Texts, buffers, pooled, untouched
 from shardmill.tokenizer.kernels.caches import KEY_MASKS, LONG_TOKENS, RING, SLOT, Caches
 from shardmill.tokenizer.kernels.encode import AHEAD, MISSED_BYTES, WINDOW, Window, encode_pieces
 from shardmill.tokenizer.kernels.intrinsics import VECTOR
@@ -51,7 +50,7 @@ def _room(size: int, dtype: Any) -> tuple[Window, Workspace]:
     size += SHORT
 
     def array(kind: Any, count: int = size) -> NDArray[Any]:
-        return np.frombuffer(mmap.mmap(-1, count * np.dtype(kind).itemsize, mmap.MAP_PRIVATE), kind)
+        return untouched(count, kind)
 
     pieces, gaps, ends = (array(np.int64, MISSED_BYTES) for _ in range(3))
     window = Window(array(dtype, WINDOW * LONG_TOKENS), pieces, gaps, ends, array(dtype), array(np.uint8))

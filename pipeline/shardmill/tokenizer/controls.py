@@ -16,13 +16,13 @@ from shardmill.tokenizer.stretches import MAX_UNCUT_BYTES
 from shardmill.tokenizer.tables import lexicon
 
 ESCAPE = "\udbf7"  # inside a special token's spelling, it keeps that text. No valid text has a lone surrogate
+UNTRAINED = 1 << 31
 ALIAS = "<shardmill0control{}x>"
 Parts = Sequence[str]  # one text: by turns a stretch that is not trained on, and one that is
 
 
 class Marked(NamedTuple):
-    ids: NDArray[np.uint32]
-    trained: NDArray[np.bool_]  # whether a token overlaps a stretch that is trained on
+    ids: NDArray[np.uint32]  # with UNTRAINED added, unless a token overlaps a stretch that is trained on
     lengths: NDArray[np.int64]  # of each text
 
 
@@ -95,7 +95,7 @@ class ControlEncoder:
             encoding = library.encode(text, add_special_tokens=False)
         offsets, edges = np.array(encoding.offsets, np.int64).reshape(-1, 2), starts_of([len(one) for one in parts])
         trained = _overlapping(offsets[:, 0], offsets[:, 1], edges[1 : 1 + len(parts) // 2 * 2])
-        return Marked(real[encoding.ids], trained, np.array([len(encoding)]))
+        return Marked(real[encoding.ids] + np.uint32(UNTRAINED) * ~trained, np.array([len(encoding)]))
 
     @cached_property
     def _finder(self) -> Any:
@@ -113,6 +113,7 @@ class ControlEncoder:
 
     def _with_kernels(self, texts: Sequence[Parts], check: bool) -> tuple[Marked, NDArray[np.bool_]]:
         """Also says for which texts the result holds: those whose tokens spell just their bytes."""
+        from shardmill.tokenizer.kernels.masks import flag_untrained
         from shardmill.tokenizer.segments import TEXT, Segments
 
         parts = [part.encode(errors="replace") for one in texts for part in one]
@@ -120,20 +121,9 @@ class ControlEncoder:
         joined = from_buffers(b"".join(parts), edges[firsts])
         segments = self._finder.cut(Segments(joined, np.full(len(texts), TEXT), np.arange(len(texts))))
         ids, ends = self.encoder.encode_segments(segments, len(texts), check)
-        stops = np.cumsum(self._sizes[ids], dtype=np.int64)
-        text_stops = np.append(0, stops)[np.append(0, ends)]
-        holds = np.diff(text_stops) == np.diff(edges[firsts])
-        owners = np.repeat(np.arange(len(texts)), np.diff(firsts))
-        is_trained = (np.arange(len(parts)) - firsts[owners]) % 2 == 1
-        shift = (text_stops - edges[firsts])[owners]
-        spans = np.stack([edges[:-1] + shift, edges[1:] + shift], axis=1)[
-            is_trained & holds[owners] & (np.diff(edges) > 0)
-        ]
-        changes = np.zeros(len(ids) + 1, np.int8)
-        np.add.at(changes, np.searchsorted(stops, spans[:, 0], "right"), 1)
-        np.add.at(changes, np.searchsorted(stops, spans[:, 1]) + 1, -1)
-        trained = np.cumsum(changes[:-1], dtype=np.int8) > 0
-        return Marked(ids.astype(np.uint32, copy=False), trained, np.diff(ends, prepend=0)), holds
+        ids, holds = ids.astype(np.uint32, copy=False), np.empty(len(texts), bool)
+        flag_untrained(ids, ends, self._sizes, edges, firsts, UNTRAINED, holds)
+        return Marked(ids, np.diff(ends, prepend=0)), holds
 
     def encode(self, texts: Sequence[Parts], escaped: Sequence[int] = (), check: bool = False) -> Marked:
         """`escaped` are the numbers of the texts that may hold ESCAPE."""
@@ -141,14 +131,14 @@ class ControlEncoder:
             marked, holds = self._with_kernels(texts, check)
             holds[list(escaped)] = False
         else:
-            marked = Marked(np.zeros(0, np.uint32), np.zeros(0, bool), np.zeros(len(texts), np.int64))
+            marked = Marked(np.zeros(0, np.uint32), np.zeros(len(texts), np.int64))
             holds = np.zeros(len(texts), bool)
         if holds.all():
             return marked
         bounds, pieces, done = starts_of(marked.lengths), [], 0
         for at in [*np.flatnonzero(~holds).tolist(), len(texts)]:
             own = slice(bounds[done], bounds[at])
-            pieces.append(Marked(marked.ids[own], marked.trained[own], marked.lengths[done:at]))
+            pieces.append(Marked(marked.ids[own], marked.lengths[done:at]))
             try:
                 pieces += [self.with_library(one) for one in texts[at : at + 1]]
             except TextRefused as error:

@@ -53,7 +53,7 @@ def _lacking_bytes(spec: Spec) -> bytes:
 
 class Harm:
     def __init__(self, spec: Spec, plan: Plan | None) -> None:
-        self._spec, self._unknown, self._lacking = spec, None if plan else _unknown_id(spec), _lacking_bytes(spec)
+        self._spec, self.unknown, self._lacking = spec, None if plan else _unknown_id(spec), _lacking_bytes(spec)
         self.possible_specials = spec.special_ids  # those that a text can be encoded to
         if plan:
             reachable = (plan.merges.merged_ids, plan.merges.byte_ids, plan.wholes.ids)
@@ -72,7 +72,7 @@ class Harm:
             alone, nothing = self._spec.library_ids([character, " "])
         except TextRefused:  # it is known only inside words
             return False
-        return not alone or (alone == nothing and self._unknown not in alone)
+        return not alone or (alone == nothing and self.unknown not in alone)
 
     def _suspects(self, texts: Texts) -> NDArray[np.int64]:
         if not self._loses_only_bytes:
@@ -97,12 +97,15 @@ class Harm:
             counts[at] = np.count_nonzero(found == LOST)
         return counts
 
+    def dropped(self, texts: Texts) -> Notes:
+        return {DROPPED: self._dropped(texts)} if self._lacking or not self._loses_only_bytes else {}
+
     def notes(self, texts: Texts, ids: NDArray[Any], ends: NDArray[np.int64], separators: list[int]) -> Notes:
         """`ids` have the `separators` around each text."""
-        notes = {DROPPED: self._dropped(texts)} if self._lacking or not self._loses_only_bytes else {}
+        notes = self.dropped(texts)
         watched: dict[str, set[Any]] = {
-            UNKNOWN: {self._unknown} - {None},
-            SPECIAL_INSIDE: self.possible_specials - {self._unknown},
+            UNKNOWN: {self.unknown} - {None},
+            SPECIAL_INSIDE: self.possible_specials - {self.unknown},
             SEPARATOR_INSIDE: set() if self.never_gives(separators) else set(separators),
         }
         for kind, tokens in watched.items():

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers, from_buffers, from_bytes, starts_of
+from shardmill.texts import Texts, buffers, from_buffers, from_bytes, padded, starts_of, untouched
 from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.kernels.strings import find_words
 from shardmill.tokenizer.plan import SPECIAL, Cutting
@@ -15,6 +15,7 @@ from shardmill.tokenizer.stretches import Stretcher, library_pipeline
 from shardmill.tokenizer.tables import Lexicon
 
 TEXT = -1
+MOST_FIRST_BYTES = 8  # that are worth searching for with vectors
 
 
 class Segments(NamedTuple):
@@ -29,13 +30,13 @@ class Finder:
         openings = np.zeros((256, 256), bool)
         for start, size in zip(words.bounds[:-1], np.diff(words.bounds), strict=True):
             openings[words.text[start], words.text[start + 1] if size > 1 else slice(None)] = True
-        self.openings = openings.reshape(-1)
+        self.openings, firsts = openings.reshape(-1), np.flatnonzero(openings.any(axis=1)).astype(np.uint8)
+        self.firsts = firsts[: len(firsts) * (len(firsts) <= MOST_FIRST_BYTES)]
 
     def cut(self, segments: Segments) -> Segments:
-        data, offsets = buffers(segments.texts)
-        text, bounds = np.append(data[offsets[0] : offsets[-1]], np.uint8(0)), offsets - offsets[0]
-        starts, found = np.empty((2, len(text)), np.int64)
-        count = find_words(self.words, self.openings, text, bounds, starts, found)
+        text, bounds = padded(segments.texts)
+        starts, found = (untouched(len(text), np.int64) for _ in range(2))
+        count = find_words(self.words, self.firsts, self.openings, text, bounds, starts, found)
         starts, found = starts[:count], found[:count]
         in_text = segments.tokens[np.searchsorted(bounds, starts, "right") - 1] == TEXT
         real = in_text & (self.words.ids[found] != SPECIAL)

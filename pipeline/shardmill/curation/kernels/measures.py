@@ -8,6 +8,7 @@ from shardmill.curation.kernels.repeats import (
     Joined,
     Seen,
     join_words,
+    list_candidates,
     newlines,
     next_part,
     repeated_grams,
@@ -103,6 +104,14 @@ def measure_repeated_lines(text: Text, bounds: Numbers, kinds: Kinds, seen: Seen
         row[4], row[5], row[6] = repeated_parts(text, start, stop, signed(1), np.bool_(True), kinds, seen)
 
 
+@helper
+def _least(values: Numbers) -> int:
+    least = values[0]
+    for value in values:
+        least = min(least, value)
+    return least
+
+
 @kernel
 def measure_grams(
     text: Text,
@@ -110,22 +119,30 @@ def measure_grams(
     kinds: Kinds,
     tops: Numbers,
     repeats: Numbers,
+    limits: NDArray[np.float64],
     words: Words,
     joined: Joined,
     seen: Seen,
     out: Numbers,
 ) -> None:
-    """A row has `top_gram` for each n of `tops`, and then `repeated_grams` for each of `repeats`."""
+    """A row has `top_gram` for each n of `tops`, and then `repeated_grams` for each of `repeats`.
+
+    Once one is over its limit, as a share of the document's characters, the others are left as they are.
+    """
     for document in range(len(bounds) - 1):
         count = find_words(text, bounds[document], bounds[document + 1], kinds, words)
-        for at in range(len(tops) + len(repeats)):
+        length, candidates = characters(text, bounds[document], bounds[document + 1]), 0
+        for at in range(len(limits)):
             is_top = at < len(tops)
             if at == 0 or at == len(tops):
                 join_words(text, bounds[document], words, count, is_top, joined)
+                candidates = list_candidates(joined, count, _least(tops if is_top else repeats), seen)
             if is_top:
-                out[document, at] = top_gram(joined, count, tops[at], seen)
+                out[document, at] = top_gram(joined, count, candidates, tops[at], seen)
             else:
-                out[document, at] = repeated_grams(joined, count, repeats[at - len(tops)], seen)
+                out[document, at] = repeated_grams(joined, count, candidates, repeats[at - len(tops)], seen)
+            if out[document, at] / length > limits[at]:
+                break
 
 
 @kernel

@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.curation.kernels.words import NEWLINE, Kinds, Text, Words, characters, stripped
-from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, load_word
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, equal_bits, load_word, trailing_zeros
 from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
 from shardmill.tokenizer.kernels.strings import hash_bytes, mix, same_bytes
 
 MARKS_PER_GRAM = 16
+OPENING = 12  # bytes
 
 
 class Seen(NamedTuple):
@@ -22,7 +23,7 @@ class Seen(NamedTuple):
     sizes: NDArray[np.uint32]
     counts: NDArray[np.uint32]
     marks: NDArray[np.uint8]  # twice MARKS_PER_GRAM for each byte: how many n-grams have that quick hash, up to 2
-    suspects: NDArray[np.uint32]
+    suspects: NDArray[np.uint32]  # words
 
 
 class Joined(NamedTuple):
@@ -31,6 +32,7 @@ class Joined(NamedTuple):
     text: NDArray[np.uint8]
     bytes: NDArray[np.uint32]
     characters: NDArray[np.uint32]
+    candidates: NDArray[np.uint32]  # the words at which a repeated n-gram can begin
 
 
 @inline
@@ -64,8 +66,9 @@ def _entry(seen: Seen, bits: int, text: Text, start: int, size: int, new: int) -
 def next_part(text: Text, at: int, stop: int, least: int) -> tuple[int, int]:
     """Where the next run of at least `least` newlines starts and ends; both are `stop` if there is none."""
     while at < stop:
-        if text[u(at)] != NEWLINE:
-            at += 1
+        found = equal_bits(text, at, NEWLINE)
+        at += trailing_zeros(found) if found else VECTOR
+        if at >= stop or not found:
             continue
         end = at
         while end < stop and text[u(end)] == NEWLINE:
@@ -79,8 +82,8 @@ def next_part(text: Text, at: int, stop: int, least: int) -> tuple[int, int]:
 @helper
 def newlines(text: Text, start: int, stop: int) -> int:
     count = 0
-    for at in range(start, stop):
-        count += text[u(at)] == NEWLINE
+    for at in range(start, stop, VECTOR):
+        count += bit_count(equal_bits(text, at, NEWLINE) << u(64 - min(VECTOR, stop - at)))
     return count
 
 
@@ -115,21 +118,42 @@ def join_words(text: Text, first: int, words: Words, count: int, spaced: bool, j
     joined.bytes[u(count)], joined.characters[u(count)] = size, length
 
 
+@inline
+def _mark(seen: Seen, at: int, digest: Any, bits: int) -> None:
+    mark = seen.hashes[u(at)] = digest >> u(64 - bits)
+    seen.marks[mark] = min(2, seen.marks[mark] + 1)
+
+
 @helper
-def _suspects(joined: Joined, count: int, n: int, seen: Seen) -> int:
-    """Lists the words whose n-gram shares a hash of its ends with another. Most do not, and need no second look."""
-    grams = max(0, count - n + 1)
-    shift = u(64 - _emptied(seen.marks, MARKS_PER_GRAM * grams))
+def list_candidates(joined: Joined, count: int, n: int, seen: Seen) -> int:
+    """For n-grams of at least `n` words: two are equal only if they are short, or open alike. Returns how many."""
+    grams, listed = max(0, count - n + 1), 0
+    bits = _emptied(seen.marks, MARKS_PER_GRAM * grams)
     for word in range(grams):
-        start, stop = signed(joined.bytes[u(word)]), signed(joined.bytes[u(word + n)])
+        start = joined.bytes[u(word)]
+        head, tail = load_word(joined.text, start), load_word(joined.text, start + OPENING - 8)
+        _mark(seen, word, mix(head * u(0xE7037ED1A0B428DB), tail), bits)
+    for word in range(grams):
+        joined.candidates[u(listed)] = word
+        listed += (seen.marks[seen.hashes[u(word)]] > 1) | (joined.bytes[u(word + n)] < joined.bytes[u(word)] + OPENING)
+    return listed
+
+
+@helper
+def _suspects(joined: Joined, count: int, candidates: int, n: int, seen: Seen) -> int:
+    """Lists the candidates whose n-gram shares a hash of its ends with another. The others need no second look."""
+    while candidates and joined.candidates[u(candidates - 1)] + n > count:
+        candidates -= 1
+    bits, listed = _emptied(seen.marks, MARKS_PER_GRAM * candidates), 0
+    for at in range(candidates):
+        word = u(joined.candidates[u(at)])
+        start, stop = signed(joined.bytes[word]), signed(joined.bytes[word + u(n)])
         mask = ~u(0) >> u(8 * max(0, 8 - (stop - start)))
         head, tail = load_word(joined.text, start) & mask, load_word(joined.text, max(start, stop - 8)) & mask
-        mark = seen.hashes[u(word)] = mix(head * u(0xE7037ED1A0B428DB) + u(stop - start), tail) >> shift
-        seen.marks[mark] = min(2, seen.marks[mark] + 1)
-    listed = 0
-    for word in range(grams):
-        seen.suspects[u(listed)] = word
-        listed += seen.marks[seen.hashes[u(word)]] >> 1
+        _mark(seen, at, mix(head * u(0xE7037ED1A0B428DB) + u(stop - start), tail), bits)
+    for at in range(candidates):
+        seen.suspects[u(listed)] = joined.candidates[u(at)]
+        listed += seen.marks[seen.hashes[u(at)]] >> 1
     return listed
 
 
@@ -145,9 +169,9 @@ def _length(joined: Joined, word: int, n: int) -> int:
 
 
 @helper
-def top_gram(joined: Joined, count: int, n: int, seen: Seen) -> int:
+def top_gram(joined: Joined, count: int, candidates: int, n: int, seen: Seen) -> int:
     """The characters, with their spaces, of all occurrences of the commonest n-gram, which is the first of equals."""
-    suspects = _suspects(joined, count, n, seen)
+    suspects = _suspects(joined, count, candidates, n, seen)
     bits, best, most = _emptied(seen.slots, 4 * suspects), 0, 1
     for at in range(suspects):
         word = signed(seen.suspects[u(at)])
@@ -161,9 +185,9 @@ def top_gram(joined: Joined, count: int, n: int, seen: Seen) -> int:
 
 
 @helper
-def repeated_grams(joined: Joined, count: int, n: int, seen: Seen) -> int:
+def repeated_grams(joined: Joined, count: int, candidates: int, n: int, seen: Seen) -> int:
     """The characters of n-grams that were seen before. After each, the search goes on past its end."""
-    suspects = _suspects(joined, count, n, seen)
+    suspects = _suspects(joined, count, candidates, n, seen)
     bits, reached, repeated = _emptied(seen.slots, 4 * suspects), 0, 0
     for at in range(suspects):
         word = signed(seen.suspects[u(at)])

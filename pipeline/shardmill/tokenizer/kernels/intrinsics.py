@@ -132,6 +132,19 @@ def high_bits(_: Any, array: Any, at: Any) -> Any:
 
 
 @intrinsic
+def equal_bits(_: Any, array: Any, at: Any, byte: Any) -> Any:
+    """A bit for each byte of a vector that is `byte`."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        kind = ir.VectorType(I8, VECTOR)
+        wanted = builder.insert_element(kind(None), builder.trunc(call.arguments[2], I8), I32(0))
+        wanted = builder.shuffle_vector(wanted, wanted, ir.VectorType(I32, VECTOR)(None))
+        return builder.zext(builder.bitcast(builder.icmp_unsigned("==", call.load(0, kind), wanted), I32), I64)
+
+    return _emits(types.uint64(array, at, types.int64), body)
+
+
+@intrinsic
 def least_of_16(_: Any, array: Any, at: Any) -> Any:
     """The least of sixteen uint32 values."""
 

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.intrinsics import load_word
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, equal_bits, load_word, trailing_zeros
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.tables import Lexicon
 
@@ -69,6 +69,7 @@ def _first_above(words: Lexicon, depth: int, low: int, high: int, byte: Any) -> 
 @kernel
 def find_words(
     words: Lexicon,
+    firsts: NDArray[np.uint8],
     openings: NDArray[np.bool_],
     text: NDArray[np.uint8],
     bounds: NDArray[np.int64],
@@ -77,6 +78,7 @@ def find_words(
 ) -> int:
     """Finds the leftmost, longest words in each segment of `text`, and returns how many.
 
+    `firsts`, unless it is empty, lists the bytes that words begin with. `text` is readable for a VECTOR past its end.
     `openings[a << 8 | b]` says whether a word may begin where bytes a and b stand. `starts` and `found` receive each
     word's place and index; they hold one entry a byte.
     """
@@ -84,6 +86,12 @@ def find_words(
     for segment in range(len(bounds) - 1):
         at, stop = bounds[segment], bounds[segment + 1]
         while at < stop:
+            candidates = u(len(firsts) == 0)
+            for byte in firsts:
+                candidates |= equal_bits(text, at, byte)
+            at += trailing_zeros(candidates) if candidates else VECTOR
+            if at >= stop or not candidates:
+                continue
             opens = openings[u(text[u(at)]) << u(8) | u(text[u(at + 1)])]
             word = longest_word(words, text, at, stop) if opens else -1
             if word < 0:
