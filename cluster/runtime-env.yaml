@@ -18,10 +18,12 @@ pip: # as in constraints.txt; for python-bpe.yaml add black and autopep8
   - matplotlib==3.11.2
   - numba==0.68.1
   - numpy==2.4.6
+  - protobuf==7.37.1
   - pyarrow==27.0.0
   - pydantic==2.14.4
   - PyYAML==6.0.5
   - rich==15.0.0
+  - sentencepiece==0.2.3
   - tiktoken==0.14.0
   - tokenizers==0.23.3
   - typer==0.29.5

@@ -9,6 +9,7 @@ from bench.common import DOCS, Bench
 
 SECTIONS = {
     "encode": encoding.measure,
+    "models": encoding.models,
     "train": training.measure,
     "script": script.measure,
     "job": jobs.against_datatrove,

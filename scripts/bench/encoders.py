@@ -22,6 +22,7 @@ import pyarrow.parquet as pq
 from bench.common import peak_of
 
 BATCH_ROWS = 500
+PEERS_FILE = "plain.json"  # without special tokens and a post-processor, so that no peer parses or adds any
 Steps = tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Any], Any]]  # prepare, encode, flatten
 
 
@@ -30,7 +31,7 @@ def _strings(array: Any) -> list[str]:
 
 
 def contender(name: str, folder: Path) -> Steps:
-    file = str(folder / "tokenizer.json")
+    file = str(folder / PEERS_FILE)
     if name == "shardmill":
         import shardmill
 
@@ -49,6 +50,19 @@ def contender(name: str, folder: Path) -> Steps:
             lambda texts: flat(texts, split_special_tokens=True),
             lambda out: np.frombuffer(out[0], np.uint32),
         )
+    if name == "splintr":
+        import splintr
+
+        return _strings, splintr.from_json(file).encode_batch_flat, lambda out: np.frombuffer(out[0], np.uint32)
+    if name == "snaptokens":
+        import snaptokens
+
+        flat = snaptokens.Tokenizer.from_file(file).encode_batch_flat
+        return _strings, flat, lambda out: np.frombuffer(out[0], np.uint32)
+    if name == "nanotoken":
+        import nanotoken
+
+        return _strings, nanotoken.Tokenizer(file).encode_batch, lambda out: out.ids
     if name == "tiktoken":
         import tiktoken
 
@@ -73,14 +87,14 @@ def contender(name: str, folder: Path) -> Steps:
 
 
 def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
+    files = sorted(Path(corpus).glob("*/*.parquet"))
     try:
         prepare, encode, flatten = contender(name, Path(folder))
+        encode(prepare(next(pq.ParquetFile(files[0]).iter_batches(1, columns=["text"]))["text"]))  # builds its tables
     except Exception as error:
         print(f"{name} refuses this tokenizer: {str(error)[:200]}", file=sys.stderr)
         print("null")
         return
-    files = sorted(Path(corpus).glob("*/*.parquet"))
-    encode(prepare(next(pq.ParquetFile(files[0]).iter_batches(1, columns=["text"]))["text"]))  # builds its tables
     results = []
     for _ in range(int(passes)):
         seconds, sizes, digests, number = Counter[str](), Counter[str](), {}, 0

@@ -5,7 +5,8 @@ import os
 import shutil
 import subprocess
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -13,9 +14,12 @@ import yaml
 from matplotlib.figure import Figure
 
 from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table
+from bench.encoders import PEERS_FILE
 
-CLOSE = ("shardmill", "gigatoken", "fastokens")  # these run several times
-EVERY = {"tokenizers 1.0": 1, "tiktoken": 1, "tokenizers 0.23": 29}  # which batches the others get
+CLOSE = {"shardmill": 1, "gigatoken": 1, "fastokens": 1}  # these run several times; each with which batches it gets
+OTHERS = {"snaptokens": 1, "splintr": 1, "tokenizers 1.0": 1, "tiktoken": 1, "tokenizers 0.23": 29}
+OF_MODELS = dict.fromkeys(("shardmill", "gigatoken", "nanotoken", "snaptokens", "splintr"), 4) | {"tokenizers 0.23": 60}
+MODELS = {"T5": "google-t5/t5-small", "XLM-R": "FacebookAI/xlm-roberta-base", "BERT": "google-bert/bert-base-uncased"}
 
 
 class Result(NamedTuple):
@@ -28,9 +32,9 @@ class Result(NamedTuple):
         return sum(one["sizes"][kind] for kind in kinds) / sum(one["seconds"][kind] for kind in kinds) / 1e6
 
 
-def _start(bench: Bench, name: str, folder: Path, passes: int) -> subprocess.Popen[str]:
+def _start(bench: Bench, name: str, every: int, folder: Path, passes: int) -> subprocess.Popen[str]:
     path = [*([os.environ["TOKENIZERS_1"]] if name == "tokenizers 1.0" else []), os.environ["PYTHONPATH"]]
-    arguments = ("-m", "bench.encoders", name, folder, bench.corpus, EVERY.get(name, 1), passes)
+    arguments = ("-m", "bench.encoders", name, folder, bench.corpus, every, passes)
     return subprocess.Popen(
         [sys.executable, *map(str, arguments)],
         stdin=subprocess.PIPE,
@@ -41,9 +45,9 @@ def _start(bench: Bench, name: str, folder: Path, passes: int) -> subprocess.Pop
     )
 
 
-def _in_turns(bench: Bench, names: Iterable[str], folder: Path, passes: int) -> dict[str, Result | None]:
+def _in_turns(bench: Bench, names: dict[str, int], folder: Path, passes: int) -> dict[str, Result | None]:
     """One at a time, a file each, so that a machine whose speed drifts is as kind to one as to another."""
-    processes: dict[str, Any] = {name: _start(bench, name, folder, passes) for name in names}
+    processes: dict[str, Any] = {name: _start(bench, name, every, folder, passes) for name, every in names.items()}
     lines = {name: process.stdout.readline() for name, process in processes.items()}
     while waiting := [name for name, line in lines.items() if line == "\n"]:
         for name in waiting:
@@ -62,13 +66,14 @@ def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
         name: first and Result([middle[name].passes[0], first.passes[1]], first.peak)
         for name, first in rounds[0].items()
     }
-    return results | _in_turns(bench, EVERY, folder, 1)
+    return results | _in_turns(bench, OTHERS, folder, 1)
 
 
 def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
-    ours, truth = results["shardmill"], results["tiktoken"].passes[0]["digests"]
-    if any(one["digests"] != truth for one in ours.passes):
-        raise SystemExit("shardmill's ids differ from tiktoken's.")
+    ours = results["shardmill"]
+    truth = ours.passes[0]["digests"]
+    if any(not results["tokenizers 0.23"].passes[0]["digests"].items() <= one["digests"].items() for one in ours.passes):
+        raise SystemExit("shardmill's ids differ from tokenizers'.")
     for name, result in results.items():
         if result is None:
             yield [name, "refuses it", *[""] * (4 + len(kinds))]
@@ -86,8 +91,8 @@ def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
 
 
 def _chart(contests: dict[str, dict[str, Result | None]]) -> None:
-    figure = Figure(figsize=(9, 2.7), layout="constrained")
-    for axes, (title, results) in zip(figure.subplots(1, 2, sharex=True), contests.items(), strict=True):
+    figure = Figure(figsize=(12, 3.2), layout="constrained")
+    for axes, (title, results) in zip(figure.subplots(1, len(contests), sharex=True), contests.items(), strict=True):
         names = list(results)[::-1]
         speeds = [result.speed() if (result := results[name]) else 0 for name in names]
         bars = axes.barh(names, speeds, color=["#3b6fb6" if name == "shardmill" else "#a9b2bc" for name in names])
@@ -97,17 +102,36 @@ def _chart(contests: dict[str, dict[str, Result | None]]) -> None:
     figure.savefig(DOCS / "encoding.png", dpi=110)
 
 
-def measure(bench: Bench) -> str:
-    recipe = yaml.safe_load((DOCS.parent / "configs/mixture-8k.yaml").read_text())
-    digits = {"train": {"pattern": recipe["tokenizer"]["train"]["pattern"], "sample_bytes": "256MB"}}
-    contests = {}
-    for title, tokenizer in (("GPT-2", GPT2), ("Digit-splitting pattern, 32,768 ids", digits)):
-        bench.shardmill("run", bench.config(tokenizer=tokenizer), "execution.engine=inline", "output.total_tokens=1M")
-        folder = shutil.copytree(bench.scratch / "out/tokenizer", bench.scratch / title)
-        contests[title] = _contest(bench, folder)
-    _chart(contests)
+def _saved(bench: Bench, title: str, tokenizer: Any) -> Path:
+    bench.shardmill("run", bench.config(tokenizer=tokenizer), "execution.engine=inline", "output.total_tokens=1M")
+    folder = shutil.copytree(bench.scratch / "out/tokenizer", bench.scratch / title)
+    document = json.loads((folder / "tokenizer.json").read_text())
+    document |= {"post_processor": None, "added_tokens": [one for one in document["added_tokens"] if not one["special"]]}
+    (folder / PEERS_FILE).write_text(json.dumps(document))
+    return folder
+
+
+def _tables(bench: Bench, contests: dict[str, Any]) -> str:
     kinds = sorted({file.parent.name for file in bench.files})
     return "\n\n".join(
         table([title, "first pass", "our lead", "second pass", *kinds, "peak MB", "ids"], _rows(results, kinds))
         for title, results in contests.items()
     )
+
+
+def models(bench: Bench) -> str:
+    mistral = distribution("mistral_common").locate_file("mistral_common/data/tokenizer.model.v1")
+    contests = {
+        title: _in_turns(bench, OF_MODELS, _saved(bench, title, name), 1)
+        for title, name in ({"Mistral": str(mistral)} | MODELS).items()
+    }
+    return _tables(bench, contests)
+
+
+def measure(bench: Bench) -> str:
+    recipe = yaml.safe_load((DOCS.parent / "configs/mixture-8k.yaml").read_text())
+    digits = {"train": {"pattern": recipe["tokenizer"]["train"]["pattern"], "sample_bytes": "256MB"}}
+    tokenizers = {"GPT-2": GPT2, "Digit-splitting pattern, 32,768 ids": digits, "SmolLM3, 128,256 ids": "HuggingFaceTB/SmolLM3-3B"}
+    contests = {title: _contest(bench, _saved(bench, title, tokenizer)) for title, tokenizer in tokenizers.items()}
+    _chart(contests)
+    return _tables(bench, contests)

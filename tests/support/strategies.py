@@ -63,3 +63,17 @@ _run = st.tuples(st.sampled_from(FRAGMENTS), st.sampled_from([2, 7, 16, 31, 33, 
 )
 short_texts = st.lists(st.sampled_from(FRAGMENTS), max_size=14).map("".join)
 texts = st.lists(short_texts | _run | st.text(max_size=8), max_size=8).map("".join)
+
+# What normalizers and the models of characters stumble over: marks in any order, jamo, graphemes, controls and markers.
+AWKWARD = [
+    *"▁▁  ,.#<>ﬁİΣß\x0b\x0c\x1f\x7f\x85\xad\u0323\u0345\u0600\u094d",
+    *"\u0915\u093f\u0e01\u0e33\u1112\u1161\u11ab\u1680\u200b",
+    *"\u200d\u2028\u3000",
+    *"\u3161\u30ab\u3099\uff76\uff9e\ufe0f\ufdfa\ufffd\u302e\u00a8\u00a9\u212b。、",
+    *"\U0001d165\U0001f1e9\U0001f3fd\U00020000\U000e0100\U0010fffd",
+    *("##", "<unk>", "[UNK]", "</s>", "<s>", "<0x0A>", "``", "> </", "<tool>", " <mask> "),
+]
+awkward_texts = st.lists(
+    st.sampled_from(AWKWARD) | st.sampled_from(FRAGMENTS) | short_texts | _run | st.characters(codec="utf-8"),
+    max_size=16,
+).map("".join)

@@ -19,7 +19,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 import shardmill
 from shardmill.texts import from_bytes
-from shardmill.tokenizer.bpe import Bpe
+from shardmill.tokenizer.backends import Bpe
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.pattern.machine import compile_pattern
 from shardmill.tokenizer.pattern.syntax import PATTERNS, parse
@@ -216,14 +216,16 @@ def test_a_text_larger_than_the_kernels_buffers(tokenizer, documents):
     assert as_lists(*shardmill.Tokenizer.load(tokenizer).encode_batch(batch)) == library_ids(library(tokenizer), batch)
 
 
-@pytest.mark.parametrize(
-    ("name", "reason"), [("google-t5/t5-small", "Unigram"), ("google-bert/bert-base-uncased", "WordPiece")]
-)
-def test_other_models_run_on_their_library(name, reason, job, documents, caplog):
-    manifest = job.run("output.shuffle=false", sources={"path": job.corpus, "max_documents": 30}, tokenizer=name)
-    assert not manifest["tokenizer"]["fast_path"]
-    assert reason in manifest["tokenizer"]["slow_reason"]
-    assert reason in caplog.text
+@pytest.mark.parametrize(("splitter", "reason"), [(None, None), (pre_tokenizers.UnicodeScripts(), "UnicodeScripts")])
+def test_a_job_says_whether_its_tokenizer_runs_on_the_library(splitter, reason, job, documents, caplog, tmp_path):
+    bert = Tokenizer.from_pretrained("google-bert/bert-base-uncased")
+    bert.pre_tokenizer = splitter or bert.pre_tokenizer
+    bert.save(str(file := tmp_path / "bert.json"))
+    manifest = job.run("output.shuffle=false", sources={"path": job.corpus, "max_documents": 30}, tokenizer=file)
+    assert manifest["tokenizer"]["fast_path"] == (reason is None)
+    if reason:
+        assert reason in manifest["tokenizer"]["slow_reason"]
+        assert reason in caplog.text
     begin = manifest["tokenizer"]["begin_token"]
     expected = [token for ids in library_ids(library(job.out / "tokenizer"), documents[:30]) for token in (begin, *ids)]
     assert shardmill.open_shards(job.out, "all")[:].tolist() == expected

@@ -18,7 +18,7 @@ from shardmill.tokenizer.exports import export
 from shardmill.tokenizer.pattern.syntax import PATTERNS
 from shardmill.tokenizer.ranks import rank_files
 from shardmill.tokenizer.training.counts import Counts, PieceCounter
-from shardmill.tokenizer.training.merges import learn_merges
+from shardmill.tokenizer.training.merges import Rules, Sequences, learn_merges
 from support.jobs import library, snapshot, write_parquet
 from support.strategies import texts
 
@@ -41,6 +41,12 @@ def slow_merges(counts, wanted, least):
     return merges
 
 
+def byte_merges(counts, rules):
+    return learn_merges(
+        Sequences.of_bytes(counts, range(256)), [bytes([byte]) for byte in range(256)], [1] * 256, rules
+    )
+
+
 piece_counts = st.dictionaries(
     st.text("abc", min_size=1, max_size=20).map(str.encode), st.integers(1, 4) | st.integers(2**32, 2**40), min_size=1
 )
@@ -48,7 +54,7 @@ piece_counts = st.dictionaries(
 
 @given(piece_counts, st.integers(0, 60), st.integers(1, 3))
 def test_merges_equal_the_oracles_even_for_counts_past_32_bits(counts, wanted, least):
-    assert learn_merges(Counts.from_counter(Counter(counts)), wanted, min_frequency=least)[1] == slow_merges(
+    assert byte_merges(Counts.from_counter(Counter(counts)), Rules(wanted, least))[1] == slow_merges(
         counts, wanted, least
     )
 
@@ -69,7 +75,7 @@ def test_the_tables_grow():
     counter.add_counts(Counts.from_counter(pieces))
     counts, _ = counter.result()
     assert dict(zip(counts.pieces.to_pylist(), counts.counts.tolist(), strict=True)) == pieces
-    tokens, _ = learn_merges(counts, 10**6)
+    tokens, _ = byte_merges(counts, Rules(10**6))
     assert set(pieces) <= set(tokens)
 
 

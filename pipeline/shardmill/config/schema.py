@@ -191,6 +191,7 @@ class Train(Section):
     vocab_size: Annotated[Positive, Field(le=MAX_VOCABULARY)] = 32768
     model: Literal["bytes", "characters", "words"] = "bytes"
     like: Path | None = None
+    extend: Path | None = None
     pattern: Annotated[str, Field(min_length=1, max_length=100_000)] = "cl100k"
     special_tokens: Annotated[list[Text], BeforeValidator(_tokens)] = ["<|endoftext|>"]
     roles: Roles | None = None
@@ -219,7 +220,9 @@ class Train(Section):
     def _consistent(self) -> Self:
         if len(set(self.special_tokens)) < len(self.special_tokens):
             raise ValueError("`special_tokens` lists a token twice. Remove one")
-        if self.like:
+        if self.extend:
+            self._refuse(("like", "id_order"), "cannot go with `extend`")
+        if self.like or self.extend:
             pipeline = (
                 "model",
                 "pattern",
@@ -230,7 +233,9 @@ class Train(Section):
                 "padding_side",
                 "lowercase",
             )
-            self._refuse((*pipeline, "steps"), "is taken from the tokenizer under `like`")
+            self._refuse(
+                (*pipeline, "steps"), f"is taken from the tokenizer under `{'like' if self.like else 'extend'}`"
+            )
         if self.model != "characters":
             self._refuse(("alphabet_limit", "character_coverage", "mark_word_starts"), "needs `model: characters`")
         if self.model != "bytes":

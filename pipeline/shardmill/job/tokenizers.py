@@ -112,7 +112,7 @@ def get_tokenizer(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: 
         )
         return saved
     spec, report, reads = retry_if_corrupt(stage.run)
-    if RANKS not in spec.files and recipe.trainer == "bytes":
+    if RANKS not in spec.files and recipe.trainer in ("bytes", "extension"):
         complete(Encoder(spec))
     return JobTokenizer(spec, TokenizerNote([], stage.key, report, reads))
 

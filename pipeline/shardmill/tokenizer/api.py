@@ -49,7 +49,7 @@ class Tokenizer:
 
     @classmethod
     def load(cls, name: str | os.PathLike[str], *, storage: Mapping[str, Any] | None = None) -> Self:
-        """From a folder, a tokenizer.json or a .tiktoken file (local or s3://), a Hub name or a tiktoken name."""
+        """From a folder, a tokenizer's file (local or s3://), a Hub name or a tiktoken name."""
         return cls(load_spec(os.fspath(name), Access(**storage or {})))
 
     @cached_property

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardmill.texts import Texts, from_buffers, starts_of
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.failures import TextRefused, library_errors
-from shardmill.tokenizer.spec import is_byte_level
+from shardmill.tokenizer.plan import BytePlan
 from shardmill.tokenizer.stretches import MAX_UNCUT_BYTES
 from shardmill.tokenizer.tables import lexicon
 
@@ -48,7 +48,7 @@ class ControlEncoder:
     def holding_spellings(self, texts: Texts) -> NDArray[np.bool_]:
         from shardmill.tokenizer.segments import TEXT, Segments
 
-        segments = self._finder.cut(Segments(texts, np.full(len(texts), TEXT), np.arange(len(texts))))
+        segments = self._finder.cut(Segments.of(texts))
         return np.bincount(segments.owners[segments.tokens != TEXT], minlength=len(texts)) > 0
 
     def escaped(self, text: str) -> str:
@@ -114,12 +114,12 @@ class ControlEncoder:
     def _with_kernels(self, texts: Sequence[Parts], check: bool) -> tuple[Marked, NDArray[np.bool_]]:
         """Also says for which texts the result holds: those whose tokens spell just their bytes."""
         from shardmill.tokenizer.kernels.masks import flag_untrained
-        from shardmill.tokenizer.segments import TEXT, Segments
+        from shardmill.tokenizer.segments import Segments
 
         parts = [part.encode(errors="replace") for one in texts for part in one]
         edges, firsts = starts_of([len(part) for part in parts]), starts_of([len(one) for one in texts])
         joined = from_buffers(b"".join(parts), edges[firsts])
-        segments = self._finder.cut(Segments(joined, np.full(len(texts), TEXT), np.arange(len(texts))))
+        segments = self._finder.cut(Segments.of(joined))
         ids, ends = self.encoder.encode_segments(segments, len(texts), check)
         ids, holds = ids.astype(np.uint32, copy=False), np.empty(len(texts), bool)
         flag_untrained(ids, ends, self._sizes, edges, firsts, UNTRAINED, holds)
@@ -127,7 +127,7 @@ class ControlEncoder:
 
     def encode(self, texts: Sequence[Parts], escaped: Sequence[int] = (), check: bool = False) -> Marked:
         """`escaped` are the numbers of the texts that may hold ESCAPE."""
-        if self.encoder.plan is not None and is_byte_level(self.spec.document):
+        if isinstance(self.encoder.plan, BytePlan):
             marked, holds = self._with_kernels(texts, check)
             holds[list(escaped)] = False
         else:

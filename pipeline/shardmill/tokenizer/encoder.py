@@ -67,19 +67,19 @@ class _Kernels:
     """The state that one thread encodes with."""
 
     def __init__(self, plan: Plan, narrow: Any, dtype: Any) -> None:
-        from shardmill.tokenizer.bpe import Bpe
+        from shardmill.tokenizer.backends import backend_of
         from shardmill.tokenizer.segments import Segmenter
 
         self.segmenter = Segmenter(plan.cutting)
-        self.bpe = Bpe(plan.cutting.machines, plan.merges, plan.wholes, narrow)
+        self.backend = backend_of(plan, plan.cutting.machines, narrow)
         self.dtype = dtype
 
     def encode(self, texts: Texts, begin: int, end: int) -> Encoded:
         segments = self.segmenter.apply(texts)
         added = segments.tokens >= 0
         if not added.any():
-            return Encoded(*self.bpe.encode(segments.texts, begin, end, self.dtype))
-        encoded = Encoded(*self.bpe.encode(take(segments.texts, np.flatnonzero(~added)), dtype=self.dtype))
+            return Encoded(*self.backend.encode(segments.texts, begin, end, self.dtype))
+        encoded = Encoded(*self.backend.encode(take(segments.texts, np.flatnonzero(~added)), dtype=self.dtype))
         return _with_separators(*_with_added(encoded, segments, len(texts)), begin, end)
 
 

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardmill.texts import Texts, buffers
 from shardmill.tokenizer.failures import TextRefused
-from shardmill.tokenizer.plan import NEVER_IN_UTF8, Plan, byte_vocabulary
+from shardmill.tokenizer.plan import NEVER_IN_UTF8, BytePlan, Plan, byte_vocabulary
 from shardmill.tokenizer.spec import Spec, flatten, is_byte_level
 
 DROPPED = "dropped_characters"
@@ -24,7 +24,6 @@ WARNINGS = {
     SEPARATOR_INSIDE: "separator(s) arose from ordinary text, where a trainer will see a document's edge",
 }
 LOSSLESS_NORMALIZERS = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "Prepend"}
-UNTRIED, KEPT, LOST = range(3)
 CODE_POINTS = 0x110000
 
 Notes = dict[str, NDArray[Any]]  # for each kind of note, a count for each text
@@ -53,13 +52,13 @@ def _lacking_bytes(spec: Spec) -> bytes:
 
 class Harm:
     def __init__(self, spec: Spec, plan: Plan | None) -> None:
-        self._spec, self.unknown, self._lacking = spec, None if plan else _unknown_id(spec), _lacking_bytes(spec)
+        by_bytes = isinstance(plan, BytePlan)
+        self._spec, self.unknown, self._lacking = spec, None if by_bytes else _unknown_id(spec), _lacking_bytes(spec)
         self.possible_specials = spec.special_ids  # those that a text can be encoded to
         if plan:
-            reachable = (plan.merges.merged_ids, plan.merges.byte_ids, plan.wholes.ids)
-            self.possible_specials = spec.special_ids.intersection(np.concatenate(reachable).tolist())
+            self.possible_specials = spec.special_ids.intersection(plan.reachable().tolist())
         normalizers = {stage["type"] for stage in flatten(spec.document.get("normalizer"), "normalizers")}
-        self._loses_only_bytes = plan is not None and normalizers <= LOSSLESS_NORMALIZERS
+        self._loses_only_bytes = by_bytes and normalizers <= LOSSLESS_NORMALIZERS
         self._fates: NDArray[np.uint8] | None = None  # by code point
 
     def _is_lost(self, character: str) -> bool:
@@ -74,27 +73,15 @@ class Harm:
             return False
         return not alone or (alone == nothing and self.unknown not in alone)
 
-    def _suspects(self, texts: Texts) -> NDArray[np.int64]:
-        if not self._loses_only_bytes:
-            return np.arange(len(texts))
-        from shardmill.tokenizer.kernels.strings import find_marked
-
-        marks, found = np.zeros(256, np.uint8), np.zeros(len(texts), np.uint8)
-        marks[list(self._lacking)] = 1
-        find_marked(*buffers(texts), marks, found)
-        return np.flatnonzero(found)
-
     def _dropped(self, texts: Texts) -> NDArray[np.int64]:
+        from shardmill.tokenizer.kernels.strings import KEPT, LOST, SEEN, count_marked
+
         if self._fates is None:
             self._fates = np.zeros(CODE_POINTS, np.uint8)
         counts, fates = np.zeros(len(texts), np.int64), self._fates
-        for at in self._suspects(texts).tolist():
-            points = np.frombuffer(texts[at].as_py().encode("utf-32-le"), "<u4")
-            if not (found := fates[points]).all():
-                for point in np.unique(points[found == UNTRIED]).tolist():
-                    fates[point] = LOST if self._is_lost(chr(point)) else KEPT
-                found = fates[points]
-            counts[at] = np.count_nonzero(found == LOST)
+        while count_marked(*buffers(texts), fates, counts):
+            for point in np.flatnonzero(fates == SEEN).tolist():
+                fates[point] = LOST if self._is_lost(chr(point)) else KEPT
         return counts
 
     def dropped(self, texts: Texts) -> Notes:

@@ -1,19 +1,17 @@
 """Finds a tokenizer by path or name, and stores one in a folder."""
 
-import json
 import re
-from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
 from shardmill.errors import ShardmillError, first_line
-from shardmill.signatures import not_text
 from shardmill.storage import Access, Location, locate
 from shardmill.storage.hub import ask_hub
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.failures import library_errors
+from shardmill.tokenizer.published import FILE_NAMES, NAMES, Published, Reader, as_text, parse_object, read_published
 from shardmill.tokenizer.ranks import spec_from_ranks
-from shardmill.tokenizer.spec import Spec, config_file, notes_file, parse_ranks, usual_roles
+from shardmill.tokenizer.spec import Spec, config_file, notes_file, usual_roles
 
 MAX_FILE_BYTES = 1 << 30
 TIKTOKEN_NAME = re.compile(r"[a-z]+\d+k_[a-z]+")
@@ -23,18 +21,6 @@ SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 USUAL_SETTINGS = ("chat_template", "model_max_length", "padding_side", "cls_token", "sep_token", "mask_token")
 # These name a class or a file that the saved folder does not have.
 DROPPED_SETTING = re.compile(r"tokenizer_class|auto_map|name_or_path|is_local|local_files_only|\w+_files?")
-
-Reader = Callable[[str], bytes | None]
-
-
-def _parse(data: bytes | None, where: str) -> dict[str, Any]:
-    try:
-        value = {} if data is None else json.loads(data)
-    except (ValueError, RecursionError) as error:
-        raise ShardmillError(f"{where} is not JSON: {first_line(error)}. Save or download it again.") from error
-    if not isinstance(value, dict):
-        raise ShardmillError(f"{where} does not hold a JSON object. Give a tokenizer's own file.")
-    return value
 
 
 def _token_text(setting: Any) -> Any:
@@ -69,33 +55,46 @@ def _completed_config(spec: Spec, settings: dict[str, Any]) -> bytes:
     return config_file(roles, usual | others)
 
 
+def _settings(read: Reader, origin: str) -> dict[str, Any]:
+    settings = parse_object(read(SPECIAL_TOKENS_MAP), f"{origin}/{SPECIAL_TOKENS_MAP}")
+    settings |= parse_object(read(names.CONFIG), f"{origin}/{names.CONFIG}")
+    return {key: _token_text(value) for key, value in settings.items()}
+
+
+def _completed(spec: Spec, read: Reader, settings: dict[str, Any]) -> Spec:
+    """With the files that shardmill adds."""
+    spec.files[names.CONFIG] = _completed_config(spec, settings)
+    if (template := read(names.CHAT_TEMPLATE)) is not None:
+        spec.files[names.CHAT_TEMPLATE] = template
+    return spec
+
+
+def _from_published(read: Reader, folder: str, name: str) -> Spec:
+    settings = _settings(read, folder)
+    return _completed(read_published(Published(read, folder, name, settings)), read, settings)
+
+
 def _from_files(read: Reader, origin: str, document: str = names.DOCUMENT) -> Spec:
-    """A folder that shardmill saved comes back as it is. Another is completed with the files that shardmill adds."""
-    data = read(document)
-    if data is None:
+    """A folder that shardmill saved comes back as it is."""
+    if (data := read(document)) is None:
+        if name := next((name for name in FILE_NAMES if read(name) is not None), None):
+            return _from_published(read, origin, name)
         raise ShardmillError(
-            f"{origin} has no {document}. Give a folder that has one; transformers' save_pretrained writes it."
+            f"{origin} has no {document}, nor any of {', '.join(FILE_NAMES)}. Give a folder that has one; "
+            "transformers' save_pretrained writes the first."
         )
-    if what := not_text(data):
-        raise ShardmillError(f"The {document} of {origin} {what}.")
-    files = {names.DOCUMENT: data.decode(json.detect_encoding(data), "replace").encode()}
+    files = {names.DOCUMENT: as_text(data, f"The {document} of {origin}").encode()}
     if document == names.DOCUMENT and (notes := read(names.NOTES)):
-        if _parse(notes, f"{origin}/{names.NOTES}").get("format_version") != names.FORMAT_VERSION:
+        if parse_object(notes, f"{origin}/{names.NOTES}").get("format_version") != names.FORMAT_VERSION:
             raise ShardmillError(f"{origin} was saved in a format that this release does not know. Upgrade shardmill.")
         files |= {name: stored for name in names.FILE_NAMES[1:] if (stored := read(name)) is not None}
         for name in (names.CONFIG, *([names.RANKS_NOTES] if names.RANKS in files else [])):
-            if not _parse(files.get(name), f"{origin}/{name}"):
+            if not parse_object(files.get(name), f"{origin}/{name}"):
                 raise ShardmillError(f"{origin} lacks its {name}. Copy the whole folder.")
+        if lacking := set(names.DECIDING.get(Spec(files, origin).library, ())) - set(files):
+            raise ShardmillError(f"{origin} lacks its {min(lacking)}. Copy the whole folder.")
         return Spec(files, origin)
-
-    spec = Spec(files, origin)
-    settings = _parse(read(SPECIAL_TOKENS_MAP), f"{origin}/{SPECIAL_TOKENS_MAP}")
-    settings |= _parse(read(names.CONFIG), f"{origin}/{names.CONFIG}")
-    spec.files[names.CONFIG] = _completed_config(spec, {key: _token_text(value) for key, value in settings.items()})
-    if (template := read(names.CHAT_TEMPLATE)) is not None:
-        spec.files[names.CHAT_TEMPLATE] = template
-    spec.files[names.NOTES] = notes_file("tokenizers")
-    return spec
+    return _completed(Spec(files | {names.NOTES: notes_file("tokenizers")}, origin), read, _settings(read, origin))
 
 
 def _folder_reader(folder: Location) -> Reader:
@@ -106,22 +105,6 @@ def _folder_reader(folder: Location) -> Reader:
         return entry and entry.location.read()
 
     return read
-
-
-def _from_rank_file(file: Location) -> Spec:
-    read = _folder_reader(file.parent)
-    beside = file.name + ".json"
-    notes = _parse(read(beside), f"{file}.json")
-    specials = notes.get("special_tokens", {})
-    if not isinstance(notes.get("pattern"), str) or not isinstance(specials, dict):
-        raise ShardmillError(
-            f"{file} holds only ranks. Put a file {beside} beside it, such as "
-            '{"pattern": "cl100k", "special_tokens": {"<|endoftext|>": 100257}}.'
-        )
-    if what := not_text(data := read(file.name) or b""):
-        raise ShardmillError(f"{file} {what}.")
-    ranks = parse_ranks(data.decode(json.detect_encoding(data), "replace").encode(), file.url)
-    return spec_from_ranks(ranks, notes["pattern"], specials, file.url)
 
 
 def _from_tiktoken(name: str) -> Spec:
@@ -157,7 +140,7 @@ def _hub_reader(repository: str) -> Reader:
 
 def is_named(name: str) -> bool:
     """Whether this is a Hub or tiktoken name, and no path."""
-    looks_named = HUB_NAME.fullmatch(name) and not name.lower().endswith((".json", ".tiktoken"))
+    looks_named = HUB_NAME.fullmatch(name) and not name.lower().endswith((".json", ".tiktoken", ".model", ".txt"))
     return bool(looks_named) and not Path(name).exists()
 
 
@@ -168,8 +151,10 @@ def load_spec(name: str, access: Access | None = None) -> Spec:
         return _from_files(_hub_reader("openai-community/gpt2" if name == "gpt2" else name), name)
     place = locate(name, access)
     if place.stat():
-        if place.name.lower().endswith(".tiktoken"):
-            return _from_rank_file(place)
+        if place.name.lower().endswith(".tiktoken"):  # the settings beside it are some tokenizer.json's
+            return read_published(Published(_folder_reader(place.parent), place.parent.url, place.name, {}))
+        if NAMES.fullmatch(place.name):
+            return _from_published(_folder_reader(place.parent), place.parent.url, place.name)
         return _from_files(_folder_reader(place.parent), place.url, place.name)
     if not (place / names.DOCUMENT).stat() and (place / "tokenizer" / names.DOCUMENT).stat():
         place /= "tokenizer"  # a job's output folder

@@ -11,78 +11,47 @@ from numpy.typing import NDArray
 from shardmill.cache import cached_array
 from shardmill.hashing import fingerprint
 from shardmill.texts import from_bytes
+from shardmill.tokenizer import vocabularies
 from shardmill.tokenizer.bytelevel import unspell
-from shardmill.tokenizer.pattern.classes import DIGITS
-from shardmill.tokenizer.pattern.machine import Machine, compile_pattern
-from shardmill.tokenizer.pattern.syntax import PATTERNS, Dialect, Repeat, Unsupported, parse
-from shardmill.tokenizer.spec import Document, Spec, flatten
-from shardmill.tokenizer.tables import Lexicon, Merges, lexicon, merge_tables
+from shardmill.tokenizer.cutting import Cutting, added_words, cutting_of, pattern_machine, unmarking, with_added_tokens
+from shardmill.tokenizer.pattern.syntax import Unsupported
+from shardmill.tokenizer.spec import SENTENCEPIECE, Document, Spec, is_byte_level
+from shardmill.tokenizer.spm import MARKER, NORMAL, USER_DEFINED, bpe_model_of, parse_model, splits_by_score
+from shardmill.tokenizer.tables import RANK_BITS, Lexicon, Merges, Vocabulary, lexicon, merge_tables, pair_tables
+from shardmill.tokenizer.vocabularies import Merge
 
 NEVER_IN_UTF8 = re.compile(b"[\xc0\xc1\xf5-\xff]")
-SPECIAL = 0xFFFFFFFF  # in place of an added token's id: the library finds it, and then leaves it as text
+WITHOUT_MERGES = {
+    "Unigram": vocabularies.unigram,
+    "WordPiece": vocabularies.word_piece,
+    "WordLevel": vocabularies.word_level,
+}
 
 
-class Cutting(NamedTuple):
-    """All that happens to a text before merging, in order."""
-
-    raw_added: Lexicon | None
-    normalizer: str | None  # as JSON
-    normalized_added: Lexicon | None
-    prefix_space: bool
-    machines: list[Machine]
-
-
-class Plan(NamedTuple):
+class BytePlan(NamedTuple):
     cutting: Cutting
     merges: Merges
     wholes: Lexicon  # tokens that merging never reaches, in a tokenizer that first looks the whole piece up
 
-
-def _machine(pattern: str, dialect: Dialect, keeps_gaps: bool) -> Machine:
-    machine = compile_pattern(parse(pattern, dialect), dialect)
-    if machine.unmatched is not None and not keeps_gaps:
-        raise Unsupported("its pattern drops characters")
-    return machine
+    def reachable(self) -> NDArray[Any]:
+        """At least the ids that the model can give."""
+        return np.concatenate([self.merges.merged_ids, self.merges.byte_ids, self.wholes.ids])
 
 
-def _machines(stages: list[Document]) -> Iterator[Machine]:
-    for stage in stages[:-1]:
-        if stage["type"] == "Digits":
-            yield compile_pattern(DIGITS if stage["individual_digits"] else Repeat(DIGITS, 1, None), "tokenizers")
-        elif stage["type"] == "Split" and "Regex" in stage["pattern"]:
-            if stage["behavior"] != "Isolated" and not (stage["behavior"] == "Removed" and stage["invert"]):
-                raise Unsupported(f"it has a Split that is {stage['behavior']}")
-            yield _machine(stage["pattern"]["Regex"], "tokenizers", stage["behavior"] == "Isolated")
-        else:
-            raise Unsupported(f"it has the pre-tokenizer {stage['type']}")
-    if stages[-1].get("use_regex", True):
-        yield _machine(PATTERNS["gpt2"], "tokenizers", True)
+class CharacterPlan(NamedTuple):
+    cutting: Cutting
+    merges: Merges
+    vocabulary: Vocabulary
+
+    def reachable(self) -> NDArray[Any]:
+        words = (self.vocabulary.trie.astype(np.uint32) >> 9).astype(np.int64) - 1
+        tied = (self.merges.ties & np.uint64((1 << RANK_BITS) - 1)).astype(np.int64)
+        return np.concatenate(
+            [words, self.merges.merged_ids, tied, self.vocabulary.byte_ids, [self.vocabulary.unknown]]
+        )
 
 
-def cutting_of(document: Document) -> Cutting:
-    """Leaves added tokens out, as training does."""
-    stages = flatten(document.get("pre_tokenizer"), "pretokenizers")
-    if not stages or stages[-1]["type"] != "ByteLevel":
-        raise Unsupported("it is not byte-level")
-    if stages[-1]["add_prefix_space"] and len(stages) > 1:
-        raise Unsupported("it adds a prefix space after another split")
-    normalizers = flatten(document.get("normalizer"), "normalizers")
-    normalizer = json.dumps({"type": "Sequence", "normalizers": normalizers}) if normalizers else None
-    return Cutting(None, normalizer, None, stages[-1]["add_prefix_space"], list(_machines(stages)))
-
-
-def _added(library: Any, normalized: bool) -> Lexicon | None:
-    words = {}
-    for number, token in library.get_added_tokens_decoder().items():
-        if token.normalized != normalized:
-            continue
-        if not token.special and (token.single_word or token.lstrip or token.rstrip):
-            raise Unsupported(f"its added token {token.content!r} strips spaces or must stand alone")
-        text = library.normalizer.normalize_str(token.content) if normalized and library.normalizer else token.content
-        if not text or text.encode() in words:
-            raise Unsupported(f"its added token {token.content!r} is empty or repeated once normalized")
-        words[text.encode()] = SPECIAL if token.special else number
-    return lexicon(words) if any(number != SPECIAL for number in words.values()) else None
+Plan = BytePlan | CharacterPlan
 
 
 def merge_list(model: Document) -> list[list[str]]:
@@ -107,7 +76,7 @@ def unreachable(identity: str, ids: Mapping[bytes, int], merges: Merges) -> dict
     tokens = [token for token in ids if not NEVER_IN_UTF8.search(token)]
 
     def find() -> NDArray[np.int64]:
-        from shardmill.tokenizer.bpe import Bpe
+        from shardmill.tokenizer.backends import Bpe
 
         found, ends = Bpe([], merges, lexicon({}), narrowest(max(ids.values()) + 1), slots=1).encode(from_bytes(tokens))
         return np.flatnonzero((np.diff(ends, prepend=0) != 1) | (found[ends - 1] != [ids[token] for token in tokens]))
@@ -122,33 +91,65 @@ def narrowest(size: int) -> Any:
     return np.dtype("<u2" if size <= 1 << 16 else "<u4")
 
 
-def _tiktoken_plan(spec: Spec) -> Plan:
-    cutting = Cutting(None, None, None, False, [_machine(spec.ranks_notes["pattern"], "tiktoken", False)])
+def _tiktoken_plan(spec: Spec) -> BytePlan:
+    cutting = Cutting([pattern_machine(spec.ranks_notes["pattern"], "tiktoken", False)])
     ids = {token: rank for token, rank in spec.ranks.items() if token}
     pairs = {(ids[left], ids[right]): rank for left, right, rank in splits_of(ids)}
     merges = merge_tables(ids, pairs, range(max(ids.values()) + 1))
     if merges.lacks_bytes:
         raise Unsupported("some bytes have no rank")
-    return Plan(cutting, merges, lexicon(unreachable(spec.identity, ids, merges)))
+    return BytePlan(cutting, merges, lexicon(unreachable(spec.identity, ids, merges)))
 
 
-def make_plan(spec: Spec) -> Plan:
-    """Raises Unsupported for a tokenizer that must run on its own library."""
-    if spec.library == "tiktoken":
-        return _tiktoken_plan(spec)
-    model, library = spec.document["model"], spec.tokenizers
-    if (kind := type(library.model).__name__) != "BPE":
-        raise Unsupported(f"its model is {kind}")
-    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
-        raise Unsupported("it marks the parts of words")
-    cutting = cutting_of(spec.document)._replace(
-        raw_added=_added(library, False), normalized_added=_added(library, True)
-    )
+def _sentencepiece_plan(spec: Spec) -> CharacterPlan:
+    proto = parse_model(data := spec.files[SENTENCEPIECE], spec.origin)
+    rules, normal = proto.normalizer_spec, {one.piece for one in proto.pieces if one.type == NORMAL}
+    if proto.trainer_spec.model_type != proto.trainer_spec.BPE:
+        raise Unsupported(
+            "SentencePiece sums its scores over the whole text; this model's tokenizer.json would be fast"
+        )
+    odd = any(one.type == one.UNUSED or (len(one.piece) == 1 and one.type == one.CONTROL) for one in proto.pieces)
+    if odd or not normal.issuperset("".join(normal)) or not rules.escape_whitespaces:
+        raise Unsupported("its pieces are not all made of its own characters")
+    first: list[Document] = [{"type": "Prepend", "prepend": " "}] if rules.add_dummy_prefix else []
+    if rules.precompiled_charsmap or rules.remove_extra_whitespaces or proto.trainer_spec.treat_whitespace_as_suffix:
+        first = [{"type": "SentencePiece", "model": data}]
+    own = {one.piece: (number, 0) for number, one in enumerate(proto.pieces) if one.type == USER_DEFINED}
+    added = added_words({piece.replace(MARKER, " "): value for piece, value in own.items() if " " not in piece})
+    cutting = Cutting([], (*first, unmarking(MARKER)), normalized_added=added, marker=MARKER, unmarked=True)
+    merges = [Merge(*split) for split in splits_by_score(proto)]
+    return CharacterPlan(*vocabularies.character_bpe(bpe_model_of(proto), merges, cutting))
+
+
+def _byte_plan(spec: Spec, model: Document, cutting: Cutting) -> BytePlan:
     vocabulary, ids, pairs = model["vocab"], byte_vocabulary(model), merge_list(model)
-    if len(set(vocabulary.values())) < len(vocabulary):
-        raise Unsupported("two of its tokens share an id")
     ranks = {(vocabulary[left], vocabulary[right]): rank for rank, (left, right) in enumerate(pairs)}
     merges = merge_tables(ids, ranks, [vocabulary[left + right] for left, right in pairs])
     if merges.lacks_bytes and (model.get("unk_token") or model.get("byte_fallback")):
         raise Unsupported("it writes other tokens for the bytes that its vocabulary lacks")
-    return Plan(cutting, merges, lexicon(unreachable(spec.identity, ids, merges) if model.get("ignore_merges") else {}))
+    wholes = unreachable(spec.identity, ids, merges) if model.get("ignore_merges") else {}
+    return BytePlan(cutting, merges, lexicon(wholes))
+
+
+def make_plan(spec: Spec) -> Plan:
+    """Raises Unsupported for a tokenizer that must run on its own library."""
+    if spec.library != "tokenizers":
+        return _tiktoken_plan(spec) if spec.library == "tiktoken" else _sentencepiece_plan(spec)
+    library, byte_level = spec.tokenizers, is_byte_level(spec.document)
+    kind, model = type(library.model).__name__, spec.document["model"]
+    # As the library holds it: with today's keys, and with scores that its parser may have rounded otherwise.
+    document = spec.document if byte_level else json.loads(library.to_str())
+    cutting = with_added_tokens(cutting_of(document), library)
+    if kind in WITHOUT_MERGES and not byte_level:
+        model = document["model"] if kind == "Unigram" else document["model"] | {"vocab": model["vocab"]}
+        return CharacterPlan(cutting, pair_tables({}), WITHOUT_MERGES[kind](model, cutting))
+    if kind != "BPE":
+        raise Unsupported(f"its model is {kind}, over bytes")
+    if model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"):
+        raise Unsupported("it marks the parts of words")
+    if len(set(model["vocab"].values())) < len(model["vocab"]):
+        raise Unsupported("two of its tokens share an id")
+    if byte_level:
+        return _byte_plan(spec, model, cutting)
+    merges = [Merge(left, right, rank) for rank, (left, right) in enumerate(merge_list(model))]
+    return CharacterPlan(*vocabularies.character_bpe(model, merges, cutting))

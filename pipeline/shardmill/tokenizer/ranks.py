@@ -10,7 +10,7 @@ from shardmill.tokenizer.bytelevel import spell
 from shardmill.tokenizer.documents import added_token, byte_level_document
 from shardmill.tokenizer.pattern.portable import translate
 from shardmill.tokenizer.pattern.syntax import PATTERNS, Unsupported
-from shardmill.tokenizer.plan import Plan, byte_vocabulary, splits_of, unreachable
+from shardmill.tokenizer.plan import BytePlan, Plan, byte_vocabulary, splits_of, unreachable
 from shardmill.tokenizer.spec import Spec, config_file, flatten, json_file, notes_file, usual_roles
 
 
@@ -56,10 +56,10 @@ def as_rank_files(spec: Spec, plan: Plan | None) -> dict[str, bytes]:
     tiktoken ranks a pair by the token that it spells, where tokenizers follows its list. The two agree if that list
     is in the order of its ids and every token's own bytes merge into it.
     """
-    if plan is None or spec.steps:
+    if not isinstance(plan, BytePlan) or spec.steps:
         return {}
     cutting, model = plan.cutting, spec.document["model"]
-    if cutting.raw_added or cutting.normalized_added or cutting.normalizer or cutting.prefix_space:
+    if cutting.raw_added or cutting.normalized_added or cutting.normalizers or cutting.prefix_space != "never":
         return {}
     first = flatten(spec.document["pre_tokenizer"], "pretokenizers")[0]
     if len(cutting.machines) != 1 or cutting.machines[0].unmatched is not None or first["type"] == "Digits":

@@ -1,17 +1,15 @@
 """What happens to texts before they are split: added tokens are cut out, and the rest normalized and prefixed."""
 
-import json
-import unicodedata
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers, from_buffers, from_bytes, padded, starts_of, untouched
-from shardmill.tokenizer.failures import TextRefused, library_errors
-from shardmill.tokenizer.kernels.strings import find_words
-from shardmill.tokenizer.plan import SPECIAL, Cutting
-from shardmill.tokenizer.stretches import Stretcher, library_pipeline
+from shardmill.texts import Texts, buffers, from_buffers, padded, untouched
+from shardmill.tokenizer.cutting import SPECIAL, STRIPS_LEFT, STRIPS_RIGHT, Cutting, unmarking
+from shardmill.tokenizer.failures import TextRefused
+from shardmill.tokenizer.kernels.strings import find_words, take_in_space
+from shardmill.tokenizer.normalizers import Step, prefixed, step_of
 from shardmill.tokenizer.tables import Lexicon
 
 TEXT = -1
@@ -23,10 +21,14 @@ class Segments(NamedTuple):
     tokens: NDArray[np.int64]  # the added token that each one is, or TEXT
     owners: NDArray[np.int64]  # the text that each one came from
 
+    @classmethod
+    def of(cls, texts: Texts) -> "Segments":
+        return cls(texts, np.full(len(texts), TEXT), np.arange(len(texts)))
+
 
 class Finder:
-    def __init__(self, words: Lexicon) -> None:
-        self.words = words
+    def __init__(self, words: Lexicon, strips: NDArray[np.uint8] | None = None) -> None:
+        self.words, self.strips = words, strips if strips is not None and strips.any() else None
         openings = np.zeros((256, 256), bool)
         for start, size in zip(words.bounds[:-1], np.diff(words.bounds), strict=True):
             openings[words.text[start], words.text[start + 1] if size > 1 else slice(None)] = True
@@ -38,12 +40,18 @@ class Finder:
         starts, found = (untouched(len(text), np.int64) for _ in range(2))
         count = find_words(self.words, self.firsts, self.openings, text, bounds, starts, found)
         starts, found = starts[:count], found[:count]
-        in_text = segments.tokens[np.searchsorted(bounds, starts, "right") - 1] == TEXT
-        real = in_text & (self.words.ids[found] != SPECIAL)
-        starts, found = starts[real], found[real]
+        homes = np.searchsorted(bounds, starts, "right") - 1
+        real = (segments.tokens[homes] == TEXT) & (self.words.ids[found] != SPECIAL)
+        starts, found, homes = starts[real], found[real], homes[real]
         if not len(starts):
             return segments
-        finer = np.sort(np.concatenate([bounds, starts, starts + np.diff(self.words.bounds)[found]]), kind="stable")
+        stops = starts + np.diff(self.words.bounds)[found]
+        if self.strips is not None:
+            lowest = np.where(self.strips[found] & STRIPS_LEFT, bounds[homes], starts)
+            take_in_space(
+                text, starts, stops, lowest, np.where(self.strips[found] & STRIPS_RIGHT, bounds[homes + 1], stops)
+            )
+        finer = np.sort(np.concatenate([bounds, starts, stops]), kind="stable")
         finer = finer[np.diff(finer, prepend=-1) > 0]
         parents = np.searchsorted(bounds, finer[:-1], "right") - 1
         tokens = segments.tokens[parents]
@@ -51,56 +59,40 @@ class Finder:
         return Segments(from_buffers(text, finer), tokens, segments.owners[parents])
 
 
-class _Normalizer:
-    def __init__(self, description: str) -> None:
-        normalizer = json.loads(description)
-        self.library: Any = library_pipeline(normalizer).normalizer
-        self.stretcher = Stretcher({"normalizer": normalizer}, pieces_matter=False)
-        self.is_nfc = normalizer["normalizers"] == [{"type": "NFC"}]
-
-    def _is_unchanged(self, text: str) -> bool:
-        # Python's Unicode is no older than the library's, and text in a newer NFC is in every older one too.
-        return self.is_nfc and unicodedata.is_normalized("NFC", text)
-
-    def _stretch(self, text: str) -> str:
-        return text if self._is_unchanged(text) else self.library.normalize_str(text)
-
-    def apply(self, texts: Texts, owners: NDArray[np.int64]) -> Texts:
-        data, offsets = buffers(texts)
-        if self.is_nfc and data[offsets[0] : offsets[-1]].max(initial=0) < 0xCC:  # nothing below U+0300 changes
-            return texts
-        done = []
-        for text, owner in zip(texts.to_pylist(), owners.tolist(), strict=True):
-            if not self._is_unchanged(text):
-                with library_errors("`tokenizers` cannot normalize this text", "Correct the normalizer", TextRefused):
-                    text = "".join(map(self._stretch, self.stretcher.cut(text, owner)))
-            done.append(text.encode())
-        return from_bytes(done)
+def _after(steps: list[Step], segments: Segments) -> Segments:
+    try:
+        for step in steps:
+            segments = segments._replace(texts=step(segments.texts))
+    except TextRefused as error:
+        raise TextRefused(str(error), int(segments.owners[error.number])) from error
+    return segments
 
 
-def _with_prefix_space(texts: Texts) -> Texts:
-    data, offsets = buffers(texts)
-    data, starts, lengths = data[offsets[0] : offsets[-1]], offsets[:-1] - offsets[0], np.diff(offsets)
-    bare = lengths > 0
-    bare[bare] = data[starts[bare]] != ord(" ")
-    return from_buffers(np.insert(data, starts[bare], ord(" ")), starts_of(lengths + bare))
+def _with_prefix_space(segments: Segments, only_first: bool) -> Segments:
+    data, offsets = buffers(segments.texts)
+    bare = np.diff(offsets) > 0
+    bare[bare] = data[offsets[:-1][bare]] != ord(" ")
+    if only_first:
+        bare &= np.diff(segments.owners, prepend=-1) > 0
+    return segments._replace(texts=prefixed(segments.texts, b" ", bare))
 
 
 class Segmenter:
     def __init__(self, cutting: Cutting) -> None:
-        self._raw = cutting.raw_added and Finder(cutting.raw_added)
-        self._normalizer = cutting.normalizer and _Normalizer(cutting.normalizer)
-        self._normalized = cutting.normalized_added and Finder(cutting.normalized_added)
+        self._raw = cutting.raw_added and Finder(*cutting.raw_added)
+        self._normalizers = [step_of(stage) for stage in cutting.normalizers]
+        self._normalized = cutting.normalized_added and Finder(*cutting.normalized_added)
+        self._unmarking = [step_of(unmarking(cutting.marker))] if cutting.marker and not cutting.unmarked else []
         self._prefix_space = cutting.prefix_space
 
     def apply(self, texts: Texts) -> Segments:
-        segments = Segments(texts, np.full(len(texts), TEXT), np.arange(len(texts)))
+        segments = Segments.of(texts)
         if self._raw:
             segments = self._raw.cut(segments)
-        if self._normalizer:
-            segments = segments._replace(texts=self._normalizer.apply(segments.texts, segments.owners))
+        segments = _after(self._normalizers, segments)
         if self._normalized:
             segments = self._normalized.cut(segments)
-        if self._prefix_space:
-            segments = segments._replace(texts=_with_prefix_space(segments.texts))
+        segments = _after(self._unmarking, segments)
+        if self._prefix_space != "never":
+            segments = _with_prefix_space(segments, self._prefix_space == "first")
         return segments

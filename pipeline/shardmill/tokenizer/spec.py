@@ -6,7 +6,7 @@ import json
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from importlib.metadata import version
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 from xxhash import xxh3_128_hexdigest
 
@@ -15,7 +15,6 @@ from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.tokenizer.bytelevel import unspell
 from shardmill.tokenizer.failures import TextRefused, library_errors
-from shardmill.tokenizer.pattern.syntax import Dialect
 from shardmill.tokenizer.steps import Steps
 
 T = TypeVar("T")
@@ -27,10 +26,13 @@ CONFIG = "tokenizer_config.json"
 NOTES = "shardmill.json"
 RANKS = "tokenizer.tiktoken"
 RANKS_NOTES = "tokenizer.tiktoken.json"
+SENTENCEPIECE = "tokenizer.model"
 WORDS = "words.tsv"
+EXTENSION = "extension.json"
 CHAT_TEMPLATE = "chat_template.jinja"
 # They are written in this order, so NOTES marks a whole set.
-FILE_NAMES = (DOCUMENT, CONFIG, CHAT_TEMPLATE, RANKS, RANKS_NOTES, WORDS, NOTES)
+FILE_NAMES = (DOCUMENT, CONFIG, CHAT_TEMPLATE, RANKS, RANKS_NOTES, SENTENCEPIECE, WORDS, EXTENSION, NOTES)
+DECIDING = {"tokenizers": (DOCUMENT,), "tiktoken": (RANKS, RANKS_NOTES), "sentencepiece": (SENTENCEPIECE, DOCUMENT)}
 
 USUAL_NAMES = {
     "bos": ["<|bos|>", "<bos>", "<s>", "<|begin_of_text|>", "<|startoftext|>", "[bos]", "[cls]", "<|endoftext|>"],
@@ -39,6 +41,7 @@ USUAL_NAMES = {
     "unk": ["<|unk|>", "<unk>", "[unk]"],
 }
 
+Library = Literal["tokenizers", "tiktoken", "sentencepiece"]
 Document = dict[str, Any]  # a parsed tokenizer.json
 
 
@@ -59,7 +62,7 @@ def json_file(value: Any, indent: int | None = 2) -> bytes:
     return json.dumps(value, ensure_ascii=False, indent=indent).encode() + b"\n"
 
 
-def notes_file(library: Dialect, steps: Steps | None = None) -> bytes:
+def notes_file(library: Library, steps: Steps | None = None) -> bytes:
     notes = {"library": library, "steps": (steps or Steps()).to_json()}
     return json_file({"format_version": FORMAT_VERSION, **notes})
 
@@ -118,7 +121,7 @@ class Spec:
         return json.loads(self.files[NOTES])
 
     @property
-    def library(self) -> Dialect:
+    def library(self) -> Library:
         """The library whose ids are the right ones."""
         return self.notes["library"]
 
@@ -140,7 +143,7 @@ class Spec:
     @cached_property
     def identity(self) -> str:
         """Changes with any file that decides an id."""
-        deciding = (RANKS, RANKS_NOTES) if self.library == "tiktoken" else (DOCUMENT,)
+        deciding = DECIDING[self.library]
         return fingerprint([hashlib.sha256(self.files[name]).hexdigest() for name in deciding], self.notes["steps"])
 
     @cached_property
@@ -177,6 +180,13 @@ class Spec:
         pattern, specials = self.ranks_notes["pattern"], self.ranks_notes["special_tokens"]
         with library_errors(f"{self.origin}: tiktoken cannot load it with the pattern {pattern!r}", "Correct that"):
             return tiktoken.Encoding("shardmill", pat_str=pattern, mergeable_ranks=self.ranks, special_tokens=specials)
+
+    @cached_property
+    def sentencepiece(self) -> Any:
+        from sentencepiece import SentencePieceProcessor
+
+        with library_errors(f"{self.origin} is not a model that `sentencepiece` can load", "Copy it again"):
+            return SentencePieceProcessor(model_proto=self.files[SENTENCEPIECE])
 
     @cached_property
     def vocabulary(self) -> dict[str, int]:
@@ -237,6 +247,8 @@ class Spec:
         with library_errors(what, fix, TextRefused):
             if self.library == "tiktoken":
                 return [self.tiktoken.encode_ordinary(text) for text in texts]
+            if self.library == "sentencepiece":
+                return self.sentencepiece.encode(texts, num_threads=1)
             return [encoding.ids for encoding in self.tokenizers.encode_batch_fast(texts, add_special_tokens=False)]
 
     def decode(self, ids: list[int]) -> str:

@@ -46,6 +46,15 @@ def _has_local_pattern(stage: Document) -> bool:
     return len(pattern.get("String", "")) == 1 or pattern.get("String") in ("``", "''")
 
 
+def check_uncut(size: int, number: int) -> None:
+    if size > MAX_UNCUT_BYTES:
+        raise TextRefused(
+            f"the text has over {MAX_UNCUT_BYTES >> 20} MiB that `tokenizers` would have to take at once for this "
+            "tokenizer, which needs too much memory. Cut the document into several.",
+            number,
+        )
+
+
 def library_pipeline(normalizer: Document | None, pre_tokenizer: Document | None = None) -> Any:
     """A `tokenizers.Tokenizer` with only these parts."""
     import tokenizers
@@ -112,10 +121,5 @@ class Stretcher:
         if len(text) <= STRETCH:
             return [text]
         stretches = [text[start:stop] for start, stop in itertools.pairwise([0, *self._cuts(text), len(text)])]
-        if any(4 * len(one) > MAX_UNCUT_BYTES and len(one.encode()) > MAX_UNCUT_BYTES for one in stretches):
-            raise TextRefused(
-                f"the text has over {MAX_UNCUT_BYTES >> 20} MiB that `tokenizers` would have to take at once for this "
-                "tokenizer, which needs too much memory. Cut the document into several.",
-                number,
-            )
+        check_uncut(max(len(one.encode()) if 4 * len(one) > MAX_UNCUT_BYTES else 0 for one in stretches), number)
         return stretches

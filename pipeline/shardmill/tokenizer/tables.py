@@ -1,4 +1,4 @@
-"""A byte-level BPE vocabulary as the arrays that the merge kernel reads. Built with NumPy, on the driver."""
+"""Vocabularies as the arrays that the kernels read. Built on the driver."""
 
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -15,6 +15,7 @@ UNBRIDGED = NO_RANK + 1  # two bytes that stand side by side in no token, so tha
 ABSENT = 0xFFFFFFFF  # in place of the id of a byte that the vocabulary lacks
 PAIR_HASH = 0x9E3779B97F4A7C15
 PAIRS_PER_PILOT = 3
+BPE, UNIGRAM, WORD_PIECE, WORD_LEVEL = range(4)
 
 
 class Merges(NamedTuple):
@@ -24,8 +25,27 @@ class Merges(NamedTuple):
     # pair's hash picks a pilot, and the two together pick the only slot that can hold it.
     pilots: NDArray[np.uint16]
     pairs: NDArray[np.uint64]
-    merged_ids: NDArray[np.uint32]  # rank -> id
+    merged_ids: NDArray[np.uint32]  # rank -> id, or ABSENT if the pairs of that rank make different tokens
+    ties: NDArray[np.uint64]  # those pairs in order, each with the id that it makes in place of its rank
     lacks_bytes: bool  # of those that UTF-8 can hold
+
+
+class Vocabulary(NamedTuple):
+    """Of a model that works on characters."""
+
+    model: int
+    trie: NDArray[np.uint64]
+    unknown: int  # its id, or -1
+    byte_ids: NDArray[np.uint32]  # for byte fallback
+    drops_space: bool
+    prefix: NDArray[np.uint8]  # for a word that lacks it; padded
+    prefix_size: int
+    scores: NDArray[np.float64]  # Unigram's, by id
+    unknown_score: float = 0.0
+    inner_root: int = 0  # WordPiece's: the node from which a word is continued
+    longest_word: int = 0  # in characters
+    fuses: bool = False  # BPE's: whether adjoining unknown characters are one token
+    whole_first: bool = False
 
 
 class Lexicon(NamedTuple):
@@ -91,5 +111,24 @@ def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[tuple[int, int], int],
     pilots, pairs = _perfect(np.array(entries, np.uint64))
     lacks_bytes = ABSENT in byte_ids[:0xC0] + byte_ids[0xC2:0xF5]
     return Merges(
-        np.array(byte_ids, np.uint32), byte_ranks, pilots, pairs, np.array(merged_ids, np.uint32), lacks_bytes
+        np.array(byte_ids, np.uint32),
+        byte_ranks,
+        pilots,
+        pairs,
+        np.array(merged_ids, np.uint32),
+        np.zeros(0, np.uint64),
+        lacks_bytes,
     )
+
+
+def pair_tables(pairs: Mapping[tuple[int, int], tuple[int, int]]) -> Merges:
+    """For BPE that does not start from bytes. `pairs` gives each pair's rank and the id that it makes."""
+    keys = np.array([(left << ID_BITS | right) << RANK_BITS for left, right in pairs], np.uint64)
+    ranks, made = np.array(list(pairs.values()), np.uint64).reshape(-1, 2).T
+    if ranks.max(initial=0) >= NO_RANK:
+        raise Unsupported(f"it has more than {NO_RANK:,} merges")
+    merged_ids = np.zeros(int(ranks.max(initial=0)) + 1, np.uint32)
+    merged_ids[ranks] = made
+    merged_ids[ranks[merged_ids[ranks] != made]] = ABSENT
+    ties, unused = np.sort((keys | made)[merged_ids[ranks] == ABSENT]), np.zeros(0, np.uint32)
+    return Merges(unused, unused, *_perfect(keys | ranks), merged_ids, ties, False)

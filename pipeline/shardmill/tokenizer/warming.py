@@ -26,7 +26,7 @@ def compile_ahead(document: Document, vocab_size: int) -> None:
 
 def _compile(dtype: str) -> None:
     from shardmill.texts import from_bytes
-    from shardmill.tokenizer.bpe import Bpe
+    from shardmill.tokenizer.backends import Bpe
     from shardmill.tokenizer.tables import lexicon, merge_tables
 
     Bpe([], merge_tables({b"a": 0}, {}, []), lexicon({}), dtype, slots=1).encode(from_bytes([b"a"]))

@@ -22,6 +22,7 @@ from shardmill.tokenizer.kernels.jit import inline, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT
 from shardmill.tokenizer.kernels.strings import hash_bytes, same_bytes
 
+AHEAD = 32  # how many pieces early a slot is asked of memory
 RING = 64  # keys whose slots can be on their way from memory
 SLOT = 2 * VECTOR  # bytes: a key, then tokens of which the last is their number
 LONG_TOKENS = 64
@@ -70,10 +71,35 @@ def holds(caches: Caches, entry: int) -> bool:
 @inline
 def recall(caches: Caches, entry: int, out: NDArray[Any], at: int) -> int:
     """Copies the tokens of an entry that the cache `holds`, and returns their number."""
-    half, slot = u(lanes(out)), caches.slots[u(entry)]
+    half, slot = u(lanes(caches.pieces)), caches.slots[u(entry)]
     tokens = caches.pieces[slot + half + half - u(1)]
     copy_vector(out, at, caches.pieces, slot + half)
     return signed(tokens)
+
+
+@inline
+def fetch_piece(text: NDArray[np.uint8], cuts: NDArray[np.uint32], piece: int, caches: Caches) -> None:
+    start = u(cuts[u(piece)])
+    fetch_slot(caches, piece & RING - 1, text, start, u(cuts[u(piece + 1)]) - start)
+
+
+@inline
+def recall_hits(
+    text: NDArray[np.uint8],
+    cuts: NDArray[np.uint32],
+    first: int,
+    stop: int,
+    caches: Caches,
+    out: NDArray[Any],
+    count: int,
+) -> tuple[int, int]:
+    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
+    for piece in range(first, stop):
+        if not holds(caches, piece & RING - 1):
+            return piece, count
+        count += recall(caches, piece & RING - 1, out, count)
+        fetch_piece(text, cuts, piece + AHEAD, caches)
+    return stop, count
 
 
 @inline

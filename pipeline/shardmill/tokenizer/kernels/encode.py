@@ -9,14 +9,25 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.caches import RING, Caches, copy, fetch_slot, holds, recall, recall_long, remember
+from shardmill.tokenizer.kernels.caches import (
+    AHEAD,
+    RING,
+    Caches,
+    copy,
+    fetch_piece,
+    fetch_slot,
+    holds,
+    recall,
+    recall_hits,
+    recall_long,
+    remember,
+)
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, lanes
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace, link, merge_long, merge_short, unlink
 from shardmill.tokenizer.kernels.strings import longest_word
 from shardmill.tokenizer.tables import ABSENT, UNBRIDGED, Lexicon, Merges
 
-AHEAD = 32  # how many pieces early a slot is asked of memory
 WINDOW = 2048  # pieces
 MISSED_BYTES = 1024  # a window ends early once its misses have this many, so that they are merged in the L1 cache
 LEAST_CACHED_RUN = 3
@@ -33,31 +44,6 @@ class Window(NamedTuple):
     # These are as long as the workspace's.
     tokens: NDArray[Any]  # each run's, from the place of its first byte
     counts: NDArray[np.uint8]  # how many each run has there
-
-
-@inline
-def _fetch_piece(text: NDArray[np.uint8], cuts: NDArray[np.uint32], piece: int, caches: Caches) -> None:
-    start = u(cuts[u(piece)])
-    fetch_slot(caches, piece & RING - 1, text, start, u(cuts[u(piece + 1)]) - start)
-
-
-@inline
-def _stage_hits(
-    text: NDArray[np.uint8],
-    cuts: NDArray[np.uint32],
-    first: int,
-    stop: int,
-    caches: Caches,
-    out: NDArray[Any],
-    count: int,
-) -> tuple[int, int]:
-    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
-    for piece in range(first, stop):
-        if not holds(caches, piece & RING - 1):
-            return piece, count
-        count += recall(caches, piece & RING - 1, out, count)
-        _fetch_piece(text, cuts, piece + AHEAD, caches)
-    return stop, count
 
 
 @helper
@@ -154,7 +140,8 @@ def _splice(
         while work.runs[u(run)] < window.ends[miss]:
             place = signed(work.runs[u(run)])
             if work.runs[u(run + 1)] - place >= SHORT:
-                count = merge_long(work, merges, place, work.runs[u(run + 1)] - place, out, count)
+                link(work, merges, place, work.runs[u(run + 1)] - place)
+                count = merge_long(work, merges, work.runs[u(run + 1)] - place, out, count)
             else:
                 copy(out, count, window.tokens, place, signed(window.counts[u(run)]))
                 count += window.counts[u(run)]
@@ -193,7 +180,7 @@ def encode_pieces(
     # made of old characters.
     shared = 0 if len(wholes.ids) else VECTOR
     for piece in range(AHEAD):
-        _fetch_piece(text, cuts, piece, caches)
+        fetch_piece(text, cuts, piece, caches)
     piece = 0
     for document in range(len(last_pieces)):
         if begin >= 0:
@@ -203,7 +190,7 @@ def encode_pieces(
             stop = min(last_pieces[document], piece + WINDOW)
             staged = misses = missed_bytes = 0
             while missed_bytes < MISSED_BYTES:
-                piece, staged = _stage_hits(text, cuts, piece, stop, caches, window.staged, staged)
+                piece, staged = recall_hits(text, cuts, piece, stop, caches, window.staged, staged)
                 if piece == stop:
                     break
                 start, size, tokens = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)] - cuts[u(piece)]), 0
@@ -214,7 +201,7 @@ def encode_pieces(
                     window.pieces[u(misses)], window.gaps[u(misses)] = piece, staged
                     misses += 1
                     missed_bytes += max(1, size)
-                _fetch_piece(text, cuts, piece + AHEAD, caches)
+                fetch_piece(text, cuts, piece + AHEAD, caches)
                 piece += 1
             spliced = 0
             if misses:

@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import PLACE_BITS, either, least_of_16, least_with_place
 from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
-from shardmill.tokenizer.tables import ID_BITS, NO_RANK, PAIR_HASH, RANK_BITS, Merges
+from shardmill.tokenizer.tables import ABSENT, ID_BITS, NO_RANK, PAIR_HASH, RANK_BITS, Merges
 
 SHORT = 1 << PLACE_BITS  # fewer bytes than this find the lowest rank by scanning, and more by a tree
 FAN = 16
@@ -53,22 +53,37 @@ def _byte_rank(work: Workspace, merges: Merges, at: int) -> Any:
 
 
 @inline
-def link(work: Workspace, merges: Merges, start: int, size: int) -> None:
-    """Makes a token of each of `size` bytes from `start`, at the places from zero. The last rank means nothing."""
-    for place in range(size):
-        work.ids[u(place)] = merges.byte_ids[work.text[u(start + place)]]
-        work.ranks[u(place)] = _byte_rank(work, merges, start + place)
+def _chain(work: Workspace, size: int) -> None:
     for place in range(size):
         work.after[u(place)] = place + 1
         work.before[u(place)] = place - 1
 
 
 @inline
+def link(work: Workspace, merges: Merges, start: int, size: int) -> None:
+    """Makes a token of each of `size` bytes from `start`, at the places from zero. The last rank means nothing."""
+    for place in range(size):
+        work.ids[u(place)] = merges.byte_ids[work.text[u(start + place)]]
+        work.ranks[u(place)] = _byte_rank(work, merges, start + place)
+    _chain(work, size)
+
+
+@inline
+def _tied(merges: Merges, left: Any, right: Any) -> int:
+    key, low, high = u(signed(left) << ID_BITS | right) << u(RANK_BITS), 0, len(merges.ties) - 1
+    while low < high:
+        middle = (low + high) // 2
+        low, high = (middle + 1, high) if merges.ties[middle] < key else (low, middle)
+    return signed(merges.ties[low] - key)
+
+
+@inline
 def _join(work: Workspace, merges: Merges, start: int, stop: int, place: int, rank: int) -> tuple[int, int, int, int]:
     """Merges the pair at `place`, in a run from `start` to `stop`. Returns the place that it empties, its own new rank,
     and the place and new rank of the pair before it. If there is none, that place is its own."""
-    token = merges.merged_ids[u(rank)]
-    emptied = signed(work.after[u(place)])
+    token, emptied = signed(merges.merged_ids[u(rank)]), signed(work.after[u(place)])
+    if token == ABSENT:
+        token = _tied(merges, work.ids[u(place)], work.ids[u(emptied)])
     following = signed(work.after[u(emptied)])
     previous = either(place > start, work.before[u(place)], place)
     work.ids[u(place)] = token
@@ -130,8 +145,8 @@ def _set_rank(tree: NDArray[np.uint32], leaves: int, place: int, rank: int) -> N
 
 
 @helper
-def merge_long(work: Workspace, merges: Merges, start: int, size: int, out: NDArray[Any], count: int) -> int:
-    """Appends the tokens of a run of any size to `out[:count]`, in O(n log n). It overwrites the linked list.
+def merge_long(work: Workspace, merges: Merges, size: int, out: NDArray[Any], count: int) -> int:
+    """Appends the tokens of a linked run of any size, which starts at zero, to `out[:count]`, in O(n log n).
 
     The ranks are the leaves of a tree in which a node holds the least of its FAN children, `node * FAN + 1` and on.
     """
@@ -143,11 +158,10 @@ def merge_long(work: Workspace, merges: Merges, start: int, size: int, out: NDAr
         deep = deep * FAN + 1
     room = leaves * FAN + 1 - leaves
     turn = (deep - leaves) % room
-    link(work, merges, start, size)
     for node in range(leaves, leaves + room):
         tree[u(node)] = NO_RANK
     for place in range(size - 1):
-        tree[u(leaves + (place + turn) % room)] = _byte_rank(work, merges, start + place)
+        tree[u(leaves + (place + turn) % room)] = _rank(merges, work.ids[u(place)], work.ids[u(place + 1)], True)
     for node in range(leaves - 1, -1, -1):
         tree[u(node)] = least_of_16(tree, node * FAN + 1)
     while tree[0] < NO_RANK:
@@ -163,3 +177,16 @@ def merge_long(work: Workspace, merges: Merges, start: int, size: int, out: NDAr
         if previous < place:
             _set_rank(tree, leaves, (previous + turn) % room, earlier)
     return unlink(work, 0, size, out, count)
+
+
+@inline
+def merge_tokens(work: Workspace, merges: Merges, size: int, out: NDArray[Any]) -> int:
+    """Merges the first `size` ids of the workspace into the start of `out`, and returns how many that leaves."""
+    _chain(work, size)
+    if size >= SHORT:
+        return merge_long(work, merges, size, out, 0)
+    for place in range(size - 1):
+        work.ranks[u(place)] = _rank(merges, work.ids[u(place)], work.ids[u(place + 1)], True)
+    work.runs[0], work.runs[1], work.waiting[0] = 0, size, 0
+    merge_short(work, merges, signed(size > 1))
+    return unlink(work, 0, size, out, 0)

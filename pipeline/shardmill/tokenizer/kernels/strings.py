@@ -9,6 +9,8 @@ from shardmill.tokenizer.kernels.intrinsics import VECTOR, equal_bits, load_word
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.tables import Lexicon
 
+UNTRIED, SEEN, KEPT, LOST = range(4)
+
 
 @inline
 def word_mask(size: int) -> Any:
@@ -36,6 +38,53 @@ def same_bytes(left: NDArray[np.uint8], left_at: int, right: NDArray[np.uint8], 
         if (load_word(left, left_at + offset) ^ load_word(right, right_at + offset)) & word_mask(size - offset):
             return False
     return True
+
+
+@inline
+def width_of(lead: Any) -> int:
+    """Of the character that begins with this byte."""
+    return 1 + signed(lead >= 0xC0) + signed(lead >= 0xE0) + signed(lead >= 0xF0)
+
+
+@inline
+def point_at(text: NDArray[np.uint8], at: int) -> int:
+    width = width_of(text[u(at)])
+    point = signed(text[u(at)]) & (0xFF >> width)
+    for later in range(1, width):
+        point = point << 6 | text[u(at + later)] & 0x3F
+    return point
+
+
+@inline
+def _is_space(point: int) -> bool:
+    if point < 0x1680:
+        return 9 <= point <= 13 or point in (0x20, 0x85, 0xA0)
+    return 0x2000 <= point <= 0x200A or point in (0x1680, 0x2028, 0x2029, 0x202F, 0x205F, 0x3000)
+
+
+@inline
+def past_space(text: NDArray[np.uint8], at: int, stop: int) -> int:
+    while at < stop and _is_space(point_at(text, at)):
+        at += width_of(text[u(at)])
+    return at
+
+
+@kernel
+def take_in_space(
+    text: NDArray[np.uint8],
+    starts: NDArray[np.int64],
+    stops: NDArray[np.int64],
+    lowest: NDArray[np.int64],
+    highest: NDArray[np.int64],
+) -> None:
+    """Widens each stretch over the white space beside it, within its limits and never into the one before it."""
+    for at in range(len(starts)):
+        for place in range(starts[at] - 1, max(lowest[at], stops[at - 1] if at else 0) - 1, -1):
+            if text[place] & 0xC0 != 0x80:
+                if not _is_space(point_at(text, place)):
+                    break
+                starts[at] = place
+        stops[at] = past_space(text, stops[at], highest[at])
 
 
 @helper
@@ -103,13 +152,34 @@ def find_words(
     return count
 
 
+@inline
+def _all_kept(text: NDArray[np.uint8], at: int, marks: NDArray[np.uint8]) -> bool:
+    """Of eight bytes, which must be ASCII."""
+    if load_word(text, at) & u(0x8080808080808080):
+        return False
+    seen = np.uint8(0)
+    for offset in range(8):
+        seen |= marks[text[u(at + offset)]] ^ np.uint8(KEPT)
+    return bool(seen == 0)
+
+
 @kernel
-def find_marked(
-    text: NDArray[np.uint8], bounds: NDArray[np.int64], marks: NDArray[np.uint8], found: NDArray[np.uint8]
-) -> None:
-    """For each segment of `text`, whether it holds a byte whose entry in `marks` is not zero."""
+def count_marked(
+    text: NDArray[np.uint8], bounds: NDArray[np.int64], marks: NDArray[np.uint8], counts: NDArray[np.int64]
+) -> bool:
+    """Counts each segment's characters whose entry in `marks` is LOST. Those that are UNTRIED become SEEN, and the
+    result says whether there were any that are SEEN."""
+    any_new = False
     for segment in range(len(bounds) - 1):
-        seen = np.uint8(0)
-        for at in range(bounds[segment], bounds[segment + 1]):
-            seen |= marks[text[u(at)]]
-        found[segment] = seen
+        at, stop, lost = bounds[segment], bounds[segment + 1], 0
+        while at < stop:
+            if at + 8 <= stop and _all_kept(text, at, marks):
+                at += 8
+                continue
+            point = point_at(text, at)
+            if marks[u(point)] in (UNTRIED, SEEN):
+                marks[u(point)], any_new = SEEN, True
+            lost += marks[u(point)] == LOST
+            at += width_of(text[u(at)])
+        counts[segment] = lost
+    return any_new

@@ -17,23 +17,22 @@ NONE = 0xFFFFFFFF
 PAIR, BEFORE, AFTER, PIECE = range(4)  # columns of `nodes`
 COUNT, TOKENS, START, SIZE = range(4)  # columns of `pairs`
 PAIRS, PLACES, HEAPED, MERGED = range(4)  # entries of `sizes`
-BYTE_PAIRS = 1 << 16
 AHEAD = 12
 
 
 class Training(NamedTuple):
-    """For a text of n bytes and a vocabulary of v tokens. The large arrays are touched only as far as they are used."""
+    """For a text of n ids and a vocabulary of v tokens. The large arrays are touched only as far as they are used."""
 
     weights: NDArray[np.int64]  # each piece's count
-    nodes: NDArray[np.uint32]  # [n, 4]: a linked list of each piece's tokens, each at the place of its first byte
+    nodes: NDArray[np.uint32]  # [n, 4]: a linked list of each piece's tokens, each at the place of its first id
     pairs: NDArray[np.int64]  # [any, 4], zeros at first: count, left << 32 | right, and its stretch of `places`
     places: NDArray[np.uint32]  # [3n]: where each pair has stood, in rising order
     arrivals: NDArray[np.uint32]  # [n + 2, 2]: the pairs and places that one merge makes
     heap: NDArray[np.int64]  # [as many, 3]: a count that may be stale and too high, TOKENS, the pair
     partners: NDArray[np.int64]  # [2, v]: the latest pair made with each token on the left, and on the right
     sizes: NDArray[np.int64]
-    merges: NDArray[np.int64]  # [v - 256]: left << 32 | right
-    lengths: NDArray[np.int64]  # [v]: each token's bytes
+    merges: NDArray[np.int64]  # for each new token: left << 32 | right
+    lengths: NDArray[np.int64]  # [v]: each token's length
 
 
 @inline
@@ -92,24 +91,23 @@ def _record(state: Training, pair: Any, place: Any) -> None:
 
 
 @kernel
-def start_training(state: Training, ids: NDArray[np.uint8], bounds: NDArray[np.int64], least: int) -> None:
-    """Links the pieces `ids[bounds[i]:bounds[i + 1]]` and counts their pairs. `pairs` and `sizes` start as zeros."""
+def start_training(state: Training, bounds: NDArray[np.int64], least: int) -> None:
+    """Links the pieces between the `bounds`, and counts their pairs.
+
+    The first pairs are numbered already: each has its TOKENS, each place its PAIR, and `sizes` their number.
+    """
     nodes, pairs = state.nodes, state.pairs
-    for pair in range(BYTE_PAIRS):
-        pairs[pair, TOKENS] = pair >> 8 << 32 | pair & 0xFF
     for piece in range(len(bounds) - 1):
         first, last = bounds[piece], bounds[piece + 1] - 1
         for place in range(first, last + 1):
             nodes[place, BEFORE] = place - 1 if place > first else NONE
             nodes[place, AFTER] = place + 1
             nodes[place, PIECE] = piece
-            nodes[place, PAIR] = NONE
             if place < last:
-                pair = signed(ids[place]) << 8 | ids[place + 1]
-                nodes[place, PAIR] = pair
-                pairs[pair, COUNT] += state.weights[piece]
-                pairs[pair, SIZE] += 1
-    state.sizes[PAIRS] = BYTE_PAIRS
+                pairs[nodes[place, PAIR], COUNT] += state.weights[piece]
+                pairs[nodes[place, PAIR], SIZE] += 1
+            else:
+                nodes[place, PAIR] = NONE
     _enter(state, 0, least)
     for place in range(bounds[-1]):
         if nodes[place, PAIR] != NONE:
@@ -167,7 +165,7 @@ def _merge(state: Training, pair: int, token: int, least: int) -> None:
 @kernel
 def continue_training(state: Training, wanted: int, least: int, longest: int, barred: NDArray[np.int64]) -> bool:
     """Merges until there are `wanted` merges or no pair occurs `least` times, passing over the `barred` pairs and
-    those of more than `longest` bytes.
+    those longer than `longest`.
 
     Returns False if it stopped early because `pairs` and `heap` need more rows.
     """
@@ -182,8 +180,9 @@ def continue_training(state: Training, wanted: int, least: int, longest: int, ba
             count *= other != tokens
         if count == queued:
             state.merges[state.sizes[MERGED]] = tokens
-            state.lengths[256 + state.sizes[MERGED]] = length
-            _merge(state, pair, 256 + state.sizes[MERGED], least)
+            token = len(state.lengths) - len(state.merges) + state.sizes[MERGED]
+            state.lengths[token] = length
+            _merge(state, pair, token, least)
             state.sizes[MERGED] += 1
         elif count >= least:
             _push(state, pair)

@@ -4,6 +4,7 @@ No table of ours could stay equal to two regex engines, each with its own Unicod
 """
 
 import functools
+from collections.abc import Iterable
 from importlib.metadata import version
 
 import numpy as np
@@ -14,8 +15,15 @@ from shardmill.hashing import fingerprint
 from shardmill.tokenizer.pattern.syntax import ANY, Atom, Dialect, Unsupported
 
 CODE_POINTS = 0x110000
-DIGITS = Atom("<digits>")  # what tokenizers' Digits pre-tokenizer calls a digit; no pattern can spell this
+# What tokenizers' pre-tokenizers take these to be. No pattern can spell them.
+DIGITS, PUNCTUATION, WORD = Atom("<digits>"), Atom("<punctuation>"), Atom("<word>")
+LISTED = "<one of>"
+WHITE_SPACE = "\t\n\v\f\r \x85\xa0\u1680" + "".join(map(chr, range(0x2000, 0x200B))) + "\u2028\u2029\u202f\u205f\u3000"
 PROBE_CHARACTERS = 1 << 15  # a long match overflows fancy-regex's stack
+
+
+def one_of(characters: Iterable[str]) -> Atom:
+    return Atom(LISTED + "".join(sorted(characters)))
 
 
 @functools.cache
@@ -47,19 +55,24 @@ def _matched_by_tokenizers(run: str) -> str:
     return "".join(piece for text in _probe_texts() for piece, _ in keep.pre_tokenize_str(text))
 
 
-def _digits() -> str:
+def _matched_by_splitter(atom: Atom) -> str:
     from tokenizers import pre_tokenizers
 
-    split = pre_tokenizers.Digits(individual_digits=False).pre_tokenize_str
-    # Runs of digits and of other characters alternate, and the "x" makes the first run one of the others.
-    return "".join(piece for text in _probe_texts() for piece, _ in split("x" + text)[1::2])
+    if atom == PUNCTUATION:
+        split = pre_tokenizers.Punctuation("removed").pre_tokenize_str
+        others = {one for text in _probe_texts() for piece, _ in split(text) for one in piece}
+        return "".join(one for text in _probe_texts() for one in text if one not in others)
+    splitter = pre_tokenizers.Digits(individual_digits=False) if atom == DIGITS else pre_tokenizers.Whitespace()
+    texts = (text.translate(dict.fromkeys(map(ord, WHITE_SPACE))) for text in _probe_texts())
+    # Runs of such characters and of others alternate, and the "!" makes the first run one of the others.
+    return "".join(piece for text in texts for piece, _ in splitter.pre_tokenize_str("!" + text)[1::2])
 
 
 def _probe(atom: Atom, dialect: Dialect) -> NDArray[np.uint8]:
     run = f"(?{'i' * atom.ignore_case}:{atom.source})+"
     ask = _matched_by_tiktoken if dialect == "tiktoken" else _matched_by_tokenizers
     try:
-        matched = _digits() if atom == DIGITS else ask(run)
+        matched = _matched_by_splitter(atom) if atom in (DIGITS, PUNCTUATION, WORD) else ask(run)
     except Exception as error:  # both libraries raise bare exceptions
         raise Unsupported(f"{dialect} cannot read {atom.source}") from error
     members = np.zeros(CODE_POINTS, bool)
@@ -77,10 +90,11 @@ def members(atom: Atom, dialect: Dialect) -> NDArray[np.bool_]:
     """For each code point, whether `atom` matches it."""
     if atom == ANY:
         return scalar_values()
-    if len(atom.source) == 1 and atom.source != "." and not (atom.ignore_case and _has_case(atom.source)):
-        single = np.zeros(CODE_POINTS, bool)
-        single[ord(atom.source)] = True
-        return single
+    is_literal = len(atom.source) == 1 and atom.source != "." and not (atom.ignore_case and _has_case(atom.source))
+    if is_literal or atom.source.startswith(LISTED):
+        listed = np.zeros(CODE_POINTS, bool)
+        listed[[ord(one) for one in atom.source.removeprefix(LISTED)]] = True
+        return listed
     return np.unpackbits(_packed_members(atom, dialect)).view(bool)
 
 

@@ -12,6 +12,8 @@ from shardmill.tokenizer import documents
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.bytelevel import ALPHABET
 from shardmill.tokenizer.loading import USUAL_SETTINGS, load_spec
+from shardmill.tokenizer.pattern.syntax import Unsupported
+from shardmill.tokenizer.plan import make_plan
 from shardmill.tokenizer.spec import (
     Document,
     Spec,
@@ -32,7 +34,7 @@ PADDING = "<|vocab_padding_{}|>"
 CODE_PIECES = r" ?\w+| ?[^\w\s]+|\s+"  # keeps every character, so that decoding restores the text
 METASPACE: Document = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "always", "split": True}
 
-Trainer = Literal["bytes", "words", "library"]
+Trainer = Literal["bytes", "characters", "words", "extension", "library"]
 
 
 @dataclass(frozen=True)
@@ -44,10 +46,18 @@ class Blueprint:
     settings: Mapping[str, Any]  # for tokenizer_config.json
     steps: Steps
     pattern: str | None = None  # where tiktoken's format can hold the result
+    base: Spec | None = None  # the tokenizer that is extended
 
     @property
     def reserved(self) -> list[str]:
         return [token["content"] for token in self.document["added_tokens"]]
+
+    @property
+    def least_size(self) -> int:
+        """The ids that are taken before anything is learnt."""
+        if self.base:
+            return self.base.size + sum(token not in self.base.vocabulary for token in self.reserved)
+        return len(self.reserved) + (len(ALPHABET) if self.trainer == "bytes" else 1)
 
     @property
     def chat_templates(self) -> dict[str, str]:
@@ -77,6 +87,36 @@ class Blueprint:
         return spec
 
 
+def _inherited_settings(spec: Spec) -> dict[str, Any]:
+    settings = {key: value for key, value in spec.config.items() if key in ("tokenizer_class", *USUAL_SETTINGS)}
+    return settings | ({"chat_template": spec.chat_templates["default"]} if names.CHAT_TEMPLATE in spec.files else {})
+
+
+def _extending(name: str, access: Access | None) -> Blueprint:
+    loaded = load_spec(name, access)
+    base = Spec(loaded.files | {names.NOTES: notes_file("tokenizers", loaded.steps)}, loaded.origin)
+    try:
+        if (kind := type(base.tokenizers.model).__name__) != "BPE":
+            raise Unsupported(f"its model is {kind}, and only BPE has merges")
+        if len(set(base.vocabulary.values())) != base.size or len(base.vocabulary) != base.size:
+            raise Unsupported("its ids have gaps or serve twice")
+        make_plan(base)
+    except Unsupported as reason:
+        raise ShardmillError(
+            f"tokenizer.train.extend: {name} cannot be extended, because {reason}. Use `like`."
+        ) from None
+    added = [{key: value for key, value in token.items() if key != "id"} for token in base.document["added_tokens"]]
+    return Blueprint(
+        trainer="extension",
+        document=base.document | {"added_tokens": added, "truncation": None, "padding": None},
+        specials_first=True,
+        roles=base.roles,
+        settings=_inherited_settings(base),
+        steps=base.steps,
+        base=base,
+    )
+
+
 def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
     spec = load_spec(name, access)
     kind = type(spec.tokenizers.model).__name__
@@ -91,15 +131,12 @@ def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
     else:
         model |= {"vocab": {}} | ({"merges": []} if kind == "BPE" else {})
     plain = kind == "BPE" and not (model.get("continuing_subword_prefix") or model.get("end_of_word_suffix"))
-    settings = {key: value for key, value in spec.config.items() if key in ("tokenizer_class", *USUAL_SETTINGS)}
-    if names.CHAT_TEMPLATE in spec.files:
-        settings["chat_template"] = spec.chat_templates["default"]
     return Blueprint(
         trainer="bytes" if plain and is_byte_level(spec.document) else "library",
         document=spec.document | {"added_tokens": added, "model": model, "truncation": None, "padding": None},
         specials_first=True,
         roles=spec.roles,
-        settings=settings,
+        settings=_inherited_settings(spec),
         steps=spec.steps,
     )
 
@@ -160,7 +197,7 @@ def _fresh(train: "Train") -> Blueprint:
     if any(around.values()):
         document["post_processor"] = documents.template(*([roles[role]] if around[role] else [] for role in around))
     return Blueprint(
-        trainer="library" if train.model == "characters" else train.model,
+        trainer=train.model,
         document=document,
         specials_first=train.id_order == "huggingface",
         roles=roles,
@@ -171,14 +208,21 @@ def _fresh(train: "Train") -> Blueprint:
 
 
 def make_blueprint(train: "Train", access: Access | None = None) -> Blueprint:
-    blueprint = _like(train, train.like, access) if train.like else _fresh(train)
+    if train.extend:
+        blueprint = _extending(train.extend, access)
+    else:
+        blueprint = _like(train, train.like, access) if train.like else _fresh(train)
     blueprint.steps.packages()
     check_room(blueprint, train)
     return blueprint
 
 
 def check_room(blueprint: Blueprint, train: "Train") -> None:
-    least = len(blueprint.reserved) + (len(ALPHABET) if blueprint.trainer == "bytes" else 1)
+    least = blueprint.least_size
+    if blueprint.base and train.vocab_size <= least:
+        raise ShardmillError(
+            f"tokenizer.train.vocab_size is {train.vocab_size:,}, but it counts the {least:,} old ids too. Raise it."
+        )
     if train.vocab_size < least:
         raise ShardmillError(
             f"tokenizer.train.vocab_size is {train.vocab_size}, but the alphabet and special tokens need {least}. "

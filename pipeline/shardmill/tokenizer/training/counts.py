@@ -7,7 +7,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers, from_buffers, from_bytes, take
+from shardmill.texts import Texts, buffers, from_buffers, from_bytes, starts_of, take
 from shardmill.tokenizer.kernels import count
 from shardmill.tokenizer.kernels.intrinsics import VECTOR
 
@@ -32,6 +32,17 @@ class Counts(NamedTuple):
     @property
     def pieces(self) -> Texts:
         return from_buffers(self.text, self.bounds, pa.large_binary())
+
+    def code_points(self) -> tuple[NDArray[np.uint32], NDArray[np.int64]]:
+        """Of all pieces, which must be UTF-8, and the pieces' bounds among them."""
+        points = np.frombuffer(self.text.tobytes().decode().encode("utf-32-le"), "<u4")
+        return points, starts_of(self.text & 0xC0 != 0x80)[self.bounds]
+
+    def characters(self) -> list[tuple[str, int]]:
+        """With their counts: the most frequent first, and equals by code point."""
+        points, bounds = self.code_points()
+        totals = np.bincount(points, np.repeat(self.counts, np.diff(bounds))).astype(np.int64)
+        return [(chr(point), int(totals[point])) for point in np.argsort(-totals, kind="stable") if totals[point]]
 
     def select(self, places: NDArray[Any]) -> Self:
         return self.of(take(self.pieces, places), self.counts[places])

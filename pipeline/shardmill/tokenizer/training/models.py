@@ -1,4 +1,4 @@
-"""Learns a vocabulary with one of three trainers, each of which returns the `model` of a tokenizer.json."""
+"""Learns a vocabulary with one of the trainers, each of which returns the `model` of a tokenizer.json."""
 
 import json
 import math
@@ -13,12 +13,14 @@ from shardmill.stopping import interruptibly
 from shardmill.tokenizer.bytelevel import ALPHABET, ALPHABET_ORDER, spell, unspell
 from shardmill.tokenizer.exports import SAMPLE_TEXTS, compare_exports
 from shardmill.tokenizer.failures import library_errors
+from shardmill.tokenizer.pattern.classes import CODE_POINTS
 from shardmill.tokenizer.ranks import rank_files
-from shardmill.tokenizer.spec import WORDS, Document, Spec, is_byte_level
+from shardmill.tokenizer.spec import EXTENSION, WORDS, Document, Spec, is_byte_level
 from shardmill.tokenizer.steps import ESCAPE, NEWLINE, TAB
 from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.counts import Counts
-from shardmill.tokenizer.training.merges import learn_merges
+from shardmill.tokenizer.training.extension import extend
+from shardmill.tokenizer.training.merges import Rules, Sequences, learn_merges
 
 if TYPE_CHECKING:
     from shardmill.config.schema import Train
@@ -41,15 +43,11 @@ def _train_bytes(
 ) -> tuple[Document, dict[bytes, int]]:
     """Also returns the ranks, which are the ids of all but the added tokens."""
     reserved = blueprint.reserved
-    tokens, pairs = learn_merges(
-        counts,
-        wanted=train.vocab_size - len(ALPHABET) - len(reserved),
-        order=ALPHABET_ORDER if blueprint.specials_first else range(256),
-        min_frequency=train.min_frequency,
-        reserved={token for name in reserved if (token := unspell(name))},
-        progress=progress,
-        max_token_bytes=train.max_token_bytes,
-    )
+    order = ALPHABET_ORDER if blueprint.specials_first else range(256)
+    barred = {token for name in reserved if (token := unspell(name))}
+    rules = Rules(train.vocab_size - len(ALPHABET) - len(reserved), train.min_frequency, barred, train.max_token_bytes)
+    known = [bytes([byte]) for byte in order]
+    tokens, pairs = learn_merges(Sequences.of_bytes(counts, order), known, [1] * len(known), rules, progress)
     _warn_of_length(max(map(len, tokens)), train)
     first = reserved if blueprint.specials_first else []
     spelt = [spell(token) for token in tokens]
@@ -89,8 +87,8 @@ def _word_statistics(words: list[tuple[str, int]]) -> dict[str, Any]:
     }
 
 
-def _alphabet(blueprint: Blueprint, train: "Train", characters: Counts) -> list[str]:
-    ranked = _by_frequency(characters)
+def _alphabet(blueprint: Blueprint, train: "Train", counts: Counts) -> list[str]:
+    ranked = counts.characters()
     needed = [ESCAPE, *"<INDENT><NEWLINE>"] if blueprint.steps.markers() else []
     covered = np.cumsum([count for _, count in ranked])
     size = int(np.searchsorted(covered, covered[-1] * (train.character_coverage or 1))) + 1 if ranked else 0
@@ -103,9 +101,27 @@ def _alphabet(blueprint: Blueprint, train: "Train", characters: Counts) -> list[
     return alphabet
 
 
-def _train_with_library(
-    blueprint: Blueprint, train: "Train", characters: Counts, texts: Iterable[list[str]]
+def _train_characters(
+    blueprint: Blueprint, train: "Train", counts: Counts, progress: Callable[[int], None]
 ) -> Document:
+    """As `tokenizers` numbers them: the special tokens, the alphabet by code point, and then the merges. A character
+    outside the alphabet is left out of its word."""
+    known = [*blueprint.reserved, *sorted(_alphabet(blueprint, train, counts))]
+    ids = np.full(CODE_POINTS, -1, np.int32)
+    for number, character in enumerate(known[len(blueprint.reserved) :], len(blueprint.reserved)):
+        ids[ord(character)] = number
+    points, bounds = counts.code_points()
+    sequences = Sequences(ids[points], bounds, counts.counts).without(ids[points] < 0)
+    spelt = [token.encode() for token in known]
+    rules = Rules(train.vocab_size - len(known), train.min_frequency, set(spelt), train.max_token_bytes)
+    tokens, pairs = learn_merges(sequences, spelt, [1] * len(known), rules, progress)
+    _warn_of_length(max(map(len, tokens)), train)
+    names = [token.decode() for token in tokens]
+    merges = [[names[left], names[right]] for left, right in pairs]
+    return blueprint.document["model"] | {"vocab": {name: at for at, name in enumerate(names)}, "merges": merges}
+
+
+def _train_with_library(blueprint: Blueprint, train: "Train", texts: Iterable[list[str]]) -> Document:
     import tokenizers
 
     model = blueprint.document["model"]
@@ -123,9 +139,6 @@ def _train_with_library(
         options |= {"max_token_length": train.max_token_bytes + 1} if train.max_token_bytes else {}  # it is exclusive
     if is_byte_level(blueprint.document):
         options["initial_alphabet"] = list(ALPHABET)
-    elif not train.like:
-        alphabet = _alphabet(blueprint, train, characters)
-        options |= {"initial_alphabet": alphabet, "limit_alphabet": len(alphabet)}
     trainer = getattr(tokenizers.trainers, {"BPE": "Bpe"}.get(model["type"], model["type"]) + "Trainer")(**options)
     library = tokenizers.Tokenizer.from_str(
         json.dumps(blueprint.document | {"added_tokens": [], "post_processor": None})
@@ -147,16 +160,22 @@ def fit(
 ) -> tuple[Spec, int, dict[str, Any] | None]:
     """The tokenizer, its size before padding, and the statistics of its words if it has words.
 
-    Only the library's trainers read `texts`; for them, `counts` are of characters.
+    Only the library's trainers read `texts`, and they need no `counts`.
     """
-    ranks, words = None, None
+    ranks, words, extension = None, None, None
     if blueprint.trainer == "bytes":
         model, ranks = _train_bytes(blueprint, train, counts, progress)
     elif blueprint.trainer == "words":
         model = _train_words(blueprint, train, words := _by_frequency(counts))
+    elif blueprint.trainer == "characters":
+        model = _train_characters(blueprint, train, counts, progress)
+    elif blueprint.base:
+        model, extension = extend(blueprint.base, train.vocab_size - blueprint.least_size, train, counts, progress)
     else:
-        model = _train_with_library(blueprint, train, counts, texts)
+        model = _train_with_library(blueprint, train, texts)
     spec = blueprint.finish(model, train.pad_to_multiple_of)
+    if extension:
+        spec.files[EXTENSION] = extension
     added = {token["content"]: token["id"] for token in spec.document["added_tokens"]}
     if ranks and blueprint.pattern:
         spec.files |= rank_files(ranks, blueprint.pattern, added)

@@ -1,16 +1,19 @@
 """What a worker does with sampled text for each trainer."""
 
 import re
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from typing import Any
 
+import numpy as np
+
 from shardmill.hashing import fingerprint
-from shardmill.texts import Texts, from_bytes
+from shardmill.texts import Texts, from_bytes, take
 from shardmill.tokenizer.bytelevel import unspell
+from shardmill.tokenizer.cutting import Cutting, cutting_of
 from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.pattern.syntax import Unsupported
-from shardmill.tokenizer.plan import Cutting, cutting_of
+from shardmill.tokenizer.plan import make_plan
 from shardmill.tokenizer.stretches import Stretcher, library_pipeline
 from shardmill.tokenizer.training.blueprint import Blueprint
 
@@ -25,7 +28,10 @@ class PieceFinder:
         self.cutting: Cutting | None = None
         self.slow_reason: str | None = None
         self.stretcher = Stretcher(self.pipeline)
-        if self.trainer == "bytes":
+        self.base = blueprint.base and blueprint.base.identity
+        if blueprint.base:
+            self.cutting = make_plan(blueprint.base).cutting
+        elif self.trainer != "library":
             try:
                 self.cutting = cutting_of(blueprint.document)
             except Unsupported as reason:
@@ -33,7 +39,7 @@ class PieceFinder:
 
     @property
     def key(self) -> str:
-        return fingerprint(self.trainer, self.pipeline, self.steps.to_json())
+        return fingerprint(self.trainer, self.pipeline, self.steps.to_json(), *([self.base] if self.base else []))
 
     def prepare(self, texts: Texts, notes: Counter[str]) -> Texts:
         """Runs the text steps, and cuts their markers out, since those take part in no merge. For the library, it also
@@ -59,24 +65,40 @@ class PieceFinder:
 
         return pieces
 
+    def _as_words(self, counter: Any, cutting: Cutting) -> Any:
+        from shardmill.tokenizer.training.counts import Counts, PieceCounter
+
+        (pieces, _), words = counter.result(), Counter[bytes]()
+        for piece, count in zip(pieces.pieces.to_pylist(), pieces.counts.tolist(), strict=True):
+            words[cutting.word(piece.decode()).encode()] += count
+        del words[b""]
+        (counter := PieceCounter()).add_counts(Counts.from_counter(words))
+        return counter
+
     def count(self, batches: Iterable[Texts]) -> Any:
-        """A PieceCounter of the batches' pieces; for the library's trainers, of the characters in those pieces."""
-        from shardmill.tokenizer.segments import Segmenter
+        """A PieceCounter of the batches' pieces. The library's trainers need none."""
+        from shardmill.tokenizer.segments import TEXT, Segmenter
         from shardmill.tokenizer.splitter import Splitter
         from shardmill.tokenizer.training.counts import Counts, PieceCounter
 
         counter = PieceCounter()
+        if self.trainer == "library":
+            deque(batches, maxlen=0)  # reading them is what keeps their text
+            return counter
         if self.cutting is not None:
             segmenter, splitter = Segmenter(self.cutting), Splitter(self.cutting.machines)
             for texts in batches:
-                for pieces in splitter.split(segmenter.apply(texts).texts):
+                parts, tokens, _ = segmenter.apply(texts)
+                for pieces in splitter.split(
+                    parts if (tokens == TEXT).all() else take(parts, np.flatnonzero(tokens == TEXT))
+                ):
                     counter.add(pieces.text, pieces.cuts)
-            return counter
+            return self._as_words(counter, self.cutting) if self.trainer in ("characters", "words") else counter
         split = self._library_splitter()
         for texts in batches:
             found: Counter[str] = Counter()
             for text in texts.to_pylist():
-                found.update("".join(split(text)) if self.trainer == "library" else split(text))
+                found.update(split(text))
             as_bytes = unspell if self.trainer == "bytes" else str.encode
             counter.add_counts(
                 Counts.from_counter(Counter({key: n for piece, n in found.items() if (key := as_bytes(piece))}))
