@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from bench.common import peak_of
 
 BATCH_ROWS = 500
-PEERS_FILE = "plain.json"  # without special tokens and a post-processor, so that no peer parses or adds any
+PEERS_FILE = "plain.json"  # with no special tokens for a peer to parse or add, and no decoder for it to refuse
 Steps = tuple[Callable[[Any], Any], Callable[[Any], Any], Callable[[Any], Any]]  # prepare, encode, flatten
 
 

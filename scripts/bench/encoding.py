@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 
 import yaml
 from matplotlib.figure import Figure
+from tokenizers import Tokenizer
 
 from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table
 from bench.encoders import PEERS_FILE
@@ -72,7 +73,9 @@ def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
 def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
     ours = results["shardmill"]
     truth = ours.passes[0]["digests"]
-    if any(not results["tokenizers 0.23"].passes[0]["digests"].items() <= one["digests"].items() for one in ours.passes):
+    if any(
+        not results["tokenizers 0.23"].passes[0]["digests"].items() <= one["digests"].items() for one in ours.passes
+    ):
         raise SystemExit("shardmill's ids differ from tokenizers'.")
     for name, result in results.items():
         if result is None:
@@ -105,8 +108,12 @@ def _chart(contests: dict[str, dict[str, Result | None]]) -> None:
 def _saved(bench: Bench, title: str, tokenizer: Any) -> Path:
     bench.shardmill("run", bench.config(tokenizer=tokenizer), "execution.engine=inline", "output.total_tokens=1M")
     folder = shutil.copytree(bench.scratch / "out/tokenizer", bench.scratch / title)
-    document = json.loads((folder / "tokenizer.json").read_text())
-    document |= {"post_processor": None, "added_tokens": [one for one in document["added_tokens"] if not one["special"]]}
+    document = json.loads(Tokenizer.from_file(str(folder / "tokenizer.json")).to_str())
+    document |= {
+        "post_processor": None,
+        "decoder": None,
+        "added_tokens": [one for one in document["added_tokens"] if not one["special"]],
+    }
     (folder / PEERS_FILE).write_text(json.dumps(document))
     return folder
 
@@ -131,7 +138,11 @@ def models(bench: Bench) -> str:
 def measure(bench: Bench) -> str:
     recipe = yaml.safe_load((DOCS.parent / "configs/mixture-8k.yaml").read_text())
     digits = {"train": {"pattern": recipe["tokenizer"]["train"]["pattern"], "sample_bytes": "256MB"}}
-    tokenizers = {"GPT-2": GPT2, "Digit-splitting pattern, 32,768 ids": digits, "SmolLM3, 128,256 ids": "HuggingFaceTB/SmolLM3-3B"}
+    tokenizers = {
+        "GPT-2": GPT2,
+        "Digit-splitting pattern, 32,768 ids": digits,
+        "SmolLM3, 128,256 ids": "HuggingFaceTB/SmolLM3-3B",
+    }
     contests = {title: _contest(bench, _saved(bench, title, tokenizer)) for title, tokenizer in tokenizers.items()}
     _chart(contests)
     return _tables(bench, contests)

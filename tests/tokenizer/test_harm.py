@@ -140,10 +140,13 @@ def test_stretches_are_normalized_as_the_whole_is(normalizer, text):
 def test_a_long_text_is_cut_or_refused(job, saved, tmp_path, monkeypatch, documents):
     monkeypatch.setattr(stretches, "MAX_UNCUT_BYTES", 200_000)
     source = {"path": write_parquet(tmp_path / "a.parquet", ["a", text := "\n".join(documents)])}
-    job.run("output.shuffle=false", sources=source, tokenizer="google-t5/t5-small")
+    on_library = saved(
+        models.BPE(numbered("aet"), [], end_of_word_suffix="</w>"), pre_tokenizer=pre_tokenizers.Whitespace()
+    )
+    assert not job.run("output.shuffle=false", sources=source, tokenizer=on_library)["tokenizer"]["fast_path"]
     assert documents_of(job.out)[1][1:] == library_ids(library(job.out / "tokenizer"), [text])[0]
     with pytest.raises(ShardmillError, match=r"row 1 \(from 0\): the text has over"):
-        job.run(sources=source, tokenizer=saved(models.BPE(numbered("a"), [])))
+        job.run(sources=source, tokenizer=saved(models.BPE(numbered("a"), [], end_of_word_suffix="</w>")))
 
 
 @pytest.mark.parametrize("model", ["bytes", "characters", "words"])

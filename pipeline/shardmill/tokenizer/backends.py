@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.texts import Texts, buffers, pooled, untouched
-from shardmill.tokenizer.kernels.caches import AHEAD, KEY_MASKS, LONG_TOKENS, RING, SLOT, Caches
+from shardmill.tokenizer.kernels.caches import AHEAD, KEY_MASKS, LONGEST_RECORD, RING, SAFE_BYTES, SLOT, WAYS, Caches
 from shardmill.tokenizer.kernels.encode import MISSED_BYTES, WINDOW, Window, encode_pieces
 from shardmill.tokenizer.kernels.intrinsics import VECTOR
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace
@@ -18,8 +18,8 @@ from shardmill.tokenizer.plan import BytePlan, Plan
 from shardmill.tokenizer.splitter import SPAN_BYTES, Splitter
 from shardmill.tokenizer.tables import Lexicon, Merges, Vocabulary
 
-CACHE_SLOTS = 1 << 20  # of 64 bytes
-PIECES_PER_LONG_SLOT = 64
+CACHE_SLOTS = 1 << 18  # of 64 bytes
+LOG_BYTES, INDEXED = 128 << 20, 1 << 22  # of the second level, which so holds about three million pieces
 HUGE_PAGE = 2 << 20
 
 
@@ -36,12 +36,14 @@ def _caches(slots: int, dtype: Any) -> Caches:
     pieces = _zeros(slots * SLOT, np.uint8)
     pieces[:VECTOR] = 0xFF
     pieces[0] = 0  # so that it is no piece's key either
-    long = max(1, slots // PIECES_PER_LONG_SLOT)
+    ring = max(2 * SAFE_BYTES, LOG_BYTES * min(slots, CACHE_SLOTS) // CACHE_SLOTS)
+    log = _zeros(ring + LONGEST_RECORD, np.uint8)
     return Caches(
         pieces=pieces.view(dtype),
-        long_hashes=np.zeros(long, np.uint64),
-        long_texts=_zeros(long * SHORT + VECTOR, np.uint8),
-        long_tokens=_zeros(long * LONG_TOKENS, dtype),
+        log=log,
+        log_tokens=log.view(dtype),
+        logged=np.array([ring]),
+        directory=_zeros(max(WAYS, INDEXED * min(slots, CACHE_SLOTS) // CACHE_SLOTS), np.uint64),
         key_masks=KEY_MASKS.reshape(-1),
         keys=_zeros((RING + 1) * VECTOR, np.uint8),
         slots=np.zeros(RING + 1, np.uint64),
@@ -78,7 +80,7 @@ class Backend(ABC):
         """All ids, and where each text's ids end. `begin` and `end`, unless negative, stand around each text."""
         offsets = buffers(texts)[1]
         most = (offsets[-1] - offsets[0]) * self.tokens_per_byte + 2 * len(texts)
-        out, ends, count = pooled(most + LONG_TOKENS, dtype or self._dtype), np.empty(len(texts), np.int64), 0
+        out, ends, count = pooled(most + VECTOR, dtype or self._dtype), np.empty(len(texts), np.int64), 0
         for first, text, bounds, cuts in self._splitter.split(texts, AHEAD):
             room = self._usual_room if bounds[-1] <= SPAN_BYTES else self._room(int(bounds[-1]) + 2 * SHORT)
             pieces = text, cuts, np.searchsorted(cuts, bounds[1:])
@@ -95,9 +97,11 @@ class Bpe(Backend):
         super().__init__(machines, (merges, wholes), dtype, slots)
 
     def _room(self, size: int) -> tuple[Any, ...]:
-        pieces, gaps, ends = (untouched(MISSED_BYTES, np.int64) for _ in range(3))
-        staged, tokens = untouched(WINDOW * LONG_TOKENS, self._dtype), untouched(size, self._dtype)
-        return Window(staged, pieces, gaps, ends, tokens, untouched(size, np.uint8)), _workspace(size)
+        pieces, gaps, digests, records, ends = (untouched(MISSED_BYTES, np.int64) for _ in range(5))
+        staged, tokens = untouched((WINDOW + 1) * VECTOR, self._dtype), untouched(size, self._dtype)
+        return Window(
+            staged, pieces, gaps, digests.view(np.uint64), records, ends, tokens, untouched(size, np.uint8)
+        ), _workspace(size)
 
     def _kernel(self, *arguments: Any) -> int:
         return encode_pieces(*arguments)

@@ -1,7 +1,9 @@
-"""Two caches from text to tokens.
+"""Two levels of cache from text to tokens. Keys are compared in full, so a hash never decides an id.
 
-Both are direct-mapped: a newcomer replaces whatever has its slot. That bounds them, needs no probing, and keeps what is
-common, since a common piece is soon back. Keys are compared in full, so a hash never decides an id.
+The first holds a short piece and its tokens in one cache line, and is read for every piece. It is direct-mapped: a
+newcomer replaces whatever has its slot, which needs no probing, and a common piece is soon back. The second is a log of
+all pieces that were encoded lately, packed tightly, with a directory. It catches what the first has lost or cannot
+hold.
 """
 
 from typing import Any, NamedTuple
@@ -13,6 +15,7 @@ from shardmill.tokenizer.kernels.intrinsics import (
     VECTOR,
     copy_bits,
     copy_vector,
+    either,
     lanes,
     prefetch,
     store_key,
@@ -25,22 +28,27 @@ from shardmill.tokenizer.kernels.strings import hash_bytes, same_bytes
 AHEAD = 32  # how many pieces early a slot is asked of memory
 RING = 64  # keys whose slots can be on their way from memory
 SLOT = 2 * VECTOR  # bytes: a key, then tokens of which the last is their number
-LONG_TOKENS = 64
+WAYS = 8  # entries of the directory that may hold a piece: one cache line
+TAG_BITS = 16
+LONGEST_RECORD = 5 * SHORT + 4 * VECTOR  # bytes, with what is written past its end
+SAFE_BYTES = 1 << 16  # a record that is found stays whole until this much more is logged
 
 # Row n keeps n bytes of a key. The last row, for longer pieces, keeps none, and no slot ever holds that key.
 KEY_MASKS = np.array([[0xFF * (at < size <= VECTOR) for at in range(VECTOR)] for size in range(VECTOR + 2)], np.uint8)
 
 
 class Caches(NamedTuple):
-    """Token arrays have the narrowest type for the ids. The numbers of slots are powers of two, at most 2**24."""
+    """Token arrays have the narrowest type for the ids. The numbers of slots are powers of two, at most 2**26."""
 
     # Whole pieces of up to VECTOR bytes. A key is the inverted text, which UTF-8 keeps from having a zero byte,
     # then zeros. A key of zeros hashes to slot 0, which starts out filled with ones.
     pieces: NDArray[Any]
-    # Pieces too large for those slots, such as rulers and deep indents, below SHORT bytes and LONG_TOKENS tokens.
-    long_hashes: NDArray[np.uint64]
-    long_texts: NDArray[np.uint8]  # SHORT bytes a slot, of which the last is the piece's size; and a VECTOR more
-    long_tokens: NDArray[Any]  # LONG_TOKENS a slot, of which the last is their number
+    # A ring of records, each at a multiple of four: a piece's size and number of tokens (both below SHORT), its text,
+    # and its tokens. LONGEST_RECORD bytes follow the ring.
+    log: NDArray[np.uint8]
+    log_tokens: NDArray[Any]  # the same memory
+    logged: NDArray[np.int64]  # one number: the bytes so far, counted from the ring's size
+    directory: NDArray[np.uint64]  # `logged` at a record's start << TAG_BITS | some bits of its text's hash
     key_masks: NDArray[np.uint8]
     keys: NDArray[np.uint8]  # RING vectors, and one more for a key that is used at once
     slots: NDArray[np.uint64]  # as many
@@ -103,28 +111,10 @@ def recall_hits(
 
 
 @inline
-def _long_slot(caches: Caches, digest: Any) -> int:
-    return signed(digest >> u(40)) & len(caches.long_hashes) - 1
-
-
-@inline
-def recall_long(caches: Caches, text: NDArray[np.uint8], start: int, size: int, out: NDArray[Any], at: int) -> int:
-    """Copies the piece's tokens and returns their number, which is zero if the cache lacks them."""
-    digest = hash_bytes(text, start, size)
-    slot = _long_slot(caches, digest)
-    known = caches.long_hashes[slot] == digest and caches.long_texts[slot * SHORT + SHORT - 1] == size
-    if not (known and same_bytes(caches.long_texts, slot * SHORT, text, start, size)):
-        return 0
-    tokens = signed(caches.long_tokens[slot * LONG_TOKENS + LONG_TOKENS - 1])
-    copy(out, at, caches.long_tokens, slot * LONG_TOKENS, tokens)
-    return tokens
-
-
-@inline
 def remember(
-    caches: Caches, text: NDArray[np.uint8], start: int, size: int, out: NDArray[Any], at: int, tokens: int, long: bool
+    caches: Caches, text: NDArray[np.uint8], start: int, size: int, out: NDArray[Any], at: int, tokens: int
 ) -> None:
-    """Keeps `out[at:at + tokens]` if it fits the first cache, or else the second, if `long` allows that."""
+    """Keeps `out[at:at + tokens]` in the first level, if it fits."""
     half = lanes(caches.pieces)
     if size <= VECTOR and tokens < half:
         fetch_slot(caches, RING, text, start, size)
@@ -132,11 +122,82 @@ def remember(
         copy_bits(caches.pieces, slot, caches.keys, RING * VECTOR)
         copy_vector(caches.pieces, slot + half, out, at)
         caches.pieces[slot + 2 * half - 1] = tokens
-    elif long and size < SHORT and tokens < LONG_TOKENS:
-        digest = hash_bytes(text, start, size)
-        slot = _long_slot(caches, digest)
-        caches.long_hashes[slot] = digest
-        copy(caches.long_texts, slot * SHORT, text, start, size)
-        copy(caches.long_tokens, slot * LONG_TOKENS, out, at, tokens)
-        caches.long_texts[slot * SHORT + SHORT - 1] = size
-        caches.long_tokens[slot * LONG_TOKENS + LONG_TOKENS - 1] = tokens
+
+
+@inline
+def _first_way(caches: Caches, digest: Any) -> Any:
+    return digest >> u(32) & u(len(caches.directory) - WAYS)
+
+
+@inline
+def _tag(digest: Any) -> Any:
+    return digest >> u(TAG_BITS) & u((1 << TAG_BITS) - 1)
+
+
+@inline
+def _ring_size(caches: Caches) -> int:
+    return len(caches.log) - LONGEST_RECORD
+
+
+@inline
+def _tokens_at(caches: Caches, record: int, size: int) -> int:
+    return (record + 2 + size + 3 & -4) * lanes(caches.log_tokens) // VECTOR
+
+
+# A search of the log has three steps. Each starts the load that the next needs, so that many searches can wait
+# together.
+
+
+@inline
+def fetch_directory(caches: Caches, text: NDArray[np.uint8], start: int, size: int) -> Any:
+    """Returns the piece's hash."""
+    digest = hash_bytes(text, start, min(size, SHORT))
+    prefetch(caches.directory, _first_way(caches, digest))
+    return digest
+
+
+@inline
+def fetch_record(caches: Caches, digest: Any) -> int:
+    """Where in the log the piece may be, or -1."""
+    newest = 0
+    for way in range(WAYS):
+        entry = caches.directory[_first_way(caches, digest) + u(way)]
+        newest = max(newest, either(entry & u((1 << TAG_BITS) - 1) == _tag(digest), signed(entry >> u(TAG_BITS)), 0))
+    if newest < caches.logged[0] - _ring_size(caches) + SAFE_BYTES:
+        return -1
+    prefetch(caches.log, newest & _ring_size(caches) - 1)
+    return newest & _ring_size(caches) - 1
+
+
+@inline
+def records(caches: Caches, record: int, text: NDArray[np.uint8], start: int, size: int) -> bool:
+    return record >= 0 and caches.log[u(record)] == size and same_bytes(caches.log, record + 2, text, start, size)
+
+
+@inline
+def recall_record(caches: Caches, record: int, text: NDArray[np.uint8], start: int, out: NDArray[Any], at: int) -> int:
+    """Copies the tokens of a piece that the log `records`, to the first level too, and returns their number."""
+    size, tokens = signed(caches.log[u(record)]), signed(caches.log[u(record + 1)])
+    copy(out, at, caches.log_tokens, _tokens_at(caches, record, size), tokens)
+    remember(caches, text, start, size, caches.log_tokens, _tokens_at(caches, record, size), tokens)
+    return tokens
+
+
+@inline
+def record_piece(
+    caches: Caches, digest: Any, text: NDArray[np.uint8], start: int, size: int, out: NDArray[Any], at: int, tokens: int
+) -> None:
+    """Keeps `out[at:at + tokens]` in both levels, as far as it fits. In the directory it replaces the oldest."""
+    remember(caches, text, start, size, out, at, tokens)
+    if max(size, tokens) >= SHORT:
+        return
+    record = caches.logged[0] & _ring_size(caches) - 1
+    caches.log[u(record)], caches.log[u(record + 1)] = size, tokens
+    copy(caches.log, record + 2, text, start, size)
+    copy(caches.log_tokens, _tokens_at(caches, record, size), out, at, tokens)
+    first = oldest = signed(_first_way(caches, digest))
+    for way in range(first + 1, first + WAYS):
+        oldest = either(caches.directory[u(way)] < caches.directory[u(oldest)], way, oldest)
+    caches.directory[u(oldest)] = u(caches.logged[0]) << u(TAG_BITS) | _tag(digest)
+    stop = (_tokens_at(caches, record, size) + tokens) * VECTOR // lanes(caches.log_tokens)
+    caches.logged[0] += stop - record + 3 & -4

@@ -1,6 +1,7 @@
 """Turns pieces into tokens, a window of them at a time.
 
-The tokens of cached pieces are staged. The other pieces are divided into runs, and the runs that no cache holds are
+The tokens of cached pieces are staged. The other pieces are sought in the log. Those that it lacks are divided into
+runs, and the runs that no cache holds are
 merged together. Then the two kinds of tokens are spliced.
 """
 
@@ -14,15 +15,19 @@ from shardmill.tokenizer.kernels.caches import (
     RING,
     Caches,
     copy,
+    fetch_directory,
     fetch_piece,
+    fetch_record,
     fetch_slot,
     holds,
     recall,
     recall_hits,
-    recall_long,
+    recall_record,
+    record_piece,
+    records,
     remember,
 )
-from shardmill.tokenizer.kernels.intrinsics import VECTOR, lanes
+from shardmill.tokenizer.kernels.intrinsics import VECTOR
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace, link, merge_long, merge_short, unlink
 from shardmill.tokenizer.kernels.strings import longest_word
@@ -36,10 +41,12 @@ LEAST_CACHED_RUN = 3
 class Window(NamedTuple):
     """Token arrays have the caches' type."""
 
-    staged: NDArray[Any]  # LONG_TOKENS for each piece of the window
+    staged: NDArray[Any]  # a vector for each piece of the window
     # These have MISSED_BYTES entries, one for each miss.
     pieces: NDArray[np.int64]  # its number
     gaps: NDArray[np.int64]  # how many staged tokens come before it
+    digests: NDArray[np.uint64]
+    records: NDArray[np.int64]  # its place in the log, or -1
     ends: NDArray[np.int64]  # where its bytes end in the workspace
     # These are as long as the workspace's.
     tokens: NDArray[Any]  # each run's, from the place of its first byte
@@ -47,17 +54,29 @@ class Window(NamedTuple):
 
 
 @helper
+def _search_log(text: NDArray[np.uint8], cuts: NDArray[np.uint32], misses: int, caches: Caches, window: Window) -> None:
+    for miss in range(misses):
+        window.records[miss] = fetch_record(caches, window.digests[miss])
+    for miss in range(misses):
+        start, stop = signed(cuts[window.pieces[miss]]), signed(cuts[window.pieces[miss] + 1])
+        if not records(caches, window.records[miss], text, start, stop - start):
+            window.records[miss] = -1
+
+
+@helper
 def _divide(
     text: NDArray[np.uint8], cuts: NDArray[np.uint32], misses: int, merges: Merges, window: Window, work: Workspace
 ) -> int:
-    """Lays the missed pieces end to end in the workspace, fills its `runs`, and returns their number.
+    """Lays the unknown pieces end to end in the workspace, fills its `runs`, and returns their number.
 
     No merge crosses an unbridged pair of bytes, so the runs between such pairs are independent.
     """
     size = 0
     for miss in range(misses):
         start, stop = signed(cuts[window.pieces[miss]]), signed(cuts[window.pieces[miss] + 1])
-        if merges.lacks_bytes:  # tokenizers leaves out a byte that has no id, and lets its neighbours merge
+        if window.records[miss] >= 0:
+            pass
+        elif merges.lacks_bytes:  # tokenizers leaves out a byte that has no id, and lets its neighbours merge
             for at in range(start, stop):
                 work.text[size] = text[at]
                 size += merges.byte_ids[text[at]] != ABSENT
@@ -67,7 +86,7 @@ def _divide(
         window.ends[miss] = size
     link(work, merges, 0, size)
     for miss in range(misses):
-        if window.ends[miss]:  # else no piece so far has a byte with an id
+        if window.ends[miss]:  # else nothing is laid out so far
             work.ranks[window.ends[miss] - 1] = UNBRIDGED
     runs = 0
     for place in range(size):
@@ -107,7 +126,7 @@ def _encode_runs(runs: int, shared: int, merges: Merges, caches: Caches, window:
         size = work.runs[u(run + 1)] - start
         tokens = window.counts[u(run)] = unlink(work, start, start + size, window.tokens, start) - start
         if size <= shared:
-            remember(caches, work.text, start, size, window.tokens, start, tokens, False)
+            remember(caches, work.text, start, size, window.tokens, start, tokens)
 
 
 @inline
@@ -137,6 +156,10 @@ def _splice(
         copy(out, count, window.staged, staged, window.gaps[miss] - staged)
         count += window.gaps[miss] - staged
         staged, first = window.gaps[miss], count
+        start, stop = signed(cuts[window.pieces[miss]]), signed(cuts[window.pieces[miss] + 1])
+        if window.records[miss] >= 0:
+            count += recall_record(caches, window.records[miss], text, start, out, count)
+            continue
         while work.runs[u(run)] < window.ends[miss]:
             place = signed(work.runs[u(run)])
             if work.runs[u(run + 1)] - place >= SHORT:
@@ -146,11 +169,10 @@ def _splice(
                 copy(out, count, window.tokens, place, signed(window.counts[u(run)]))
                 count += window.counts[u(run)]
             run += 1
-        start, stop = signed(cuts[window.pieces[miss]]), signed(cuts[window.pieces[miss] + 1])
         whole = _whole_id(wholes, text, start, stop)
         if whole >= 0:
             out[first], count = whole, first + 1
-        remember(caches, text, start, stop - start, out, first, count - first, True)
+        record_piece(caches, window.digests[miss], text, start, stop - start, out, first, count - first)
     return count
 
 
@@ -193,18 +215,16 @@ def encode_pieces(
                 piece, staged = recall_hits(text, cuts, piece, stop, caches, window.staged, staged)
                 if piece == stop:
                     break
-                start, size, tokens = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)] - cuts[u(piece)]), 0
-                if lanes(window.staged) <= size < SHORT:
-                    tokens = recall_long(caches, text, start, size, window.staged, staged)
-                    staged += tokens
-                if tokens == 0:
-                    window.pieces[u(misses)], window.gaps[u(misses)] = piece, staged
-                    misses += 1
-                    missed_bytes += max(1, size)
+                start, size = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)] - cuts[u(piece)])
+                window.pieces[u(misses)], window.gaps[u(misses)] = piece, staged
+                window.digests[u(misses)] = fetch_directory(caches, text, start, size)
+                misses += 1
+                missed_bytes += max(1, size)
                 fetch_piece(text, cuts, piece + AHEAD, caches)
                 piece += 1
             spliced = 0
             if misses:
+                _search_log(text, cuts, misses, caches, window)
                 _encode_runs(_divide(text, cuts, misses, merges, window, work), shared, merges, caches, window, work)
                 count = _splice(text, cuts, misses, merges, wholes, caches, window, work, out, count)
                 spliced = window.gaps[misses - 1]

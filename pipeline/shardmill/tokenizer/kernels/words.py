@@ -5,10 +5,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.caches import AHEAD, Caches, copy, fetch_piece, recall_hits, recall_long, remember
-from shardmill.tokenizer.kernels.intrinsics import lanes
+from shardmill.tokenizer.kernels.caches import (
+    AHEAD,
+    Caches,
+    copy,
+    fetch_directory,
+    fetch_piece,
+    fetch_record,
+    recall_hits,
+    recall_record,
+    record_piece,
+    records,
+)
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
-from shardmill.tokenizer.kernels.merge import SHORT, Workspace
+from shardmill.tokenizer.kernels.merge import Workspace
 from shardmill.tokenizer.kernels.models import likeliest, merged_characters, whole_word, word_pieces
 from shardmill.tokenizer.kernels.strings import past_space, same_bytes
 from shardmill.tokenizer.tables import BPE, UNIGRAM, WORD_PIECE, Merges, Vocabulary
@@ -69,13 +79,15 @@ def encode_words(
             piece, count = recall_hits(text, cuts, piece, last_pieces[document], caches, out, count)
             if piece == last_pieces[document]:
                 break
-            start, stop, tokens = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)]), 0
-            if lanes(found) <= stop - start < SHORT:
-                tokens = recall_long(caches, text, start, stop - start, out, count)
-            if tokens == 0:
+            start, stop = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)])
+            digest = fetch_directory(caches, text, start, stop - start)
+            record = fetch_record(caches, digest)
+            if records(caches, record, text, start, stop - start):
+                tokens = recall_record(caches, record, text, start, out, count)
+            else:
                 size = _lay_out(vocabulary, text, start, stop, work)
                 tokens = _encode_word(vocabulary, merges, work, best, size, found) if size else 0
-                remember(caches, text, start, stop - start, found, 0, tokens, True)
+                record_piece(caches, digest, text, start, stop - start, found, 0, tokens)
                 copy(out, count, found, 0, tokens)
             count += tokens
             fetch_piece(text, cuts, piece + AHEAD, caches)
