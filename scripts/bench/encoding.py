@@ -18,7 +18,7 @@ from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table
 from bench.encoders import PEERS_FILE
 
 CLOSE = {"shardmill": 1, "gigatoken": 1, "fastokens": 1}  # these run several times; each with which batches it gets
-OTHERS = {"snaptokens": 1, "splintr": 1, "tokenizers 1.0": 1, "tiktoken": 1, "tokenizers 0.23": 29}
+OTHERS = {"snaptokens": 1, "splintr": 1, "tokenizers 1.0": 1, "tiktoken": 13, "tokenizers 0.23": 60}
 OF_MODELS = dict.fromkeys(("shardmill", "gigatoken", "nanotoken", "snaptokens", "splintr"), 4) | {"tokenizers 0.23": 60}
 MODELS = {"T5": "google-t5/t5-small", "XLM-R": "FacebookAI/xlm-roberta-base", "BERT": "google-bert/bert-base-uncased"}
 

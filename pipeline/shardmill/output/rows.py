@@ -49,4 +49,6 @@ def rows_chunks(
         rows_table(tokens, mask, edges_between(edges, start, start + len(tokens)), length)
         for start, (tokens, mask) in zip(starts, groups, strict=True)
     )
-    return parquet_chunks(SCHEMA, tables, use_dictionary=False, write_statistics=False, compression="snappy")
+    return parquet_chunks(
+        SCHEMA, tables, use_dictionary=False, write_statistics=False, compression="snappy", write_batch_size=1 << 16
+    )
