@@ -31,6 +31,16 @@ settings.register_profile("fuzz", settings.get_profile("quick"), max_examples=15
 settings.load_profile(os.environ.get("HYPOTHESIS_PROFILE", "quick"))
 
 
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    """`scripts/test` uses two processes. One gets all the files that use the shared Ray."""
+    with_ray = {
+        item.path for item in items if "shared_ray" in item.fixturenames or "shared_ray" in item.path.read_text()
+    }
+    for item in items:
+        item.add_marker(pytest.mark.xdist_group("ray" if item.path in with_ray else item.path.stem))
+
+
 def pytest_unconfigure():
     shutil.rmtree(HOME, ignore_errors=True)
 

@@ -143,6 +143,20 @@ def demo(
     log.info(f"The report is {write_report(folder)['path']}")
 
 
+@app.command(epilog=_example("init crawl/ 'chats/*.jsonl'"))
+def init(
+    paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders or globs; each is a source.")],
+    config: Annotated[str, typer.Option(metavar="FILE", help="Where the config goes.")] = "shardmill.yaml",
+    as_json: AsJson = False,
+) -> None:
+    """Look at some data, and write a config for it."""
+    from shardmill.commands.init import init
+    from shardmill.storage import locate
+
+    _show(init(paths, locate(config)), as_json, lambda result: result["text"])
+    log.info(f"This is now in {config}. Give that to `shardmill plan` or `shardmill run`.")
+
+
 @app.command(
     epilog=_example(
         "run mix.yaml output.shard_tokens=10M", "run --input 'data/*.parquet' --tokenizer gpt2 --output out"

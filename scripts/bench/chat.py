@@ -2,12 +2,14 @@
 
 import itertools
 import random
+import re
 import shutil
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 import trl
+from tokenizers import Tokenizer
 
 from bench.common import ROUNDS, Bench, median, table, timed
 
@@ -21,8 +23,11 @@ def _write_conversations(bench: Bench, folder: Path) -> float:
     MB."""
     folder.mkdir()
     draw, size = random.Random(0), 0
+    # The peer would turn these into control tokens, where shardmill keeps them as text.
+    added = Tokenizer.from_pretrained(TOKENIZER).get_added_tokens_decoder().values()
+    controls = re.compile("|".join(re.escape(token.content) for token in added))
     for number, file in enumerate(file for file in bench.files if file.parent.name in KINDS):
-        text, at, chats = " ".join(pq.read_table(file)["text"].to_pylist()), 0, []
+        text, at, chats = controls.sub("", " ".join(pq.read_table(file)["text"].to_pylist())), 0, []
         while at < len(text) - 8000:
             sizes = [one for _ in range(draw.randint(1, 4)) for one in (draw.randint(50, 500), draw.randint(200, 1500))]
             edges = itertools.pairwise(itertools.accumulate(sizes, initial=at))
@@ -44,8 +49,8 @@ def measure(bench: Bench) -> str:
     ours, manifest = median((bench.shardmill("run", config) for _ in range(ROUNDS)), lambda pair: pair[0].seconds)
     theirs = timed("-m", "bench.peers", "trl", folder, saved, bench.scratch / "peer")
     rows, tokens = map(int, theirs.output.split()[-2:])
-    if tokens != manifest["tokens"] - manifest["padding_tokens"]:
-        raise SystemExit("The peer gave another number of tokens.")
+    if tokens != (own := manifest["tokens"] - manifest["padding_tokens"]):
+        raise SystemExit(f"The peer gave {tokens:,} tokens in {theirs.seconds:.0f} s, and shardmill {own:,}.")
     _, plain = bench.shardmill("run", bench.config(), "output.pack=2048")
     lines = [
         ("shardmill", f"{ours.seconds:.1f} s", "", f"{manifest['padding_tokens'] / manifest['tokens']:.2%}"),

@@ -123,6 +123,12 @@ def test_compare_uses_documents_that_training_did_not_see(job, tmp_path, monkeyp
 def test_the_demo_ends_with_its_report(tmp_path):
     assert "prose" in cli("demo", tmp_path / "demo", "execution.engine=inline")
     assert "Mixture in each shard" in (tmp_path / "demo/report.html").read_text()
+    manifest = shardmill.open_shards(tmp_path / "demo").manifest
+    assert {shard.get("phase") for shard in manifest["shards"]} >= {"main", "anneal"}
+    assert (
+        min(manifest["sources"]["prose"]["skipped"][why] for why in ("duplicate", "gopher_quality:gopher_short_doc"))
+        > 20
+    )
     assert result("verify", tmp_path / "demo", "--against-source", 50)["ok"]
 
 

@@ -1,12 +1,12 @@
-"""A small real corpus, made from the text that ships with Python, and a config for it."""
+"""A small raw corpus, made from the text that ships with Python, and a config for it."""
 
+import json
 import re
 import sysconfig
 from pathlib import Path
 
 import pyarrow as pa
 import pyarrow.parquet as pq
-import yaml
 
 from shardmill.errors import ShardmillError
 from shardmill.storage import Location
@@ -14,6 +14,28 @@ from shardmill.storage import Location
 SKIPPED_FOLDERS = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings", "pydoc_data"}
 TRIPLE_QUOTED = re.compile(r'"""(.*?)"""', re.DOTALL)
 LEAST_PROSE = 200
+SPOILT_EVERY = 40
+CONFIG = """\
+name: demo
+sources:
+  - name: prose
+    path: {prose}
+    id_column: id
+    filters: [gopher_repetition, {{gopher_quality: {{min_words: 25, min_alphabetic_words: 0.6}}}}, mask_pii]
+    max_epochs: 3
+  - name: code
+    path: {code}
+    id_column: id
+dedup: minhash
+holdout: {{share: 0.03}}
+phases:
+  - {{name: main, tokens: 1.5M, weights: {{prose: 0.15, code: 0.85}}}}
+  - {{name: anneal, tokens: 300k, weights: {{prose: 0.6, code: 0.4}}}}
+tokenizer:
+  train: {{vocab_size: 4096, sample_bytes: 4MB}}
+output: {{path: {out}, shard_tokens: 150k}}
+execution: {{engine: ray}}  # as on a cluster. For so small a job, `auto` would take threads
+"""
 
 
 def standard_library() -> dict[str, dict[str, str]]:
@@ -35,24 +57,29 @@ def standard_library() -> dict[str, dict[str, str]]:
     return {"prose": prose, "code": code}
 
 
+def _as_crawled(documents: dict[str, str]) -> dict[str, str]:
+    """With some copies, near copies, spam and menus, each made from a document."""
+    raw = dict(documents)
+    for name, text in list(documents.items())[::SPOILT_EVERY]:
+        words = text.split()
+        raw[f"copy of {name}"] = text
+        raw[f"mirror of {name}"] = f"{text}\nShare this page."
+        raw[f"spam from {name}"] = f"{' '.join(words[:6])}! " * 20
+        raw[f"menu from {name}"] = " | ".join(words[:8])
+    return raw
+
+
 def write_demo(out: Location) -> Location:
     """Writes the corpus and the config, unless they are there already. Returns the config."""
     config = out / "demo.yaml"
     if config.stat():
         return config
-    sources = []
-    for (name, documents), weight in zip(standard_library().items(), (0.2, 0.8), strict=True):
+    paths = {"out": out.url}
+    for name, documents in standard_library().items():
+        documents = _as_crawled(documents) if name == "prose" else documents
         sink, file = pa.BufferOutputStream(), out / f"corpus/{name}.parquet"
         pq.write_table(pa.table({"id": list(documents), "text": list(documents.values())}), sink, row_group_size=200)
         file.write(sink.getvalue())
-        sources.append({"name": name, "path": file.url, "id_column": "id", "weight": weight})
-    settings = {
-        "name": "demo",
-        "sources": sources,
-        "holdout": {"share": 0.03},
-        "tokenizer": {"train": {"vocab_size": 4096, "sample_bytes": "5MB"}},
-        "output": {"path": out.url, "shard_tokens": "250k"},
-        "execution": {"engine": "ray"},  # as on a cluster. For so small a job, `auto` would take threads
-    }
-    config.write(yaml.safe_dump(settings, sort_keys=False, allow_unicode=True).encode())
+        paths[name] = file.url
+    config.write(CONFIG.format_map({key: json.dumps(path, ensure_ascii=False) for key, path in paths.items()}).encode())
     return config

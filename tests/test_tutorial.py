@@ -1,0 +1,31 @@
+"""Runs the commands of docs/tutorial.md, with its files."""
+
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import shardmill
+from support.jobs import ROOT
+from support.servers import free_port
+
+
+def test_the_tutorial(tmp_path):
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    settings = {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", "PET_MASTER_PORT": str(free_port())}
+    printed = ""
+    for kind, block in re.findall(r"(?s)```(\w+)\n(.*?)```", (ROOT / "docs/tutorial.md").read_text()):
+        if kind == "yaml":
+            (tmp_path / block.split()[1]).write_text(block)
+            continue
+        done = subprocess.run(
+            ["sh", "-ec", block], cwd=tmp_path, env=os.environ | settings, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+        printed += done.stdout
+    manifest = shardmill.open_shards(tmp_path / "out").manifest
+    assert {shard.get("phase") for shard in manifest["shards"]} >= {"main", "anneal", "drop"}
+    assert min(manifest["sources"][name]["skipped"]["duplicate"] for name in ("web", "late")) > 20
+    assert all(words in printed for words in ("column: body", "Buy number", "validation loss on late", "⟦"))
