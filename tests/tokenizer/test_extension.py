@@ -107,3 +107,9 @@ def test_an_extension_keeps_the_old_ids_and_uses_every_new_one(base, job, tmp_pa
 def test_what_cannot_be_extended(job, settings, message):
     with pytest.raises(shardmill.ShardmillError, match=message):
         job.run(tokenizer={"train": settings})
+
+
+def test_a_padded_tokenizer_is_padded_again(job):
+    first = shardmill.train(job.config(tokenizer={"train": {"vocab_size": 300, "pad_to_multiple_of": 64}}))["path"]
+    shardmill.train(job.config(tokenizer={"train": {"extend": first, "vocab_size": 400, "pad_to_multiple_of": 64}}))
+    assert shardmill.Tokenizer.load(job.out).vocab_size == 448

@@ -103,7 +103,9 @@ def test_a_bare_vocabulary_gets_the_ids_of_its_tokenizer_json(name, files, tmp_p
     theirs, batch = shardmill.Tokenizer.load(name), documents[:40] + ODD_TEXTS
     for file in files:
         shutil.copy(hf_hub_download(name, file), tmp_path / file)
-    (tmp_path / files[0]).write_bytes(b"\xef\xbb\xbf" + (tmp_path / files[0]).read_bytes().replace(b"\n", b"\r\n"))
+    (tmp_path / files[0]).write_bytes(
+        b"\xef\xbb\xbf" + (tmp_path / files[0]).read_bytes().replace(b"\n", b"\r\n") + b"  \r\n"
+    )
     for path in (tmp_path, tmp_path / files[0]):
         ours = shardmill.Tokenizer.load(path)
         assert (ours.roles["eos"], ours.vocab_size) == (theirs.roles["eos"], theirs.vocab_size)
@@ -155,3 +157,8 @@ def test_files_that_cannot_serve_are_named(files, message, tmp_path):
         (tmp_path / name).write_text(text)
     with pytest.raises(shardmill.ShardmillError, match=message):
         shardmill.Tokenizer.load(tmp_path)
+
+
+@pytest.mark.parametrize("name", ["my_vocab.json", "tekken-converted.json", "tokenizer.model", "vocab.txt"])
+def test_a_tokenizer_json_loads_under_any_name(name, tokenizer, tmp_path):
+    assert shardmill.Tokenizer.load(shutil.copy(tokenizer / "tokenizer.json", tmp_path / name)).vocab_size == 1000

@@ -14,7 +14,8 @@ from shardmill.sources.compression import SUFFIXES
 from shardmill.sources.inputs import Input
 from shardmill.sources.streams import USUAL_RATIO
 from shardmill.stages.pools import USUAL_ROW_BYTES
-from shardmill.tokenizer.spec import Spec, flatten, is_byte_level
+from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.spec import Spec, is_byte_level
 
 RAY_SECONDS = 8  # to start and stop one
 BYTES_PER_TOKEN = 4
@@ -24,7 +25,7 @@ PARSED_IN_PYTHON = {"csv": 50e6, "tsv": 50e6, "json": 100e6}
 STEPS = {"python_format": 0.03e6, "python_layout": 50e6, "python_words": 2e6}
 FILTERS = {"language": 3e6, "classifier": 5e6, "python": 30e6, "mask_pii": 100e6}
 CONVERSATIONS = 40e6
-NORMALIZER, LIBRARY_SPLITTER, LIBRARY, LIBRARY_LISTS = 10e6, 2e6, 2e6, 20e6
+LIBRARY, LIBRARY_LISTS = 2e6, 20e6
 
 
 class Choice(NamedTuple):
@@ -52,12 +53,10 @@ def _seconds_per_byte(recipe: Recipe | None) -> tuple[float, float]:
     """That hold Python's lock, and that do not."""
     if recipe is None:
         return 1 / THEIR_PYTHON, 1 / KERNELS
-    document = recipe.document
     locked = 1 / THEIR_PYTHON + sum(1 / STEPS[name] for name in recipe.steps.names)
-    if not is_byte_level(document):
-        return locked + 1 / LIBRARY_LISTS + (not isinstance(recipe, Spec)) / LIBRARY_SPLITTER, 1 / LIBRARY
-    normalizers = {stage["type"] for stage in flatten(document.get("normalizer"), "normalizers")}
-    return locked + bool(normalizers - {"NFC"}) / NORMALIZER, 1 / KERNELS
+    if isinstance(recipe, Spec) and not is_byte_level(recipe.document) and Encoder(recipe).plan is None:
+        return locked + 1 / LIBRARY_LISTS, 1 / LIBRARY
+    return locked, 1 / KERNELS
 
 
 def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None, tokens: int) -> Choice:

@@ -98,7 +98,7 @@ def _message(given: Any, number: int, clean: Callable[[Any], Any]) -> Message:
     message = {key: clean(value) for key, value in _parsed(given, dict, what).items() if value is not None}
     if "role" not in message and "from" in message:
         message = {{"from": "role", "value": "content"}.get(key, key): value for key, value in message.items()}
-    if (role := str(message.get("role")).lower()) not in ROLES:
+    if (role := str(message.get("role")).strip().lower()) not in ROLES:
         raise Malformed(f"the role of {what} is {message.get('role')!r}, and not system, user, assistant or tool")
     message["role"] = ROLES[role]
     if role == "function_call":

@@ -16,6 +16,7 @@ from shardmill.tokenizer.spec import Spec, config_file, notes_file, usual_roles
 MAX_FILE_BYTES = 1 << 30
 TIKTOKEN_NAME = re.compile(r"[a-z]+\d+k_[a-z]+")
 HUB_NAME = re.compile(r"(\w[\w.-]*/)?\w[\w.-]*")
+TOKENIZER_JSON = re.compile(rb'(?s)\W{0,8}\{.*?"model"\s*:\s*\{')  # which may have any name
 SPECIAL_TOKENS_MAP = "special_tokens_map.json"
 # These settings come first in a saved config, and are the only ones that a retrained tokenizer inherits.
 USUAL_SETTINGS = ("chat_template", "model_max_length", "padding_side", "cls_token", "sep_token", "mask_token")
@@ -153,7 +154,7 @@ def load_spec(name: str, access: Access | None = None) -> Spec:
     if place.stat():
         if place.name.lower().endswith(".tiktoken"):  # the settings beside it are some tokenizer.json's
             return read_published(Published(_folder_reader(place.parent), place.parent.url, place.name, {}))
-        if NAMES.fullmatch(place.name):
+        if NAMES.fullmatch(place.name) and not TOKENIZER_JSON.match(_folder_reader(place.parent)(place.name) or b""):
             return _from_published(_folder_reader(place.parent), place.parent.url, place.name)
         return _from_files(_folder_reader(place.parent), place.url, place.name)
     if not (place / names.DOCUMENT).stat() and (place / "tokenizer" / names.DOCUMENT).stat():

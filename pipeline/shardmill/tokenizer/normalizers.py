@@ -6,6 +6,7 @@ library is asked once about every other character, and after that only about eac
 
 import functools
 import json
+import math
 import re
 from collections.abc import Callable
 from importlib.metadata import version
@@ -81,7 +82,8 @@ def _table(stage: str) -> Table:
 class _ByTable:
     def __init__(self, stage: Document) -> None:
         self._table, self._library = _table(json.dumps(stage)), library_pipeline(stage).normalizer
-        self._growth = max(1, int((self._table.entries & (1 << SIZE_BITS) - 1).max()))
+        widths = 1 + np.searchsorted([0x80, 0x800, 0x10000], np.arange(TABLED + 1), "right")
+        self._growth = math.ceil(max(1, ((self._table.entries & (1 << SIZE_BITS) - 1) / widths).max()))
         self._remembered = functools.lru_cache(REMEMBERED_CLUSTERS)(self._normalized)
 
     def _normalized(self, cluster: str) -> bytes:

@@ -71,7 +71,7 @@ class Published(NamedTuple):
     def lines(self, name: str) -> list[str]:
         if (data := self.read(name)) is None:
             raise ShardmillError(f"{self.origin} needs the file {name} beside it. Copy that too.")
-        return re.split("\r\n?|\n", as_text(data, f"{self.folder}/{name}").rstrip("\r\n"))
+        return re.split("\r\n?|\n", as_text(data, f"{self.folder}/{name}").rstrip(" \t\r\n"))
 
     def check_class(self, known: re.Pattern[str]) -> None:
         """The same files serve tokenizers that split text in other ways."""

@@ -1,5 +1,6 @@
 """A tokenizer before it has a vocabulary, made from the `train` settings."""
 
+import itertools
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -73,7 +74,8 @@ class Blueprint:
         ids = dict(vocabulary) if isinstance(vocabulary, dict) else {row[0]: at for at, row in enumerate(vocabulary)}
         added = list(self.document["added_tokens"])
         size = len(ids) + sum(token not in ids for token in self.reserved)
-        added += [documents.added_token(PADDING.format(number)) for number in range(-size % (multiple or 1))]
+        unused = (name for name in map(PADDING.format, itertools.count()) if name not in ids)
+        added += map(documents.added_token, itertools.islice(unused, -size % (multiple or 1)))
         added = [{"id": ids.setdefault(token["content"], len(ids)), **token} for token in added]
         processor = documents.renumbered(self.document["post_processor"], ids)
         document = self.document | {"added_tokens": added, "post_processor": processor, "model": model}
