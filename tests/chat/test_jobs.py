@@ -21,7 +21,7 @@ from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, talk
 from support.curation import page, removed_rows
 from support.jobs import ROOT, cli, documents_of, hashes, index_of, library, library_ids, result, snapshot
 
-ROLES = {"user": "human", "assistant": "gpt", "system": "system"}
+ROLES = {"user": "human", "assistant": " GPT ", "system": "system"}
 
 
 @pytest.fixture

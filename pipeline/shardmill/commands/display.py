@@ -3,6 +3,7 @@
 import io
 import os
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -16,6 +17,8 @@ from shardmill.progress import brief, brief_bytes, duration
 SHADES = ("\x1b[30;48;5;153m", "\x1b[30;48;5;223m", "\x1b[30;48;5;157m")
 FOCUS, DIM, RESET = "\x1b[1;97;41m", "\x1b[2m", "\x1b[0m"
 
+SHOWN_REASONS = 3  # of a filter. The manifest has them all
+
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[int] = (0,)) -> str:
     """Columns stand to the right, but for those in `left`. No line is wrapped, and no cell is read as markup."""
@@ -25,6 +28,12 @@ def table(header: Sequence[str], rows: Iterable[Sequence[Any]], left: Sequence[i
         grid.add_row(*(Text(f"{cell:,}" if isinstance(cell, int) else printable(str(cell))) for cell in row))
     Console(file=(text := io.StringIO()), width=1 << 16, color_system=None, force_jupyter=False).print(grid)
     return "\n".join(line.rstrip() for line in text.getvalue().splitlines())
+
+
+def _commonest(counts: dict[str, int]) -> dict[str, int]:
+    shown = dict(Counter(counts).most_common(SHOWN_REASONS))
+    others = sum(counts.values()) - sum(shown.values())
+    return shown | ({"others": others} if others else {})
 
 
 def _reasons(counts: dict[str, int]) -> str:
@@ -84,7 +93,7 @@ def funnel_rows(source: dict[str, Any]) -> Iterator[dict[str, Any]]:
             "removed": before - left,
             "left": left,
             "share": left / max(1, funnel["read"]),
-            "reasons": reasons,
+            "reasons": _commonest(reasons),
         }
 
 
