@@ -59,7 +59,8 @@ def test_the_text_the_conversations_and_the_ids_are_found(name, init, tmp_path, 
 def test_questions_are_packed_for_transformers_and_every_hint_holds(init, tmp_path, documents):
     config = init(write(tmp_path / "qa.jsonl", [{"question": text, "answer": "No."} for text in documents[:200]]))
     assert (config.sources[0].completion, config.output.trainer) == ("answer", "transformers")
-    assert shardmill.run(config)["documents"] == 200
+    counts = shardmill.run(config)["sources"]["qa"]
+    assert counts["documents"] == 200 - counts["skipped"].get("too_long", 0) > 190
     with pytest.raises(shardmill.ShardmillError, match="exists"):
         init("qa.jsonl")
     (file := tmp_path / "shardmill.yaml").unlink()

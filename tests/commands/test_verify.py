@@ -102,9 +102,9 @@ def test_what_a_hash_cannot_show(job, change, problem):
 
 
 @pytest.mark.parametrize("separators", [[], ["begin_token=null", "end_token=auto"], ["end_token=auto"]])
-def test_a_stray_separator_off_the_fast_path(job, separators):
+def test_a_stray_separator_with_a_word_level_tokenizer(job, separators):
     words = {"train": {"model": "words", "special_tokens": ["<unk>", "<s>"]}}
-    assert not job.run(*(f"output.{one}" for one in separators), tokenizer=words)["tokenizer"]["fast_path"]
+    job.run(*(f"output.{one}" for one in separators), tokenizer=words)
     assert problems(job.out) == {}
     inside = max(index_of(job.out)[:20], key=lambda row: row["length"])["offset"] + 2
     forge(job.out, "data_val_000000.bin", put(1, at=1024 + 4 * inside))

@@ -54,9 +54,14 @@ class _Group(NamedTuple):
     length: int
 
     def lengths(self) -> Numbers:
-        return np.concatenate(
-            [np.diff(part.table(first, count)[:, TOKEN_END]) for part, first, count in self.fragments]
-        )
+        by_part: dict[str, list[int]] = {}
+        for place, (part, _, _) in enumerate(self.fragments):
+            by_part.setdefault(part.location.url, []).append(place)
+        tables: dict[int, Numbers] = {}
+        for places in by_part.values():
+            part = self.fragments[places[0]][0]
+            tables |= zip(places, part.tables(self.fragments[place][1:] for place in places), strict=True)
+        return np.concatenate([np.diff(tables[place][:, TOKEN_END]) for place in range(len(tables))])
 
     def rows(self) -> int:
         return pack(self.lengths(), self.length).row_count
