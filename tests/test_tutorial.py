@@ -28,4 +28,4 @@ def test_the_tutorial(tmp_path):
     manifest = shardmill.open_shards(tmp_path / "out").manifest
     assert {shard.get("phase") for shard in manifest["shards"]} >= {"main", "anneal", "drop"}
     assert min(manifest["sources"][name]["skipped"]["duplicate"] for name in ("web", "late")) > 20
-    assert all(words in printed for words in ("column: body", "Buy number", "validation loss on late", "⟦"))
+    assert all(words in printed for words in ("column: body", "matches web", "validation loss on late", "⟦"))
