@@ -114,6 +114,8 @@ def _saved(bench: Bench, title: str, tokenizer: Any) -> Path:
         "decoder": None,
         "added_tokens": [one for one in document["added_tokens"] if not one["special"]],
     }
+    if document["model"]["type"] == "BPE":  # or the library would renumber them, now that others are gone
+        document["model"]["vocab"] |= {one["content"]: one["id"] for one in document["added_tokens"]}
     (folder / PEERS_FILE).write_text(json.dumps(document))
     return folder
 

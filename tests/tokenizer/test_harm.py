@@ -141,7 +141,8 @@ def test_a_long_text_is_cut_or_refused(job, saved, tmp_path, monkeypatch, docume
     monkeypatch.setattr(stretches, "MAX_UNCUT_BYTES", 200_000)
     source = {"path": write_parquet(tmp_path / "a.parquet", ["a", text := "\n".join(documents)])}
     on_library = saved(
-        models.BPE(numbered(["a</w>", *"aet"]), [], end_of_word_suffix="</w>"), pre_tokenizer=pre_tokenizers.Whitespace()
+        models.BPE(numbered(["a</w>", *"aet"]), [], end_of_word_suffix="</w>"),
+        pre_tokenizer=pre_tokenizers.Whitespace(),
     )
     assert not job.run("output.shuffle=false", sources=source, tokenizer=on_library)["tokenizer"]["fast_path"]
     assert documents_of(job.out)[1][1:] == library_ids(library(job.out / "tokenizer"), [text])[0]
