@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shardmill.texts import Texts, buffers
 from shardmill.tokenizer.failures import TextRefused
+from shardmill.tokenizer.pattern.classes import CODE_POINTS
 from shardmill.tokenizer.plan import NEVER_IN_UTF8, BytePlan, Plan, byte_vocabulary
 from shardmill.tokenizer.spec import Spec, flatten, is_byte_level
 
@@ -24,7 +25,6 @@ WARNINGS = {
     SEPARATOR_INSIDE: "separator(s) arose from ordinary text, where a trainer will see a document's edge",
 }
 LOSSLESS_NORMALIZERS = {"NFC", "NFD", "NFKC", "NFKD", "Lowercase", "Prepend"}
-CODE_POINTS = 0x110000
 
 Notes = dict[str, NDArray[Any]]  # for each kind of note, a count for each text
 

@@ -152,11 +152,12 @@ def load_spec(name: str, access: Access | None = None) -> Spec:
         return _from_files(_hub_reader("openai-community/gpt2" if name == "gpt2" else name), name)
     place = locate(name, access)
     if place.stat():
+        read, folder = _folder_reader(place.parent), place.parent.url
         if place.name.lower().endswith(".tiktoken"):  # the settings beside it are some tokenizer.json's
-            return read_published(Published(_folder_reader(place.parent), place.parent.url, place.name, {}))
-        if NAMES.fullmatch(place.name) and not TOKENIZER_JSON.match(_folder_reader(place.parent)(place.name) or b""):
-            return _from_published(_folder_reader(place.parent), place.parent.url, place.name)
-        return _from_files(_folder_reader(place.parent), place.url, place.name)
+            return read_published(Published(read, folder, place.name, {}))
+        if NAMES.fullmatch(place.name) and not TOKENIZER_JSON.match(read(place.name) or b""):
+            return _from_published(read, folder, place.name)
+        return _from_files(read, place.url, place.name)
     if not (place / names.DOCUMENT).stat() and (place / "tokenizer" / names.DOCUMENT).stat():
         place /= "tokenizer"  # a job's output folder
     return read_spec(place)

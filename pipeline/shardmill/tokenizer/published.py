@@ -68,10 +68,13 @@ class Published(NamedTuple):
     def origin(self) -> str:
         return f"{self.folder}/{self.name}"
 
-    def lines(self, name: str) -> list[str]:
+    def needed(self, name: str) -> bytes:
         if (data := self.read(name)) is None:
             raise ShardmillError(f"{self.origin} needs the file {name} beside it. Copy that too.")
-        return re.split("\r\n?|\n", as_text(data, f"{self.folder}/{name}").rstrip(" \t\r\n"))
+        return data
+
+    def lines(self, name: str) -> list[str]:
+        return re.split("\r\n?|\n", as_text(self.needed(name), f"{self.folder}/{name}").rstrip(" \t\r\n"))
 
     def check_class(self, known: re.Pattern[str]) -> None:
         """The same files serve tokenizers that split text in other ways."""
@@ -148,9 +151,8 @@ def _pair(given: Published) -> Spec:
     """vocab.json and merges.txt, of a tokenizer that splits as GPT-2 does."""
     given.check_class(GPT2_CLASSES)
     stem = given.name[: -len("vocab.json")]  # which is as long as "merges.txt"
-    if (data := given.read(name := f"{stem}vocab.json")) is None:
-        raise ShardmillError(f"{given.origin} needs the file {name} beside it. Copy that too.")
-    ids, merges = parse_object(data, f"{given.folder}/{name}"), []
+    name = f"{stem}vocab.json"
+    ids, merges = parse_object(given.needed(name), f"{given.folder}/{name}"), []
     for number, line in enumerate(given.lines(f"{stem}merges.txt"), 1):
         if line.strip() and not (number == 1 and line.startswith("#version")):
             merges.append(pair := line.split())
