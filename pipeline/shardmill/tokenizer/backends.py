@@ -18,7 +18,7 @@ from shardmill.tokenizer.plan import BytePlan, Plan
 from shardmill.tokenizer.splitter import SPAN_BYTES, Splitter
 from shardmill.tokenizer.tables import Lexicon, Merges, Vocabulary
 
-CACHE_SLOTS = 1 << 18  # of 64 bytes
+CACHE_SLOTS = 1 << 20  # of 64 bytes
 LOG_BYTES, INDEXED = 128 << 20, 1 << 22  # of the second level, which so holds about three million pieces
 HUGE_PAGE = 2 << 20
 

@@ -2,8 +2,7 @@
 
 The first holds a short piece and its tokens in one cache line, and is read for every piece. It is direct-mapped: a
 newcomer replaces whatever has its slot, which needs no probing, and a common piece is soon back. The second is a log of
-all pieces that were encoded lately, packed tightly, with a directory. It catches what the first has lost or cannot
-hold.
+all recent pieces, packed tightly, with a directory. It catches what the first has lost or cannot hold.
 """
 
 from typing import Any, NamedTuple
@@ -25,8 +24,8 @@ from shardmill.tokenizer.kernels.jit import inline, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT
 from shardmill.tokenizer.kernels.strings import hash_bytes, same_bytes
 
-AHEAD = 32  # how many pieces early a slot is asked of memory
-RING = 64  # keys whose slots can be on their way from memory
+BATCH = 128  # pieces whose slots are asked of memory together, while the batch before them is read
+RING = AHEAD = 2 * BATCH  # keys that are held, and pieces that are read past the last
 SLOT = 2 * VECTOR  # bytes: a key, then tokens of which the last is their number
 WAYS = 8  # entries of the directory that may hold a piece: one cache line
 TAG_BITS = 16
@@ -38,7 +37,7 @@ KEY_MASKS = np.array([[0xFF * (at < size <= VECTOR) for at in range(VECTOR)] for
 
 
 class Caches(NamedTuple):
-    """Token arrays have the narrowest type for the ids. The numbers of slots are powers of two, at most 2**26."""
+    """Token arrays have the narrowest type for the ids. The numbers of slots are powers of two, at most 2**24."""
 
     # Whole pieces of up to VECTOR bytes. A key is the inverted text, which UTF-8 keeps from having a zero byte,
     # then zeros. A key of zeros hashes to slot 0, which starts out filled with ones.
@@ -62,13 +61,11 @@ def copy(target: NDArray[Any], to: int, source: NDArray[Any], at: int, count: in
 
 
 @inline
-def fetch_slot(caches: Caches, entry: int, text: NDArray[np.uint8], start: Any, size: Any) -> None:
-    """Makes an entry of the keys and slots, and starts loading that slot."""
+def find_slot(caches: Caches, entry: Any, text: NDArray[np.uint8], start: Any, size: Any) -> None:
+    """Makes an entry of the keys and slots."""
     width, mask = u(2 * lanes(caches.pieces)), min(u(size), u(VECTOR + 1)) * u(VECTOR)
-    slot = store_key(caches.keys, entry * VECTOR, text, start, caches.key_masks, mask) >> u(32)
-    slot &= u(len(caches.pieces)) - width
-    caches.slots[u(entry)] = slot
-    prefetch(caches.pieces, slot)
+    digest = store_key(caches.keys, entry * VECTOR, text, start, caches.key_masks, mask)
+    caches.slots[u(entry)] = digest & u(len(caches.pieces)) - width
 
 
 @inline
@@ -86,9 +83,14 @@ def recall(caches: Caches, entry: int, out: NDArray[Any], at: int) -> int:
 
 
 @inline
-def fetch_piece(text: NDArray[np.uint8], cuts: NDArray[np.uint32], piece: int, caches: Caches) -> None:
-    start = u(cuts[u(piece)])
-    fetch_slot(caches, piece & RING - 1, text, start, u(cuts[u(piece + 1)]) - start)
+def fetch_batch(text: NDArray[np.uint8], cuts: NDArray[np.uint32], first: int, caches: Caches) -> None:
+    entry = first & RING - 1
+    for at in range(BATCH):
+        start = u(cuts[u(first + at)])
+        find_slot(caches, entry + at, text, start, u(cuts[u(first + at + 1)]) - start)
+    # A prefetch waits while its address is translated. In a loop of their own, many wait together.
+    for at in range(BATCH):
+        prefetch(caches.pieces, caches.slots[u(entry + at)])
 
 
 @inline
@@ -101,12 +103,16 @@ def recall_hits(
     out: NDArray[Any],
     count: int,
 ) -> tuple[int, int]:
-    """Appends cached tokens until a piece misses. On its own, this loop keeps all that it needs in registers."""
-    for piece in range(first, stop):
-        if not holds(caches, piece & RING - 1):
-            return piece, count
-        count += recall(caches, piece & RING - 1, out, count)
-        fetch_piece(text, cuts, piece + AHEAD, caches)
+    """Appends cached tokens until a piece misses. It is to be given all pieces in turn, after `fetch_batch` for 0."""
+    while first < stop:
+        if first & BATCH - 1 == 0:
+            fetch_batch(text, cuts, first + BATCH, caches)
+        last = min(stop, (first | BATCH - 1) + 1)
+        for entry in range(first & RING - 1, (last - 1 & RING - 1) + 1):
+            if not holds(caches, entry):
+                return first & -RING | entry, count
+            count += recall(caches, entry, out, count)
+        first = last
     return stop, count
 
 
@@ -117,7 +123,7 @@ def remember(
     """Keeps `out[at:at + tokens]` in the first level, if it fits."""
     half = lanes(caches.pieces)
     if size <= VECTOR and tokens < half:
-        fetch_slot(caches, RING, text, start, size)
+        find_slot(caches, RING, text, start, size)
         slot = signed(caches.slots[RING])
         copy_bits(caches.pieces, slot, caches.keys, RING * VECTOR)
         copy_vector(caches.pieces, slot + half, out, at)
@@ -144,20 +150,21 @@ def _tokens_at(caches: Caches, record: int, size: int) -> int:
     return (record + 2 + size + 3 & -4) * lanes(caches.log_tokens) // VECTOR
 
 
-# A search of the log has three steps. Each starts the load that the next needs, so that many searches can wait
-# together.
+# A search of the log has three steps. Each starts the load that the next needs, so many searches can wait together.
 
 
 @inline
-def fetch_directory(caches: Caches, text: NDArray[np.uint8], start: int, size: int) -> Any:
-    """Returns the piece's hash."""
-    digest = hash_bytes(text, start, min(size, SHORT))
+def piece_digest(text: NDArray[np.uint8], start: int, size: int) -> Any:
+    return hash_bytes(text, start, min(size, SHORT))
+
+
+@inline
+def fetch_directory(caches: Caches, digest: Any) -> None:
     prefetch(caches.directory, _first_way(caches, digest))
-    return digest
 
 
 @inline
-def fetch_record(caches: Caches, digest: Any) -> int:
+def find_record(caches: Caches, digest: Any) -> int:
     """Where in the log the piece may be, or -1."""
     newest = 0
     for way in range(WAYS):
@@ -165,7 +172,6 @@ def fetch_record(caches: Caches, digest: Any) -> int:
         newest = max(newest, either(entry & u((1 << TAG_BITS) - 1) == _tag(digest), signed(entry >> u(TAG_BITS)), 0))
     if newest < caches.logged[0] - _ring_size(caches) + SAFE_BYTES:
         return -1
-    prefetch(caches.log, newest & _ring_size(caches) - 1)
     return newest & _ring_size(caches) - 1
 
 

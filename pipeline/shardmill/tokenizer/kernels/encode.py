@@ -1,8 +1,7 @@
 """Turns pieces into tokens, a window of them at a time.
 
 The tokens of cached pieces are staged. The other pieces are sought in the log. Those that it lacks are divided into
-runs, and the runs that no cache holds are
-merged together. Then the two kinds of tokens are spliced.
+runs, and the runs that no cache holds are merged together. Then the two kinds of tokens are spliced.
 """
 
 from typing import Any, NamedTuple
@@ -11,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.caches import (
-    AHEAD,
     RING,
     Caches,
     copy,
+    fetch_batch,
     fetch_directory,
-    fetch_piece,
-    fetch_record,
-    fetch_slot,
+    find_record,
+    find_slot,
     holds,
+    piece_digest,
     recall,
     recall_hits,
     recall_record,
@@ -27,7 +26,7 @@ from shardmill.tokenizer.kernels.caches import (
     records,
     remember,
 )
-from shardmill.tokenizer.kernels.intrinsics import VECTOR
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, prefetch
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace, link, merge_long, merge_short, unlink
 from shardmill.tokenizer.kernels.strings import longest_word
@@ -56,7 +55,14 @@ class Window(NamedTuple):
 @helper
 def _search_log(text: NDArray[np.uint8], cuts: NDArray[np.uint32], misses: int, caches: Caches, window: Window) -> None:
     for miss in range(misses):
-        window.records[miss] = fetch_record(caches, window.digests[miss])
+        start, stop = signed(cuts[window.pieces[miss]]), signed(cuts[window.pieces[miss] + 1])
+        window.digests[miss] = piece_digest(text, start, stop - start)
+    for miss in range(misses):
+        fetch_directory(caches, window.digests[miss])
+    for miss in range(misses):
+        window.records[miss] = find_record(caches, window.digests[miss])
+    for miss in range(misses):
+        prefetch(caches.log, window.records[miss])
     for miss in range(misses):
         start, stop = signed(cuts[window.pieces[miss]]), signed(cuts[window.pieces[miss] + 1])
         if not records(caches, window.records[miss], text, start, stop - start):
@@ -101,7 +107,8 @@ def _encode_runs(runs: int, shared: int, merges: Merges, caches: Caches, window:
     for run in range(runs):
         start = signed(work.runs[u(run)])
         size = work.runs[u(run + 1)] - start
-        fetch_slot(caches, RING, work.text, start, size if LEAST_CACHED_RUN <= size <= shared else 0)
+        find_slot(caches, RING, work.text, start, size if LEAST_CACHED_RUN <= size <= shared else 0)
+        prefetch(caches.pieces, caches.slots[RING])
     waiting = 0
     for run in range(runs):
         start = signed(work.runs[u(run)])
@@ -113,7 +120,7 @@ def _encode_runs(runs: int, shared: int, merges: Merges, caches: Caches, window:
             if rank < len(merges.merged_ids):
                 window.tokens[u(start)], tokens = merges.merged_ids[u(rank)], 1
         elif size <= shared:
-            fetch_slot(caches, RING, work.text, start, size)
+            find_slot(caches, RING, work.text, start, size)
             if holds(caches, RING):
                 tokens = recall(caches, RING, window.tokens, start)
         window.counts[u(run)] = tokens
@@ -201,8 +208,7 @@ def encode_pieces(
     # Without `wholes`, a run has the same tokens as a piece of the same bytes, and can share its cache: a new clause is
     # made of old characters.
     shared = 0 if len(wholes.ids) else VECTOR
-    for piece in range(AHEAD):
-        fetch_piece(text, cuts, piece, caches)
+    fetch_batch(text, cuts, 0, caches)
     piece = 0
     for document in range(len(last_pieces)):
         if begin >= 0:
@@ -215,12 +221,9 @@ def encode_pieces(
                 piece, staged = recall_hits(text, cuts, piece, stop, caches, window.staged, staged)
                 if piece == stop:
                     break
-                start, size = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)] - cuts[u(piece)])
                 window.pieces[u(misses)], window.gaps[u(misses)] = piece, staged
-                window.digests[u(misses)] = fetch_directory(caches, text, start, size)
                 misses += 1
-                missed_bytes += max(1, size)
-                fetch_piece(text, cuts, piece + AHEAD, caches)
+                missed_bytes += max(1, signed(cuts[u(piece + 1)] - cuts[u(piece)]))
                 piece += 1
             spliced = 0
             if misses:

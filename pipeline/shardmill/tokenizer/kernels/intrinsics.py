@@ -39,6 +39,11 @@ class _Call:
     def store(self, first: int, value: Any) -> None:
         self.builder.store(value, self.pointer(first, value.type), align=1)
 
+    def spread(self, value: Any, kind: Any) -> Any:
+        """A vector with the value in every lane."""
+        first = self.builder.insert_element(kind(None), self.builder.trunc(value, kind.element), I32(0))
+        return self.builder.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None))
+
     def llvm(self, name: str, result: Any, *values: Any) -> Any:
         kind = ir.FunctionType(result, [value.type for value in values])
         return self.builder.call(cgutils.get_or_insert_function(self.builder.module, kind, name), values)
@@ -106,7 +111,7 @@ def vectors_equal(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) ->
 
 @intrinsic
 def store_key(_: Any, keys: Any, to: Any, text: Any, at: Any, masks: Any, mask_at: Any) -> Any:
-    """Stores the vector `~text & mask`, and returns a hash of it whose high bits are good. Zeros hash to zero."""
+    """Stores the vector `~text & mask`, and returns a hash of it, good from bit 4 to 30. Zeros give zero."""
 
     def body(call: _Call, builder: Any) -> Any:
         key = builder.and_(builder.not_(call.load(2, WORDS)), call.load(4, WORDS))
@@ -115,7 +120,7 @@ def store_key(_: Any, keys: Any, to: Any, text: Any, at: Any, masks: Any, mask_a
         factors = [[0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], [0xD6E8FEB9, 0xA0761D65, 0xE7037ED1, 0x8EBC6AF1]]
         products = [builder.mul(half, WORDS(row)) for half, row in zip(halves, factors, strict=True)]
         total = call.llvm("llvm.vector.reduce.add.v4i64", I64, builder.add(*products))
-        return builder.mul(total, I64(0x9E3779B97F4A7C15))
+        return builder.lshr(total, I64(16))
 
     return _emits(types.uint64(keys, to, text, at, masks, mask_at), body)
 
@@ -137,11 +142,22 @@ def equal_bits(_: Any, array: Any, at: Any, byte: Any) -> Any:
 
     def body(call: _Call, builder: Any) -> Any:
         kind = ir.VectorType(I8, VECTOR)
-        wanted = builder.insert_element(kind(None), builder.trunc(call.arguments[2], I8), I32(0))
-        wanted = builder.shuffle_vector(wanted, wanted, ir.VectorType(I32, VECTOR)(None))
+        wanted = call.spread(call.arguments[2], kind)
         return builder.zext(builder.bitcast(builder.icmp_unsigned("==", call.load(0, kind), wanted), I32), I64)
 
     return _emits(types.uint64(array, at, types.int64), body)
+
+
+@intrinsic
+def store_sums(_: Any, target: Any, to: Any, source: Any, at: Any, addend: Any) -> Any:
+    """Stores eight bytes as uint32 values, each with `addend` added."""
+
+    def body(call: _Call, builder: Any) -> None:
+        kind = ir.VectorType(I32, 8)
+        values = builder.zext(call.load(2, ir.VectorType(I8, 8)), kind)
+        call.store(0, builder.add(values, call.spread(call.arguments[4], kind)))
+
+    return _emits(types.none(target, to, source, at, types.int64), body)
 
 
 @intrinsic
@@ -161,8 +177,7 @@ def least_with_place(_: Any, array: Any, at: Any, count: Any) -> Any:
     def body(call: _Call, builder: Any) -> Any:
         kind = ir.VectorType(I32, 32)
         places = kind(list(range(32)))
-        counts = builder.insert_element(kind(None), builder.trunc(call.arguments[2], I32), I32(0))
-        wanted = builder.icmp_signed("<", places, builder.shuffle_vector(counts, counts, kind(None)))
+        wanted = builder.icmp_signed("<", places, call.spread(call.arguments[2], kind))
         keys = builder.or_(builder.shl(call.load(0, kind), kind([PLACE_BITS] * 32)), places)
         keys = builder.select(wanted, keys, kind([2**31 - 1] * 32))
         return builder.zext(call.llvm("llvm.vector.reduce.umin.v32i32", I32, keys), I64)
@@ -181,9 +196,8 @@ def least_hashes(
         factor, offset, start = call.load(2, kind), call.load(4, kind), call.pointer(6, I64, checked=False)
         least = cgutils.alloca_once_value(builder, kind([-1] * MINIMA))
         with cgutils.for_range(builder, call.arguments[8]) as loop:
-            value = builder.trunc(builder.load(builder.gep(start, [loop.index])), I32)
-            spread = builder.insert_element(kind(None), value, I32(0))
-            hashes = builder.add(builder.mul(builder.shuffle_vector(spread, spread, kind(None)), factor), offset)
+            value = call.spread(builder.load(builder.gep(start, [loop.index])), kind)
+            hashes = builder.add(builder.mul(value, factor), offset)
             builder.store(call.llvm(f"llvm.umin.v{MINIMA}i32", kind, hashes, builder.load(least)), least)
         call.store(0, builder.load(least))
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, trailing_zeros
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, store_sums, trailing_zeros
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.pattern.machine import CLASS_MASK, CONTINUATION, LAST, STATE_MASK, WIDE
 
@@ -13,7 +13,9 @@ LANES = 8
 LANE = 264  # pairs of bytes; not a power of two, so that the lanes fall in different cache sets
 BLOCK = 2 * LANES * LANE  # bytes
 GROUP = 6 * BLOCK  # short segments are scanned together, in about this many bytes, to stay in the L2 cache
-SPARE_CUTS = 72
+SPARE_CUTS = 264
+# For each byte, the places of its set bits come first.
+BIT_PLACES = np.array([sorted(range(8), key=lambda bit: not byte >> bit & 1) for byte in range(256)], np.uint8).ravel()
 
 
 class Scratch(NamedTuple):
@@ -118,17 +120,12 @@ def _run(automata: Automata, scratch: Scratch, target: NDArray[Any], blocks: int
 
 @helper
 def _collect(marks: NDArray[np.uint16], size: int, origin: int, cuts: NDArray[np.uint32], count: int) -> int:
-    for base in range(0, size, 64):
-        starts = high_bits(marks, base // 2) | high_bits(marks, (base + VECTOR) // 2) << u(VECTOR)
-        if size - base < 64:
-            starts &= (u(1) << u(size - base)) - u(1)
-        at = count
-        count += bit_count(starts)
-        while at < count:
-            for _ in range(8):  # writing too many is cheaper than a branch that depends on the text
-                cuts[u(at)] = origin + base + trailing_zeros(starts)
-                starts &= starts - u(1)
-                at += 1
+    for base in range(0, size, VECTOR):
+        starts = high_bits(marks, base // 2) & ~(~u(0) << u(min(VECTOR, size - base)))
+        for offset in range(0, VECTOR, 8):
+            eight = starts >> u(offset) & u(0xFF)
+            store_sums(cuts, count, BIT_PLACES, eight * u(8), origin + base + offset)
+            count += bit_count(eight)
     return count
 
 

@@ -6,12 +6,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.caches import (
-    AHEAD,
     Caches,
     copy,
-    fetch_directory,
-    fetch_piece,
-    fetch_record,
+    fetch_batch,
+    find_record,
+    piece_digest,
     recall_hits,
     recall_record,
     record_piece,
@@ -68,8 +67,7 @@ def encode_words(
     ends: NDArray[np.int64],
 ) -> int:
     """As `encode_pieces`. `best` and `found` are as long as the workspace, and `out` has room for the prefixes too."""
-    for piece in range(AHEAD):
-        fetch_piece(text, cuts, piece, caches)
+    fetch_batch(text, cuts, 0, caches)
     piece = 0
     for document in range(len(last_pieces)):
         if begin >= 0:
@@ -80,8 +78,8 @@ def encode_words(
             if piece == last_pieces[document]:
                 break
             start, stop = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)])
-            digest = fetch_directory(caches, text, start, stop - start)
-            record = fetch_record(caches, digest)
+            digest = piece_digest(text, start, stop - start)
+            record = find_record(caches, digest)
             if records(caches, record, text, start, stop - start):
                 tokens = recall_record(caches, record, text, start, out, count)
             else:
@@ -90,7 +88,6 @@ def encode_words(
                 record_piece(caches, digest, text, start, stop - start, found, 0, tokens)
                 copy(out, count, found, 0, tokens)
             count += tokens
-            fetch_piece(text, cuts, piece + AHEAD, caches)
             piece += 1
         if end >= 0:
             out[count] = end
