@@ -17,6 +17,7 @@ from shardmill.tokenizer.tables import lexicon
 
 VERSION = f"1 {unicodedata.unidata_version}"
 Counts = NDArray[np.int64]
+Padded = tuple[NDArray[np.uint8], NDArray[np.int64]]
 Settings = dict[str, Any]
 Failures = Iterator[tuple[str, NDArray[np.bool_]]]  # each rule's reason, and which texts fail it
 POLICIES = ("terms of use", "privacy policy", "cookie policy", "uses cookies", "use of cookies", "use cookies")
@@ -57,10 +58,11 @@ class Lines(NamedTuple):
     words: Counts
 
 
-def _measured(kernel: Callable[..., None], texts: Texts, width: int, *arguments: Any) -> Counts:
+def _measured(kernel: Callable[..., None], texts: Padded, width: int, *arguments: Any) -> Counts:
     from shardmill.curation.kernels.characters import kinds
 
-    kernel(*padded(texts), kinds(), *arguments, out := np.zeros((len(texts), width), np.int64))
+    text, bounds = texts
+    kernel(text, bounds, kinds(), *arguments, out := np.zeros((len(bounds) - 1, width), np.int64))
     return out.T
 
 
@@ -78,7 +80,7 @@ def gopher_quality(texts: Texts, settings: Settings) -> Failures:
 
     stops, enough = lexicon({word.encode(): 0 for word in settings["stop_words"]}), settings["min_stop_words"] or 0
     arguments = (stops, enough, np.full(len(stops.ids), -1), Room.of(texts).words)
-    has = Quality(*_measured(measure_quality, texts, len(Quality._fields), *arguments))
+    has = Quality(*_measured(measure_quality, padded(texts), len(Quality._fields), *arguments))
     yield "gopher_short_doc", _below(has.real_words, 1, settings["min_words"])
     yield "gopher_long_doc", _above(has.real_words, 1, settings["max_words"])
     yield "gopher_below_avg_threshold", _below(has.real_characters, has.real_words, settings["min_mean_word_length"])
@@ -94,8 +96,8 @@ def gopher_quality(texts: Texts, settings: Settings) -> Failures:
 def gopher_repetition(texts: Texts, settings: Settings) -> Failures:
     from shardmill.curation.kernels.measures import measure_grams, measure_repeated_lines
 
-    room = Room.of(texts)
-    has = RepeatedLines(*_measured(measure_repeated_lines, texts, len(RepeatedLines._fields), room.seen))
+    room, text = Room.of(texts), padded(texts)
+    has = RepeatedLines(*_measured(measure_repeated_lines, text, len(RepeatedLines._fields), room.seen))
     by_lines = {
         "dup_para_frac": _above(has.repeated_paragraphs, has.paragraphs, settings["max_repeated_paragraphs"]),
         "dup_para_char_frac": _above(
@@ -108,12 +110,9 @@ def gopher_repetition(texts: Texts, settings: Settings) -> Failures:
     tops, repeats = (settings[key] or {} for key in ("max_top_ngrams", "max_repeated_ngrams"))
     limits = {f"top_{n}_gram": most for n, most in tops.items()}
     limits |= {f"duplicated_{n}_n_grams": most for n, most in repeats.items()}
-    left = np.flatnonzero(~np.any(list(by_lines.values()), axis=0))  # n-grams cost the most
-    lengths = (np.array(list(one), np.int64) for one in (tops, repeats))
-    found = np.zeros((len(limits), len(texts)), np.int64)
-    found[:, left] = _measured(
-        measure_grams, take(texts, left), len(limits), *lengths, np.array([*limits.values()], float), *room
-    )
+    lengths = np.where(np.any(list(by_lines.values()), axis=0), 0, has.characters)  # n-grams cost the most
+    ns = (np.array(list(one), np.int64) for one in (tops, repeats))
+    found = _measured(measure_grams, text, len(limits), lengths, *ns, np.array([*limits.values()], float), *room)
     for (reason, most), characters in zip(limits.items(), found, strict=True):
         yield reason, _above(characters, has.characters, most)
 
@@ -122,9 +121,8 @@ def fineweb(texts: Texts, settings: Settings) -> Failures:
     from shardmill.curation.kernels.measures import measure_lines
 
     room = Room.of(texts)
-    has = Lines(
-        *_measured(measure_lines, texts, len(Lines._fields), settings["short_line_length"], room.words, room.seen)
-    )
+    arguments = (settings["short_line_length"], room.words, room.seen)
+    has = Lines(*_measured(measure_lines, padded(texts), len(Lines._fields), *arguments))
     yield "empty", has.lines == 0
     yield "line_punct_ratio", _below(has.punctuated, has.lines, settings["min_punctuated_lines"])
     yield "short_line_ratio", _above(has.short, has.lines, settings["max_short_lines"])

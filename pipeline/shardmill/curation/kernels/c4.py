@@ -11,7 +11,6 @@ from shardmill.curation.kernels.words import (
     Kinds,
     Text,
     Words,
-    decode,
     ends_with_dots,
     find_words,
     kind_at,
@@ -19,7 +18,7 @@ from shardmill.curation.kernels.words import (
     stripped,
 )
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
-from shardmill.tokenizer.kernels.strings import longest_word
+from shardmill.tokenizer.kernels.strings import decode, longest_word
 from shardmill.tokenizer.tables import Lexicon
 
 # What a phrase does to its line or document. Of several, the least counts.

@@ -14,6 +14,7 @@ from shardmill.curation.kernels.repeats import (
     repeated_grams,
     repeated_parts,
     top_gram,
+    top_gram_bound,
 )
 from shardmill.curation.kernels.words import (
     DASH,
@@ -23,7 +24,6 @@ from shardmill.curation.kernels.words import (
     Words,
     before,
     characters,
-    decode,
     ends_with_dots,
     find_words,
     kind_at,
@@ -31,7 +31,7 @@ from shardmill.curation.kernels.words import (
     stripped,
 )
 from shardmill.tokenizer.kernels.jit import helper, kernel, signed, u
-from shardmill.tokenizer.kernels.strings import longest_word
+from shardmill.tokenizer.kernels.strings import decode, longest_word
 from shardmill.tokenizer.tables import Lexicon
 
 Numbers = NDArray[np.int64]
@@ -117,6 +117,7 @@ def measure_grams(
     text: Text,
     bounds: Numbers,
     kinds: Kinds,
+    lengths: Numbers,
     tops: Numbers,
     repeats: Numbers,
     limits: NDArray[np.float64],
@@ -127,21 +128,27 @@ def measure_grams(
 ) -> None:
     """A row has `top_gram` for each n of `tops`, and then `repeated_grams` for each of `repeats`.
 
-    Once one is over its limit, as a share of the document's characters, the others are left as they are.
+    Limits are shares of the `lengths`. Only the first measure that is over its limit is sure to be exact, and those
+    after it are left as they are. So is the row of a document whose length is given as 0.
     """
-    for document in range(len(bounds) - 1):
-        count = find_words(text, bounds[document], bounds[document + 1], kinds, words)
-        length, candidates = characters(text, bounds[document], bounds[document + 1]), 0
+    for document in range(len(lengths)):
+        length, start, row, candidates = lengths[document], bounds[document], out[document], 0
+        if length == 0:
+            continue
+        count = find_words(text, start, bounds[document + 1], kinds, words)
+        join_words(text, start, words, count, np.bool_(False), joined)
         for at in range(len(limits)):
-            is_top = at < len(tops)
-            if at == 0 or at == len(tops):
-                join_words(text, bounds[document], words, count, is_top, joined)
-                candidates = list_candidates(joined, count, _least(tops if is_top else repeats), seen)
-            if is_top:
-                out[document, at] = top_gram(joined, count, candidates, tops[at], seen)
+            if at < len(tops):
+                row[at] = top_gram_bound(joined, count, tops[at], seen)
+                if row[at] / length > limits[at]:
+                    join_words(text, start, words, count, np.bool_(True), joined)
+                    row[at] = top_gram(joined, count, tops[at], seen)
+                    join_words(text, start, words, count, np.bool_(False), joined)
             else:
-                out[document, at] = repeated_grams(joined, count, candidates, repeats[at - len(tops)], seen)
-            if out[document, at] / length > limits[at]:
+                if at == len(tops):
+                    candidates = list_candidates(joined, count, _least(repeats), seen)
+                row[at] = repeated_grams(joined, count, candidates, repeats[at - len(tops)], seen)
+            if row[at] / length > limits[at]:
                 break
 
 

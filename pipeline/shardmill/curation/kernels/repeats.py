@@ -12,6 +12,7 @@ from shardmill.tokenizer.kernels.strings import hash_bytes, mix, same_bytes
 
 MARKS_PER_GRAM = 16
 OPENING = 12  # bytes
+BUCKET_BITS = 8
 
 
 class Seen(NamedTuple):
@@ -106,7 +107,7 @@ def repeated_parts(
 
 
 @helper
-def join_words(text: Text, first: int, words: Words, count: int, spaced: bool, joined: Joined) -> None:
+def join_words(text: Text, first: int, words: Words, count: int, spaced: Any, joined: Joined) -> None:
     size = length = 0
     for word in range(count):
         joined.bytes[u(word)], joined.characters[u(word)] = size, length
@@ -139,6 +140,15 @@ def list_candidates(joined: Joined, count: int, n: int, seen: Seen) -> int:
     return listed
 
 
+@inline
+def _ends_hash(joined: Joined, word: Any, n: int) -> Any:
+    """Of an n-gram's size and its first and last eight bytes. The high bits are good."""
+    start, stop = signed(joined.bytes[u(word)]), signed(joined.bytes[u(word + n)])
+    mask = ~u(0) >> u(8 * max(0, 8 - (stop - start)))
+    head, tail = load_word(joined.text, start) & mask, load_word(joined.text, max(start, stop - 8)) & mask
+    return (head + u(stop - start)) * u(0xE7037ED1A0B428DB) + tail * u(0x9E3779B97F4A7C15)
+
+
 @helper
 def _suspects(joined: Joined, count: int, candidates: int, n: int, seen: Seen) -> int:
     """Lists the candidates whose n-gram shares a hash of its ends with another. The others need no second look."""
@@ -146,11 +156,7 @@ def _suspects(joined: Joined, count: int, candidates: int, n: int, seen: Seen) -
         candidates -= 1
     bits, listed = _emptied(seen.marks, MARKS_PER_GRAM * candidates), 0
     for at in range(candidates):
-        word = u(joined.candidates[u(at)])
-        start, stop = signed(joined.bytes[word]), signed(joined.bytes[word + u(n)])
-        mask = ~u(0) >> u(8 * max(0, 8 - (stop - start)))
-        head, tail = load_word(joined.text, start) & mask, load_word(joined.text, max(start, stop - 8)) & mask
-        _mark(seen, at, mix(head * u(0xE7037ED1A0B428DB) + u(stop - start), tail), bits)
+        _mark(seen, at, _ends_hash(joined, joined.candidates[u(at)], n), bits)
     for at in range(candidates):
         seen.suspects[u(listed)] = joined.candidates[u(at)]
         listed += seen.marks[seen.hashes[u(at)]] >> 1
@@ -169,12 +175,22 @@ def _length(joined: Joined, word: int, n: int) -> int:
 
 
 @helper
-def top_gram(joined: Joined, count: int, candidates: int, n: int, seen: Seen) -> int:
+def top_gram_bound(joined: Joined, count: int, n: int, seen: Seen) -> int:
+    """At least `top_gram`, and far quicker: the n-grams' characters are summed by a hash, and not by their text."""
+    sums, most = seen.starts, 0
+    _emptied(sums, 1 << BUCKET_BITS)
+    for word in range(count - n + 1):
+        sums[_ends_hash(joined, word, n) >> u(64 - BUCKET_BITS)] += _length(joined, word, n) + n - 1
+    for bucket in range(1 << BUCKET_BITS):
+        most = max(most, sums[bucket])
+    return most
+
+
+@helper
+def top_gram(joined: Joined, count: int, n: int, seen: Seen) -> int:
     """The characters, with their spaces, of all occurrences of the commonest n-gram, which is the first of equals."""
-    suspects = _suspects(joined, count, candidates, n, seen)
-    bits, best, most = _emptied(seen.slots, 4 * suspects), 0, 1
-    for at in range(suspects):
-        word = signed(seen.suspects[u(at)])
+    bits, best, most = _emptied(seen.slots, 2 * count), 0, 1
+    for word in range(count - n + 1):
         seen.counts[u(word)] = 0
         first = _gram(seen, bits, joined, word, n)
         seen.counts[u(first)] += 1

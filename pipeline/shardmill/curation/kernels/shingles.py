@@ -6,9 +6,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.curation.kernels.characters import ALONE, BETWEEN, IGNORED
-from shardmill.curation.kernels.words import Text, decode
+from shardmill.curation.kernels.words import Text
 from shardmill.tokenizer.kernels.intrinsics import MINIMA, either, least_hashes
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
+from shardmill.tokenizer.kernels.strings import decode
 
 Hashes = NDArray[np.uint64]
 Numbers = NDArray[np.int64]

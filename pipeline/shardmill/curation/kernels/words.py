@@ -6,13 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.curation.kernels.characters import COMBINING, DIGIT, LINE_BREAK, PARTS, SOLO, SPACE, WORD
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, equal_bits, letter_bits, trailing_zeros
 from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
+from shardmill.tokenizer.kernels.strings import decode
 
 Text = NDArray[np.uint8]  # readable for a VECTOR past its end
 Kinds = NDArray[np.uint16]
 DOT, DASH, NEWLINE, APOSTROPHE = ord("."), ord("-"), ord("\n"), ord("'")
 COMMA, COLON, SLASH = ord(","), ord(":"), ord("/")
-CURLY_APOSTROPHE = ord("’")
+CURLY_APOSTROPHE, PLAIN_LETTER = ord("’"), ord("a")
 
 
 class Words(NamedTuple):
@@ -22,21 +24,6 @@ class Words(NamedTuple):
     stops: NDArray[np.uint32]
     lengths: NDArray[np.uint32]  # in characters
     kinds: NDArray[np.uint16]  # all that its characters have
-
-
-@inline
-def decode(text: Text, at: int) -> tuple[int, int]:
-    """The code point at a place, and the place after it."""
-    lead = signed(text[u(at)])
-    if lead < 0x80:
-        return lead, at + 1
-    point = (lead & 0x1F) << 6 | signed(text[u(at + 1)]) & 0x3F
-    if lead < 0xE0:
-        return point, at + 2
-    point = point << 6 | signed(text[u(at + 2)]) & 0x3F
-    if lead < 0xF0:
-        return point, at + 3
-    return (point & 0x7FFF) << 6 | signed(text[u(at + 3)]) & 0x3F, at + 4
 
 
 @inline
@@ -132,11 +119,33 @@ def _word(text: Text, start: int, at: int, stop: int, kinds: Kinds) -> tuple[int
     return at + _is_abbreviation(text, start, at, stop, kinds), spare, seen
 
 
+@inline
+def _add_word(words: Words, count: int, start: int, stop: int, length: int, kind: int) -> int:
+    words.starts[u(count)], words.stops[u(count)] = start, stop
+    words.lengths[u(count)], words.kinds[u(count)] = length, kind
+    return count + 1
+
+
+@inline
+def _plain_words(text: Text, first: int, at: int, kind: int, words: Words, count: int) -> tuple[int, int]:
+    """Takes a vector's first words of ASCII letters that a blank follows. Returns the new `at` and `count`."""
+    letters, blanks = letter_bits(text, at), equal_bits(text, at, 0x20) | equal_bits(text, at, NEWLINE)
+    plain = trailing_zeros(~(letters | blanks))
+    starts, stops = letters & ~(letters << u(1)), blanks & letters << u(1) & (u(1) << u(plain)) - u(1)
+    while stops:
+        start, stop = at - first + trailing_zeros(starts), at - first + trailing_zeros(stops)
+        count = _add_word(words, count, start, stop, stop - start, kind)
+        starts, stops = starts & starts - u(1), stops & stops - u(1)
+    return at + trailing_zeros(starts | u(1) << u(plain)), count
+
+
 @helper
 def find_words(text: Text, first: int, stop: int, kinds: Kinds, words: Words) -> int:
     """Returns their number. Their places count from `first`."""
     count, at = 0, first
     while at < stop:
+        if at + VECTOR < stop and text[u(at + 1)] < 0x80:
+            at, count = _plain_words(text, first, at, signed(kinds[PLAIN_LETTER]), words, count)
         start = at
         point, at = decode(text, at)
         kind, spare = signed(kinds[u(point)]), at - start - 1
@@ -156,7 +165,5 @@ def find_words(text: Text, first: int, stop: int, kinds: Kinds, words: Words) ->
             if follows and kind_at(text, at, stop, kinds) & (WORD | SOLO) == WORD:
                 at, more, kind = _word(text, start, at, stop, kinds)
                 spare += more
-        words.starts[u(count)], words.stops[u(count)] = start - first, at - first
-        words.lengths[u(count)], words.kinds[u(count)] = at - start - spare, kind
-        count += 1
+        count = _add_word(words, count, start - first, at - first, at - start - spare, kind)
     return count

@@ -149,6 +149,18 @@ def equal_bits(_: Any, array: Any, at: Any, byte: Any) -> Any:
 
 
 @intrinsic
+def letter_bits(_: Any, array: Any, at: Any) -> Any:
+    """A bit for each byte of a vector that is an ASCII letter."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        kind = ir.VectorType(I8, VECTOR)
+        places = builder.sub(builder.or_(call.load(0, kind), kind([0x20] * VECTOR)), kind([ord("a")] * VECTOR))
+        return builder.zext(builder.bitcast(builder.icmp_unsigned("<", places, kind([26] * VECTOR)), I32), I64)
+
+    return _emits(types.uint64(array, at), body)
+
+
+@intrinsic
 def store_sums(_: Any, target: Any, to: Any, source: Any, at: Any, addend: Any) -> Any:
     """Stores eight bytes as uint32 values, each with `addend` added."""
 

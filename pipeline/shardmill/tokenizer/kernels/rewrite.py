@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, high_bits, trailing_zeros
 from shardmill.tokenizer.kernels.jit import inline, kernel, signed, u
-from shardmill.tokenizer.kernels.strings import point_at, width_of
+from shardmill.tokenizer.kernels.strings import decode, width_of
 
 KEPT, JOINS = 0, 1  # entries; any other is (start in `images`) << SIZE_BITS | size, with a start above zero
 SIZE_BITS = 8
@@ -24,7 +24,7 @@ class Table(NamedTuple):
 
 @inline
 def _entry(table: Table, text: NDArray[np.uint8], at: int) -> int:
-    return signed(table.entries[u(min(point_at(text, at), len(table.entries) - 1))])
+    return signed(table.entries[u(min(decode(text, at)[0], len(table.entries) - 1))])
 
 
 @inline

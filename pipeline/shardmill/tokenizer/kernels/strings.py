@@ -47,12 +47,18 @@ def width_of(lead: Any) -> int:
 
 
 @inline
-def point_at(text: NDArray[np.uint8], at: int) -> int:
-    width = width_of(text[u(at)])
-    point = signed(text[u(at)]) & (0xFF >> width)
-    for later in range(1, width):
-        point = point << 6 | text[u(at + later)] & 0x3F
-    return point
+def decode(text: NDArray[np.uint8], at: int) -> tuple[int, int]:
+    """The code point at a place, and the place after it."""
+    lead = signed(text[u(at)])
+    if lead < 0x80:
+        return lead, at + 1
+    point = (lead & 0x1F) << 6 | signed(text[u(at + 1)]) & 0x3F
+    if lead < 0xE0:
+        return point, at + 2
+    point = point << 6 | signed(text[u(at + 2)]) & 0x3F
+    if lead < 0xF0:
+        return point, at + 3
+    return (point & 0x7FFF) << 6 | signed(text[u(at + 3)]) & 0x3F, at + 4
 
 
 @inline
@@ -64,7 +70,7 @@ def _is_space(point: int) -> bool:
 
 @inline
 def past_space(text: NDArray[np.uint8], at: int, stop: int) -> int:
-    while at < stop and _is_space(point_at(text, at)):
+    while at < stop and _is_space(decode(text, at)[0]):
         at += width_of(text[u(at)])
     return at
 
@@ -81,7 +87,7 @@ def take_in_space(
     for at in range(len(starts)):
         for place in range(starts[at] - 1, max(lowest[at], stops[at - 1] if at else 0) - 1, -1):
             if text[place] & 0xC0 != 0x80:
-                if not _is_space(point_at(text, place)):
+                if not _is_space(decode(text, place)[0]):
                     break
                 starts[at] = place
         stops[at] = past_space(text, stops[at], highest[at])
@@ -176,7 +182,7 @@ def count_marked(
             if at + 8 <= stop and _all_kept(text, at, marks):
                 at += 8
                 continue
-            point = point_at(text, at)
+            point = decode(text, at)[0]
             if marks[u(point)] in (UNTRIED, SEEN):
                 marks[u(point)], any_new = SEEN, True
             lost += marks[u(point)] == LOST
