@@ -19,8 +19,7 @@ KINDS = ("prose", "multilingual", "py")
 
 
 def _write_conversations(bench: Bench, folder: Path) -> float:
-    """The text in order, as one to four questions of 50 to 500 characters with answers of 200 to 1,500. Returns its
-    MB."""
+    """The text in order, as one to four questions of 50 to 500 characters with answers of 200 to 1,500. Gives MB."""
     folder.mkdir()
     draw, size = random.Random(0), 0
     # The peer would turn these into control tokens, where shardmill keeps them as text.

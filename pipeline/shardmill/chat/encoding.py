@@ -80,9 +80,8 @@ class ChatEncoder:
     def _parts(self, conversation: Conversation, notes: Notes, at: int) -> list[str]:
         if conversation.as_chat is False or (conversation.as_chat is None and not self.templates):
             return self._pair(conversation)
-        if not (
-            template := self.templates.get("tool_use" if conversation.tools else "") or self.templates.get("default")
-        ):
+        has_own = conversation.tools and "tool_use" in self.templates
+        if not (template := self.templates.get("tool_use" if has_own else "default")):
             raise ShardmillError(NO_TEMPLATE)
         if conversation.tools or any(len(one) > 2 or one["role"] == "tool" for one in conversation.messages):
             if any(one["role"] == "tool" for one in conversation.messages):
@@ -127,10 +126,8 @@ class ChatEncoder:
             except ShardmillError as error:
                 raise TextRefused(str(error), at) from None
             if spelt:  # JSON and repr write the escape out
-                notes[CONTROL_SPELLINGS][at], parts = (
-                    spelt,
-                    [part.replace(ascii(ESCAPE)[1:-1], ESCAPE) for part in parts],
-                )
+                parts = [part.replace(ascii(ESCAPE)[1:-1], ESCAPE) for part in parts]
+                notes[CONTROL_SPELLINGS][at] = spelt
             rendered.append(parts)
         return rendered
 

@@ -26,10 +26,9 @@ def _int32(values: NDArray[Any]) -> Any:
 
 
 def rows_table(tokens: NDArray[Any], mask: NDArray[Any], edges: NDArray[np.int64], length: int) -> Any:
-    """`edges` are where each document or stretch of padding starts, and the end. Nothing predicts the first token of
-    one."""
+    """`edges` are where each document or stretch of padding starts, and the end."""
     labels = np.where(mask, tokens.astype(np.int32), np.int32(IGNORED))
-    labels[edges[:-1]] = IGNORED
+    labels[edges[:-1]] = IGNORED  # nothing predicts a document's first token
     rows = np.arange(0, len(tokens) + 1, length)
     columns = [(rows, tokens), (rows, labels), (np.searchsorted(edges, rows), np.diff(edges))]
     return pa.Table.from_arrays([pa.ListArray.from_arrays(*map(_int32, one)) for one in columns], schema=SCHEMA)

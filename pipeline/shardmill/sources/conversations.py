@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -153,11 +153,9 @@ class Conversations:
         self, values: tuple[Any, ...], shared: dict[str, Any], clean: Callable[[Any], Any]
     ) -> Conversation | None:
         *given, tools, system, variables = values
+        as_chat: bool | None = True
         if len(given) == 1:
-            sides, as_chat = (
-                [[], _messages(given[0], self.names[0], clean) if given[0] else []],
-                cast(bool | None, True),
-            )
+            sides = [[], _messages(given[0], self.names[0], clean) if given[0] else []]
         elif None in given:
             return None
         else:
@@ -187,16 +185,17 @@ class Conversations:
                 text = conversation and conversation.text.encode()
             except (Malformed, RecursionError, UnicodeError) as problem:
                 conversation = text = None
-                broken[place] = (
-                    str(problem) if isinstance(problem, Malformed) else PROBLEMS[isinstance(problem, RecursionError)]
-                )
+                broken[place] = _described(problem)
             conversations.append(conversation)
             texts.append(text)
         columns_now = {**rows.columns, CONVERSATION: objects(conversations)}
         return rows._replace(texts=from_bytes(texts, pa.large_binary()), broken=broken, columns=columns_now)
 
 
-PROBLEMS = ("the text is not valid Unicode", "the conversation is nested too deeply")
+def _described(problem: Exception) -> str:
+    if isinstance(problem, RecursionError):
+        return "the conversation is nested too deeply"
+    return "the text is not valid Unicode" if isinstance(problem, UnicodeError) else str(problem)
 
 
 def _values(column: Column) -> list[Any]:

@@ -60,8 +60,7 @@ class ControlEncoder:
 
     @cached_property
     def _library(self) -> tuple[Any, NDArray[np.uint32]]:
-        """The library with an alias for each special token, which alone it parses; and the real id of each of its
-        ids."""
+        """The library, made to parse only an alias of each special token; and the real id for each of its ids."""
         import tokenizers
 
         library = tokenizers.Tokenizer.from_str(self.spec.tokenizers.to_str())
