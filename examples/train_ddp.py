@@ -44,8 +44,10 @@ def main(out: str = "demo-out", checkpoint: str = "checkpoint.pt", steps: str = 
         loss.backward()
         optimizer.step()
         if step % 10 == 0 and distributed.get_rank() == 0:
-            document = stream.document_at(batch["position"][0])
-            print(f"step {step:4}  loss {loss.item():.3f}  opens with {document['file']}, row {document['row']}")
+            position = int(batch["position"][0])
+            document = stream.document_at(position)
+            origin = f"position {position} opens with {document['file']}, row {document['row']}"
+            print(f"step {step:4}  loss {loss.item():.3f}  {origin}")
 
     losses = {source: validation_loss(model, out, source) for source in stream.manifest["sources"]}
     if distributed.get_rank() == 0:

@@ -29,3 +29,11 @@ def test_the_tutorial(tmp_path):
     assert {shard.get("phase") for shard in manifest["shards"]} >= {"main", "anneal", "drop"}
     assert min(manifest["sources"][name]["skipped"]["duplicate"] for name in ("web", "late")) > 20
     assert all(words in printed for words in ("column: body", "matches web", "validation loss on late", "⟦"))
+
+    kept = shardmill.open_shards(tmp_path / "out", "all", source="web")
+    assert "Buy number" not in kept.tokenizer.decode(kept[:])
+
+    position, file, row = re.findall(r"position (\d+) opens with (.*), row (\d+)", printed)[-1]
+    command = [sys.executable, "-m", "shardmill", "inspect", tmp_path / "out", "--position", position]
+    traced = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    assert re.search(rf"file +{re.escape(file)}\nrow +{row}\n", traced)
