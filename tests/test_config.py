@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import shardmill
-from shardmill.config.schema import section_in
+from shardmill.config.base import section_in
 from shardmill.config.sizes import parse_size
 from support.jobs import ROOT
 

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from tokenizers import Tokenizer, models, pre_tokenizers, trainers
 
 import shardmill
-from shardmill.config.schema import Train
+from shardmill.config.tokenizer import Train
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.training.blueprint import make_blueprint
 from shardmill.tokenizer.training.models import fit

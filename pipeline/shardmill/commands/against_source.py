@@ -10,7 +10,8 @@ import numpy as np
 
 from shardmill.chat.encoding import ChatEncoder, framed
 from shardmill.commands.rereading import documents_at, present_entry, stored_source
-from shardmill.config.schema import Config, Source
+from shardmill.config.schema import Config
+from shardmill.config.source import Source
 from shardmill.hashing import LazyPermutation
 from shardmill.job.chat import chat_encoder
 from shardmill.job.record import Record

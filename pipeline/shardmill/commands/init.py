@@ -11,7 +11,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from shardmill.config.json_schema import SCHEMA_FILE
-from shardmill.config.schema import Source
+from shardmill.config.source import Source
 from shardmill.errors import ShardmillError
 from shardmill.sources.files import WILDCARD, find_files, format_of
 from shardmill.sources.formats import reader

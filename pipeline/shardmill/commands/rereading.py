@@ -8,7 +8,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from shardmill.config.schema import Source
+from shardmill.config.source import Source
 from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.sources.documents import read_documents
 from shardmill.sources.inputs import Input, entry_of, view_of

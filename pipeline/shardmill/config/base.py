@@ -2,7 +2,7 @@
 
 import os
 import re
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 from urllib.parse import urlsplit
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, field_validator
@@ -64,3 +64,10 @@ class Stored(Section):
     @property
     def access(self) -> Access:
         return Access(**self.storage.model_dump()) if self.storage else Access()
+
+
+def section_in(annotation: Any) -> type[BaseModel] | None:
+    """The section that a key holds, alone or in a list, if it holds one."""
+    if isinstance(annotation, type) and issubclass(annotation, BaseModel):
+        return annotation
+    return next(filter(None, map(section_in, get_args(annotation))), None)

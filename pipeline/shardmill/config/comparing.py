@@ -6,8 +6,8 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import to_jsonable_python
 
-from shardmill.config.base import Inert
-from shardmill.config.schema import Config, section_in
+from shardmill.config.base import Inert, section_in
+from shardmill.config.schema import Config
 
 
 def _deciding(stored: Mapping[str, Any], model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:

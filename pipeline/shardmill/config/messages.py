@@ -6,7 +6,8 @@ from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
-from shardmill.config.schema import Config, section_in
+from shardmill.config.base import section_in
+from shardmill.config.schema import Config
 from shardmill.errors import ShardmillError, choices
 
 Place = tuple[str | int, ...]

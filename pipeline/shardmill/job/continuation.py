@@ -8,7 +8,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-from shardmill.config.schema import Config, Phase, Source
+from shardmill.config.schema import Config, Phase
+from shardmill.config.source import Source
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.setting import Job

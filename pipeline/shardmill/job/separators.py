@@ -3,7 +3,8 @@
 import re
 from collections.abc import Collection, Mapping
 
-from shardmill.config.schema import Output, Train
+from shardmill.config.output import Output
+from shardmill.config.tokenizer import Train
 from shardmill.errors import ShardmillError, choices
 from shardmill.log import log
 from shardmill.tokenizer.encoder import Separators

@@ -10,7 +10,7 @@ import pyarrow as pa
 from xxhash import xxh3_128_hexdigest
 
 from shardmill.config import filters
-from shardmill.config.schema import Evaluation, Source
+from shardmill.config.source import Evaluation, Source
 from shardmill.curation import decontamination, models
 from shardmill.curation.assets import Asset, pickled_asset
 from shardmill.curation.functions import PythonFilter, function_asset

@@ -4,7 +4,8 @@ import json
 from collections.abc import Sequence
 from typing import Any
 
-from shardmill.config.schema import Config, Output
+from shardmill.config.output import Output
+from shardmill.config.schema import Config
 from shardmill.errors import ShardmillError
 from shardmill.job.separators import UINT16_IDS
 from shardmill.log import log

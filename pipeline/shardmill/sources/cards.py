@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import ShardmillError
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Source
+    from shardmill.config.source import Source
 
 HARMLESS = {
     *("name", "config_name", "default", "version", "description", "data_dir", "data_files", "features"),

@@ -21,7 +21,7 @@ from shardmill.sources.tables import check_is_plain
 from shardmill.storage import Entry, Location, locate
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Source
+    from shardmill.config.source import Source
 
 SUFFIXES = {
     "parquet": ("parquet", "parq", "pq"),

@@ -12,7 +12,7 @@ from shardmill.storage import Entry
 from shardmill.storage.hub import HubLocation, ask_hub
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Source
+    from shardmill.config.source import Source
 
 
 def _options(config: Any) -> dict[str, Any]:

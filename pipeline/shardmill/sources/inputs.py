@@ -26,7 +26,7 @@ from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Source
+    from shardmill.config.source import Source
 
 FILES_PER_GROUP = 256
 # A key that only some formats have must not be given in vain.

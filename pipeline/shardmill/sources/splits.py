@@ -12,7 +12,7 @@ from shardmill.log import log
 from shardmill.storage import Location
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Source
+    from shardmill.config.source import Source
 
 CARD = "README.md"
 MAX_CARD_BYTES = 16 << 20

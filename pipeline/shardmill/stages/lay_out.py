@@ -31,7 +31,8 @@ from shardmill.stages.usage import usage_of
 from shardmill.texts import starts_of
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Holdout, Output
+    from shardmill.config.output import Output
+    from shardmill.config.schema import Holdout
 
 MUCH_SPELT = 0.25
 

@@ -27,7 +27,7 @@ from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.pieces import PieceFinder
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Train
+    from shardmill.config.tokenizer import Train
     from shardmill.tokenizer.training.counts import Counts
 
 

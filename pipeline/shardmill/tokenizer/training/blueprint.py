@@ -29,7 +29,7 @@ from shardmill.tokenizer.steps import Steps
 from shardmill.tokenizer.training.patterns import training_pattern
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Train
+    from shardmill.config.tokenizer import Train
 
 PADDING = "<|vocab_padding_{}|>"
 CODE_PIECES = r" ?\w+| ?[^\w\s]+|\s+"  # keeps every character, so that decoding restores the text

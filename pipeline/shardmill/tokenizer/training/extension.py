@@ -15,7 +15,7 @@ from shardmill.tokenizer.training.merges import Rules, Sequences, learn_merges
 from shardmill.tokenizer.vocabularies import BYTE_TOKEN
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Train
+    from shardmill.config.tokenizer import Train
 
 EXTENSION_VERSION = 1
 COVERAGE = 0.9995  # of the sample's characters, which a vocabulary of characters should have as tokens

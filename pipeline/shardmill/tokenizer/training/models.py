@@ -23,7 +23,7 @@ from shardmill.tokenizer.training.extension import extend
 from shardmill.tokenizer.training.merges import Rules, Sequences, learn_merges
 
 if TYPE_CHECKING:
-    from shardmill.config.schema import Train
+    from shardmill.config.tokenizer import Train
 
 LISTED_WORDS = 30
 CHECKED_PIECES = 2000
