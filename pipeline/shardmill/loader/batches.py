@@ -64,8 +64,7 @@ def data_loader(
     DataLoader. The rank and world size default to torch.distributed's, or torchrun's.
 
     `cu_seq_lens` adds the documents' lengths as FlashAttention takes them. For an output with masks, that and
-    `position_ids`
-    are the default, and so is the `length` of its rows.
+    `position_ids` are the default, and so is the `length` of its rows.
     """
     try:
         from shardmill.loader.resumable import ResumableLoader, collate_with_lengths

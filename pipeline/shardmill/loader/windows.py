@@ -61,8 +61,7 @@ class Windows:
     those of transformers do. `origins` adds the window's "position" in the stream, and the "source" there.
 
     A label is -100 where the stream's loss mask is off. With `separate_documents`, which is the default for a stream
-    with
-    masks, so is that of each document's first token.
+    with masks, so is that of each document's first token.
     """
 
     def __init__(

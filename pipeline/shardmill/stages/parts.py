@@ -1,8 +1,7 @@
 """A part: the tokens of some or all of a unit's documents, in row order, as a checked file in the work folder.
 
 Its content is the tokens, whose top bit in a job with conversations says that one is not trained on; a table with a row
-of zeros and a row for each document; the documents' ids; and for each
-kind of note, pairs of a row and a count.
+of zeros and a row for each document; the documents' ids; and for each kind of note, pairs of a row and a count.
 """
 
 import tempfile
