@@ -28,17 +28,17 @@ class ResumableLoader(DataLoader):
         self._phases = [
             f"{phase.identity} {size}" for phase, size in zip(windows.stream.phases, windows.phase_sizes, strict=True)
         ]
-        self._first_step = self._step = sampler._start
+        self._first_step = self._step = sampler.start_step
 
     def __iter__(self) -> Iterator[Any]:
-        self._step = self._sampler._start
-        return self._counted(self._sampler._steps(), super().__iter__())
+        self._step = self._sampler.start_step
+        return self._counted(self._sampler.steps(), super().__iter__())
 
     def _counted(self, steps: Iterator[int], batches: Iterator[Any]) -> Iterator[Any]:
         for step, batch in zip(steps, batches, strict=False):
             self._step = step + 1
             yield batch
-        self._sampler._start_at(self._first_step)  # a loaded state serves one pass
+        self._sampler.start_at(self._first_step)  # a loaded state serves one pass
 
     def state_dict(self) -> dict[str, Any]:
         """Plain values, the same on every rank. It counts the batches handed out, not those that workers hold."""
@@ -58,5 +58,5 @@ class ResumableLoader(DataLoader):
             raise ShardmillError("The state was saved for other data. Open the same output, split and source.")
         if len(self._phases) > len(state["phases"]) and state["step"] > state["steps_per_epoch"]:
             raise ShardmillError("The state is from a later epoch, and phases have been added since. Use `start_step`.")
-        self._sampler._start_at(state["step"])
+        self._sampler.start_at(state["step"])
         self._step = state["step"]

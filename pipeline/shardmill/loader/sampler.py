@@ -60,15 +60,16 @@ class WindowSampler:
         self._batch, self._seed, self._shuffle = global_batch_size, seed, shuffle
         self._rank, self._world_size = rank, world_size
         self._stop = None if epochs is None else epochs * self.steps_per_epoch
-        self._start_at(start_step)
+        self.start_at(start_step)
 
-    def _start_at(self, step: int) -> None:
+    def start_at(self, step: int) -> None:
+        """Later passes begin at this step."""
         if step < 0 or (self._stop is not None and step > self._stop):
             raise ShardmillError(
                 f"start_step is {step:,}, and the steps go from 0 to {self._stop or 'no end'}. "
                 "Check it, or raise `epochs`."
             )
-        self._start = step
+        self.start_step = step
 
     def _idle_steps(self) -> set[int]:
         """Those of an epoch whose batch is too short to reach this rank."""
@@ -79,22 +80,20 @@ class WindowSampler:
             if size - (stop - first - 1) * self._batch <= self._rank and stop > first
         }
 
-    def _steps(self) -> Iterator[int]:
-        idle, steps = (
-            self._idle_steps(),
-            itertools.count(self._start) if self._stop is None else range(self._start, self._stop),
-        )
-        return (
-            (step for step in steps if step % self.steps_per_epoch not in idle)
-            if len(idle) < self.steps_per_epoch
-            else iter(())
-        )
+    def steps(self) -> Iterator[int]:
+        """The step of each batch that a pass yields."""
+        idle = self._idle_steps()
+        if len(idle) == self.steps_per_epoch:
+            return iter(())
+        steps = itertools.count(self.start_step) if self._stop is None else range(self.start_step, self._stop)
+        return (step for step in steps if step % self.steps_per_epoch not in idle)
 
     def __len__(self) -> int:
         if self._stop is None:
             raise TypeError("An endless sampler has no length.")
         idle = (range(step, self._stop, self.steps_per_epoch) for step in self._idle_steps())
-        return self._stop - self._start - sum(len(steps) - bisect.bisect_left(steps, self._start) for steps in idle)
+        skipped = sum(len(steps) - bisect.bisect_left(steps, self.start_step) for steps in idle)
+        return self._stop - self.start_step - skipped
 
     def _windows(self, step: int) -> list[int]:
         epoch, step = divmod(step, self.steps_per_epoch)
@@ -105,4 +104,4 @@ class WindowSampler:
         return (chosen + self._first_windows[phase]).tolist()
 
     def __iter__(self) -> Iterator[list[int]]:
-        return map(self._windows, self._steps())
+        return map(self._windows, self.steps())
