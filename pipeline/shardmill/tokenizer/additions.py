@@ -9,7 +9,7 @@ from shardmill.storage import Access, locate
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.documents import added_token
 from shardmill.tokenizer.spec import Document, Spec, json_file
-from shardmill.tokenizer.training.blueprint import Blueprint
+from shardmill.tokenizer.training.blueprint import Blueprint, check_special_tokens
 
 MAX_TEMPLATE_BYTES = 1 << 20
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
@@ -44,11 +44,6 @@ def read_template(given: str, access: Access | None) -> str:
     return text.replace("\r\n", "\n")
 
 
-def _check(tokens: Sequence[str]) -> None:
-    if short := [token for token in tokens if len(token) == 1]:
-        raise ShardmillError(f"The special token {short[0]!r} is one character, and so is text too. Give a longer one.")
-
-
 def _with_tokens(spec: Spec, tokens: Sequence[str]) -> dict[str, bytes]:
     """A token that the vocabulary has keeps its id, and the others take the next."""
     ids, free = {}, spec.size
@@ -68,7 +63,7 @@ def _with_tokens(spec: Spec, tokens: Sequence[str]) -> dict[str, bytes]:
 
 
 def loaded_with(spec: Spec, tokens: Sequence[str], template: str | None) -> Spec:
-    _check(tokens)
+    check_special_tokens(tokens)
     if new := [token for token in dict.fromkeys(tokens) if token not in spec.special_tokens]:
         before, spec = spec.vocabulary, Spec(_with_tokens(spec, new), spec.origin)
         if len(set(spec.vocabulary.values())) - len(set(before.values())) != len(spec.vocabulary) - len(before):
@@ -82,7 +77,7 @@ def loaded_with(spec: Spec, tokens: Sequence[str], template: str | None) -> Spec
 
 
 def trained_with(blueprint: Blueprint, tokens: Sequence[str], template: str | None) -> Blueprint:
-    _check(tokens)
+    check_special_tokens(tokens)
     wanted = dict.fromkeys([*tokens, *(CHATML_TOKENS if template == CHATML else ())])
     added = [added_token(token) for token in wanted if token not in blueprint.reserved]
     document = blueprint.document | {"added_tokens": blueprint.document["added_tokens"] + added}

@@ -43,6 +43,10 @@ def added_token(content: str, special: bool = True) -> Document:
     return {"content": content, **flags, "special": special}
 
 
+def without_id(token: Document) -> Document:
+    return {key: value for key, value in token.items() if key != "id"}
+
+
 def template(before: Sequence[str], after: Sequence[str]) -> Document:
     """A post-processor that puts tokens around each text. transformers ignores `add_eos_token`, and follows this."""
 

@@ -2,9 +2,9 @@
 
 import itertools
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from shardmill.errors import ShardmillError, choices
 from shardmill.hashing import fingerprint
@@ -14,7 +14,7 @@ from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.bytelevel import ALPHABET
 from shardmill.tokenizer.loading import USUAL_SETTINGS, load_spec
 from shardmill.tokenizer.pattern.syntax import Unsupported
-from shardmill.tokenizer.plan import make_plan
+from shardmill.tokenizer.plan import Plan, make_plan
 from shardmill.tokenizer.spec import (
     Document,
     Spec,
@@ -38,6 +38,13 @@ METASPACE: Document = {"type": "Metaspace", "replacement": "▁", "prepend_schem
 Trainer = Literal["bytes", "characters", "words", "extension", "library"]
 
 
+class Base(NamedTuple):
+    """The tokenizer that is extended."""
+
+    spec: Spec
+    plan: Plan
+
+
 @dataclass(frozen=True)
 class Blueprint:
     trainer: Trainer
@@ -47,7 +54,7 @@ class Blueprint:
     settings: Mapping[str, Any]  # for tokenizer_config.json
     steps: Steps
     pattern: str | None = None  # where tiktoken's format can hold the result
-    base: Spec | None = None  # the tokenizer that is extended
+    base: Base | None = None
 
     @property
     def reserved(self) -> list[str]:
@@ -57,7 +64,7 @@ class Blueprint:
     def least_size(self) -> int:
         """The ids that are taken before anything is learnt."""
         if self.base:
-            return self.base.size + sum(token not in self.base.vocabulary for token in self.reserved)
+            return self.base.spec.size + sum(token not in self.base.spec.vocabulary for token in self.reserved)
         return len(self.reserved) + (len(ALPHABET) if self.trainer == "bytes" else 1)
 
     @property
@@ -102,12 +109,12 @@ def _extending(name: str, access: Access | None) -> Blueprint:
             raise Unsupported(f"its model is {kind}, and only BPE has merges")
         if len(set(base.vocabulary.values())) != base.size or len(base.vocabulary) != base.size:
             raise Unsupported("its ids have gaps or serve twice")
-        make_plan(base)
+        plan = make_plan(base)
     except Unsupported as reason:
         raise ShardmillError(
             f"tokenizer.train.extend: {name} cannot be extended, because {reason}. Use `like`."
         ) from None
-    added = [{key: value for key, value in token.items() if key != "id"} for token in base.document["added_tokens"]]
+    added = [documents.without_id(token) for token in base.document["added_tokens"]]
     return Blueprint(
         trainer="extension",
         document=base.document | {"added_tokens": added, "truncation": None, "padding": None},
@@ -115,7 +122,7 @@ def _extending(name: str, access: Access | None) -> Blueprint:
         roles=base.roles,
         settings=_inherited_settings(base),
         steps=base.steps,
-        base=base,
+        base=Base(base, plan),
     )
 
 
@@ -126,7 +133,7 @@ def _like(train: "Train", name: str, access: Access | None) -> Blueprint:
     if train.max_token_bytes and kind != "BPE":
         raise ShardmillError(f"tokenizer.train.max_token_bytes cannot be kept by a {kind} trainer. Remove it.")
     kept = [token for token in spec.document["added_tokens"] if token["special"] or kind == "Unigram"]
-    added = [{key: value for key, value in token.items() if key != "id"} for token in kept]
+    added = [documents.without_id(token) for token in kept]
     if kind == "Unigram":
         unknown = [] if model["unk_id"] is None else [[model["vocab"][model["unk_id"]][0], 0.0]]
         model |= {"vocab": unknown, "unk_id": 0 if unknown else None}
@@ -162,6 +169,11 @@ def _literal(text: str) -> str:
     return re.sub(r"[^\w<>]", lambda found: rf"\x{{{ord(found[0]):X}}}", text)
 
 
+def check_special_tokens(tokens: Sequence[str]) -> None:
+    if short := [token for token in tokens if len(token) == 1]:
+        raise ShardmillError(f"The special token {short[0]!r} is one character, and so is text too. Give a longer one.")
+
+
 def _fresh(train: "Train") -> Blueprint:
     specials, steps = train.special_tokens, Steps(tuple(train.steps), train.layout_tokens)
     given = train.roles.model_dump(exclude_unset=True) if train.roles else {}
@@ -171,8 +183,7 @@ def _fresh(train: "Train") -> Blueprint:
             raise ShardmillError(
                 f"tokenizer.train.roles.{role} is not among special_tokens. {choices(token, specials)}"
             )
-    if short := [token for token in specials if len(token) == 1]:
-        raise ShardmillError(f"The special token {short[0]!r} is one character, and so is text too. Give a longer one.")
+    check_special_tokens(specials)
     if train.model != "bytes" and "unk" not in roles:
         raise ShardmillError(f"A model of {train.model} needs a token for what it lacks. Add <unk> to special_tokens.")
 

@@ -8,8 +8,9 @@ import numpy as np
 from shardmill.texts import starts_of
 from shardmill.tokenizer import spec as names
 from shardmill.tokenizer.backends import backend_of
-from shardmill.tokenizer.plan import BytePlan, make_plan, merge_list, narrowest
+from shardmill.tokenizer.plan import BytePlan, Plan, make_plan, merge_list, narrowest
 from shardmill.tokenizer.spec import Document, Spec, json_file, notes_file
+from shardmill.tokenizer.training.blueprint import Base
 from shardmill.tokenizer.training.counts import Counts
 from shardmill.tokenizer.training.merges import Rules, Sequences, learn_merges
 from shardmill.tokenizer.vocabularies import BYTE_TOKEN
@@ -28,9 +29,9 @@ def _with_model(base: Spec, model: Document) -> Spec:
     )
 
 
-def _new_characters(base: Spec, counts: Counts, most: int, least: int) -> dict[str, list[int]]:
+def _new_characters(base: Spec, plan: Plan, counts: Counts, most: int, least: int) -> dict[str, list[int]]:
     """The commonest that a vocabulary of characters lacks, each with the old ids that stood for it."""
-    if isinstance(plan := make_plan(base), BytePlan):
+    if isinstance(plan, BytePlan):
         return {}
     ranked, ids = counts.characters(), base.document["model"]["vocab"]
     covered = np.cumsum([count for _, count in ranked])
@@ -54,10 +55,11 @@ def _stay_alone(base: Spec, tokens: list[str]) -> np.ndarray:
 
 
 def extend(
-    base: Spec, wanted: int, train: "Train", counts: Counts, progress: Callable[[int], None]
+    old: Base, wanted: int, train: "Train", counts: Counts, progress: Callable[[int], None]
 ) -> tuple[Document, bytes]:
     """The model with up to `wanted` more tokens, and the file that says which old ones each is made of."""
-    characters = _new_characters(base, counts, wanted // 2, train.min_frequency)
+    base = old.spec
+    characters = _new_characters(base, old.plan, counts, wanted // 2, train.min_frequency)
     ids = base.vocabulary | {one: number for number, one in enumerate(characters, base.size)}
     model, tokens = base.document["model"] | {"vocab": ids}, [""] * (base.size + len(characters))
     for token, number in ids.items():
@@ -72,7 +74,7 @@ def extend(
 
     parts = list(characters.values())
     for pair in pairs:
-        parts.append([old for one in pair for old in ([one] if one < base.size else parts[one - base.size])])
+        parts.append([part for one in pair for part in ([one] if one < base.size else parts[one - base.size])])
     ids |= {token.decode(): number for number, token in enumerate(known[len(tokens) :], len(tokens))}
     merges = merge_list(model) + [[known[left].decode(), known[right].decode()] for left, right in pairs]
     record = {"format_version": EXTENSION_VERSION, "first_id": base.size, "parts": parts}

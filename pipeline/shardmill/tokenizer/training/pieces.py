@@ -13,7 +13,6 @@ from shardmill.tokenizer.bytelevel import unspell
 from shardmill.tokenizer.cutting import Cutting, cutting_of
 from shardmill.tokenizer.failures import TextRefused, library_errors
 from shardmill.tokenizer.pattern.syntax import Unsupported
-from shardmill.tokenizer.plan import make_plan
 from shardmill.tokenizer.stretches import Stretcher, library_pipeline
 from shardmill.tokenizer.training.blueprint import Blueprint
 
@@ -28,9 +27,9 @@ class PieceFinder:
         self.cutting: Cutting | None = None
         self.slow_reason: str | None = None
         self.stretcher = Stretcher(self.pipeline)
-        self.base = blueprint.base and blueprint.base.identity
+        self.base = blueprint.base and blueprint.base.spec.identity
         if blueprint.base:
-            self.cutting = make_plan(blueprint.base).cutting
+            self.cutting = blueprint.base.plan.cutting
         elif self.trainer != "library":
             try:
                 self.cutting = cutting_of(blueprint.document)
