@@ -17,7 +17,7 @@ from shardmill.tokenizer.cutting import Cutting, added_words, cutting_of, patter
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.spec import SENTENCEPIECE, Document, Spec, is_byte_level
 from shardmill.tokenizer.spm import MARKER, NORMAL, USER_DEFINED, bpe_model_of, parse_model, splits_by_score
-from shardmill.tokenizer.tables import RANK_BITS, Lexicon, Merges, Vocabulary, lexicon, merge_tables, pair_tables
+from shardmill.tokenizer.tables import Lexicon, Merges, Vocabulary, lexicon, merge_tables, pair_tables
 from shardmill.tokenizer.vocabularies import Merge
 
 NEVER_IN_UTF8 = re.compile(b"[\xc0\xc1\xf5-\xff]")
@@ -35,7 +35,7 @@ class BytePlan(NamedTuple):
 
     def reachable(self) -> NDArray[Any]:
         """At least the ids that the model can give."""
-        return np.concatenate([self.merges.merged_ids, self.merges.byte_ids, self.wholes.ids])
+        return np.concatenate([self.merges.made_ids(), self.merges.byte_ids, self.wholes.ids])
 
 
 class CharacterPlan(NamedTuple):
@@ -44,11 +44,8 @@ class CharacterPlan(NamedTuple):
     vocabulary: Vocabulary
 
     def reachable(self) -> NDArray[Any]:
-        words = (self.vocabulary.trie.astype(np.uint32) >> 9).astype(np.int64) - 1
-        tied = (self.merges.ties & np.uint64((1 << RANK_BITS) - 1)).astype(np.int64)
-        return np.concatenate(
-            [words, self.merges.merged_ids, tied, self.vocabulary.byte_ids, [self.vocabulary.unknown]]
-        )
+        own = self.vocabulary
+        return np.concatenate([own.word_ids(), self.merges.made_ids(), own.byte_ids, [own.unknown]])
 
 
 Plan = BytePlan | CharacterPlan

@@ -10,6 +10,7 @@ from shardmill.tokenizer.pattern.syntax import Unsupported
 
 ID_BITS = 21
 RANK_BITS = 22
+LABEL_BITS = 9  # of a trie's node, below its id
 NO_RANK = (1 << RANK_BITS) - 1
 UNBRIDGED = NO_RANK + 1  # two bytes that stand side by side in no token, so that no merge can join them
 ABSENT = 0xFFFFFFFF  # in place of the id of a byte that the vocabulary lacks
@@ -29,6 +30,10 @@ class Merges(NamedTuple):
     ties: NDArray[np.uint64]  # those pairs in order, each with the id that it makes in place of its rank
     lacks_bytes: bool  # of those that UTF-8 can hold
 
+    def made_ids(self) -> NDArray[np.int64]:
+        """Those that a merge can make, and perhaps ABSENT."""
+        return np.concatenate([self.merged_ids, (self.ties & np.uint64(NO_RANK)).astype(np.int64)])
+
 
 class Vocabulary(NamedTuple):
     """Of a model that works on characters."""
@@ -46,6 +51,10 @@ class Vocabulary(NamedTuple):
     longest_word: int = 0  # in characters
     fuses: bool = False  # BPE's: whether adjoining unknown characters are one token
     whole_first: bool = False
+
+    def word_ids(self) -> NDArray[np.int64]:
+        """For each node of the trie: the id of the word that ends there, or -1."""
+        return (self.trie.astype(np.uint32) >> LABEL_BITS).astype(np.int64) - 1
 
 
 class Lexicon(NamedTuple):
