@@ -22,6 +22,7 @@ from shardmill.job.summary import funnel
 from shardmill.job.trainers import fitted
 from shardmill.mixture.sharding import auto_shard_tokens, whole_rows
 from shardmill.mixture.targets import epochs_needed, in_validation, known_tokens, overall_weights, shortage, targets
+from shardmill.output.trainers import least_auto_shard_tokens
 from shardmill.sources.documents import why_empty
 from shardmill.sources.units import Tally
 from shardmill.stages.catalog import Catalog
@@ -117,7 +118,7 @@ def plan(config: Config) -> dict[str, Any]:
         used = [sum(column) for column in zip(*by_phase, strict=True)]
     sized_by = known_tokens(job.phases) if all(phase.mixture.tokens for phase in job.phases) else sum(by_phase[0])
     shard_tokens = whole_rows(
-        output.shard_tokens or auto_shard_tokens(sized_by, output.least_shard_tokens), output.pack
+        output.shard_tokens or auto_shard_tokens(sized_by, least_auto_shard_tokens(output.trainer)), output.pack
     )
     validation_shards = 0 if config.holdout else output.validation_shards
     validation = in_validation(by_phase[0], supplies, validation_shards * shard_tokens, output.shuffle)

@@ -31,12 +31,13 @@ class Output(Stored):
     long_conversations: Literal["skip", "cut"] = "skip"
 
     @property
-    def least_shard_tokens(self) -> int:
-        return 12_000_000 if self.trainer == "modded-nanogpt" else 1  # which validates on one shard
+    def needs_rows(self) -> bool:
+        """Whether documents are packed even without `pack`."""
+        return self.format == "parquet" or self.trainer == "transformers"
 
     @model_validator(mode="after")
     def _rows_fit(self) -> Self:
-        if not (self.pack or self.format == "parquet" or self.trainer == "transformers"):
+        if not (self.pack or self.needs_rows):
             self._refuse(("long_conversations",), "needs `pack`")
         if (self.pack or 0) > (self.shard_tokens or MAX_SHARD_TOKENS):
             raise ValueError("a shard holds whole rows, so `shard_tokens` must be at least `pack`")

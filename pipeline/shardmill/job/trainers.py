@@ -26,7 +26,7 @@ def _contradiction(output: Output, key: str, needed: object) -> ShardmillError:
 def fitted(config: Config, vocab_size: int) -> Config:
     """The config with the keys that its trainer decides."""
     output, given = config.output, config.output.model_fields_set
-    if not output.pack and (output.format == "parquet" or output.trainer == "transformers"):
+    if not output.pack and output.needs_rows:
         output = output.model_copy(update={"pack": USUAL_ROW_TOKENS})
         config = config.model_copy(update={"output": output})
     if output.trainer is None:
@@ -73,9 +73,10 @@ def warn_of_bare_format(output: Output, vocab_size: int) -> None:
 
 
 def warn_of_masks(config: Config) -> None:
-    if config.has_masks and config.output.trainer not in (None, "olmo-core", "transformers"):
+    name = config.output.trainer
+    if config.has_masks and name and not TRAINERS[name].reads_masks:
         log.warning(
-            f"The trainer {config.output.trainer} reads no loss mask, and would train on prompts and padding too. "
+            f"The trainer {name} reads no loss mask, and would train on prompts and padding too. "
             "The masks are written beside the shards."
         )
 

@@ -98,22 +98,33 @@ class Trainer(NamedTuple):
     separator: str = "begin_token"  # the key of the one that it looks for
     drop_last: bool = False  # the default
     least_shard_tokens: int = 0
+    least_auto_shard_tokens: int = 1
     least_shards: tuple[int, int] = (0, 1)  # for validation and for training
     most_shards: int | None = None
+    reads_masks: bool = False
 
 
 TRAINERS = {
     "llm.c": Trainer("llmc", _llmc("-i", "-j"), "uint16", drop_last=True, least_shards=(1, 1)),
     "llm.c-llama3": Trainer("llmc", _llmc("--input_bin", "--input_val_bin"), "uint32", drop_last=True),
     "modded-nanogpt": Trainer(
-        "llmc", _modded_nanogpt, "uint16", least_shard_tokens=MODDED_VALIDATION_TOKENS + 2, least_shards=(1, 2)
+        "llmc",
+        _modded_nanogpt,
+        "uint16",
+        least_shard_tokens=MODDED_VALIDATION_TOKENS + 2,  # it validates on one shard
+        least_auto_shard_tokens=12_000_000,
+        least_shards=(1, 2),
     ),
     "nanogpt": Trainer("raw", _nanogpt, "uint16", least_shards=(1, 1)),
     "megatron": Trainer("megatron", _megatron, separator="end_token", most_shards=32_766),
     "nanotron": Trainer("datatrove", _nanotron, separator="end_token"),
-    "olmo-core": Trainer("olmo", _olmo_core, "narrowest", separator="end_token"),
-    "transformers": Trainer("parquet", _transformers),
+    "olmo-core": Trainer("olmo", _olmo_core, "narrowest", separator="end_token", reads_masks=True),
+    "transformers": Trainer("parquet", _transformers, reads_masks=True),
 }
+
+
+def least_auto_shard_tokens(trainer: str | None) -> int:
+    return TRAINERS[trainer].least_auto_shard_tokens if trainer else 1
 
 
 def lines_to_paste(folder: str, manifest: Manifest) -> list[str]:

@@ -13,6 +13,7 @@ from shardmill.log import log
 from shardmill.mixture.order import SLICES_PER_SHARD, Seed, Share, order_slices, total
 from shardmill.mixture.sharding import auto_shard_tokens, check_shard_count, whole_rows
 from shardmill.mixture.targets import Mixture, Phase, known_tokens
+from shardmill.output.trainers import least_auto_shard_tokens
 from shardmill.sources.documents import BAD_ROW, check_bad_share, tally_of
 from shardmill.sources.formats.small_files import has_many_small
 from shardmill.stages.accounts import Account
@@ -79,7 +80,7 @@ class LayoutBuilder:
         layout.reads = list(dict.fromkeys(layout.reads))
 
     def _shard_tokens(self, tokens: int) -> int:
-        return whole_rows(auto_shard_tokens(tokens, self.output.least_shard_tokens), self.output.pack)
+        return whole_rows(auto_shard_tokens(tokens, least_auto_shard_tokens(self.output.trainer)), self.output.pack)
 
     def _phase(self, phase: Phase, validation_shards: int) -> Section:
         mixture = phase.mixture
