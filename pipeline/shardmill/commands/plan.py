@@ -72,7 +72,7 @@ def _estimates(job: Job, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe)
         encoder = Encoder(_stand_in(job.config, recipe, samples))
     encoder.encode(from_bytes([b"loads the kernels, which is no part of the rate"]))
     separators = sum(token is not None for token in (job.config.output.begin_token, job.config.output.end_token))
-    has_chat = any(source.is_chat for source in job.config.sources)
+    has_chat = job.config.has_chat
     chat = chat_encoder(job.config, encoder, find_separators(job.config.output, encoder.spec)) if has_chat else None
     return [
         estimate(catalog, own, encoder, template_tokens(own, chat) if chat and catalog.source.is_chat else separators)

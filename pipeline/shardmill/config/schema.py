@@ -60,8 +60,12 @@ class Config(Section):
             super().__init__(**settings)
 
     @property
+    def has_chat(self) -> bool:
+        return any(source.is_chat for source in self.sources)
+
+    @property
     def has_masks(self) -> bool:
-        return bool(self.output.pack) or any(source.is_chat for source in self.sources)
+        return bool(self.output.pack) or self.has_chat
 
     @field_validator("name")
     @classmethod

@@ -12,7 +12,7 @@ from shardmill.tokenizer.encoder import Encoder, Separators
 
 def template_key(config: Config, recipe: Recipe) -> str | None:
     """Only a job with conversations depends on the template."""
-    return fingerprint(recipe.chat_templates) if any(source.is_chat for source in config.sources) else None
+    return fingerprint(recipe.chat_templates) if config.has_chat else None
 
 
 def check_chat(config: Config, recipe: Recipe) -> None:

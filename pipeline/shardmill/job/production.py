@@ -64,7 +64,7 @@ class Production:
     def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> EncodeStage:
         self.tokenizer = tokenizers.get_tokenizer(self.job, self.catalogs, recipe, self.record.tokenizer)
         spec = self.tokenizer.spec
-        has_chat = any(source.is_chat for source in self.job.config.sources)  # whose parts need a bit for the mask
+        has_chat = self.job.config.has_chat  # whose parts need a bit for the mask
         encoder = Encoder(spec, self.job.runner.engine.cores_per_process, "<u4" if has_chat else None)
         if spec is recipe:
             complete(encoder)

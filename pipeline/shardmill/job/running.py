@@ -1,7 +1,8 @@
 """`run` and `train`: a job's stages, in order."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from shardmill.config.comparing import changed_keys
@@ -32,6 +33,15 @@ from shardmill.tokenizer.warming import compile_ahead
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
 
 
+@contextmanager
+def _opened(job: Job, config: Config, recipe: tokenizers.Recipe, earlier: Record | None) -> Iterator[list[Catalog]]:
+    """Opens the sources, chooses an engine for them, and claims the output."""
+    catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
+    job.use_engine(*choose_engine(config, [one.input for one in catalogs], recipe, known_tokens(job.phases)))
+    with job.claimed(catalogs, tokenizers.packages_of(recipe)):
+        yield catalogs
+
+
 def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Output:
     if append and (overwrite or not config.phases):
         raise ShardmillError("--append adds the config's new `phases` to an output. Give some, and no --overwrite.")
@@ -44,9 +54,7 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
         compile_ahead(recipe.document, tokenizers.vocab_size(config, recipe))
         if append:
             job.out.read_manifest()  # there must be a finished job
-        catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
-        job.use_engine(*choose_engine(config, [one.input for one in catalogs], recipe, known_tokens(job.phases)))
-        with job.claimed(catalogs, tokenizers.packages_of(recipe)):
+        with _opened(job, config, recipe, earlier) as catalogs:
             keep_parts_local(job, [one.input for one in catalogs])
             plan = _continuation(job, catalogs, append) if append or (earlier and earlier.appends) else None
             job.config, inputs = plan.before if plan else (job.config, [catalog.input for catalog in catalogs])
@@ -118,9 +126,7 @@ def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:
         )
     with Job.started(config) as job:
         recipe, earlier = tokenizers.read_recipe(job), Record.read(job.out, None)
-        catalogs = job.open_catalogs(earlier.commits(config) if earlier else None)
-        job.use_engine(*choose_engine(config, [one.input for one in catalogs], recipe, known_tokens(job.phases)))
-        with job.claimed(catalogs, tokenizers.packages_of(recipe)):
+        with _opened(job, config, recipe, earlier) as catalogs:
             manifest = job.out.find_manifest()
             record = Record.read(job.out, manifest)
             owner = record.tokenizer if record and not record.may_change else None

@@ -37,6 +37,10 @@ ANY_JOBS_FILE = re.compile(
 )
 
 
+def _is_numbered_parquet(name: str) -> bool:
+    return bool(CURATION_FILE.fullmatch(f"{REMOVED}/{name}"))
+
+
 def index_path(shard: int) -> str:
     return f"{INDEX}/{shard:06}.parquet"
 
@@ -214,7 +218,7 @@ class OutputFolder:
 
     def tidy_curated(self, record: Curated) -> None:
         for inner in {file.path.rpartition("/")[0] for file in record.files()}:
-            (self / inner).tidy(lambda name: bool(CURATION_FILE.fullmatch(f"{REMOVED}/{name}")))
+            (self / inner).tidy(_is_numbered_parquet)
 
     def tidy(self, namings: Iterable[Naming] = ()) -> None:
         """Removes the half-written files that a kill leaves."""
@@ -223,7 +227,7 @@ class OutputFolder:
         for inner in {name for naming in known for name in naming.folders}:
             (self / inner).tidy(lambda name: any(naming.fits(f"train/{name}") for naming in known))
         for inner in (REMOVED, DEDUP) if any(naming.curates for naming in known) else ():
-            (self / inner).tidy(lambda name: bool(CURATION_FILE.fullmatch(f"{REMOVED}/{name}")))
+            (self / inner).tidy(_is_numbered_parquet)
         if not self.location.remote:  # the others are too small to be uploaded in parts
             backups = itertools.takewhile(lambda folder: any(folder.walk(1)), self._backups())
             for folder in (self / INDEX, self / TOKENIZER, *backups):

@@ -18,6 +18,7 @@ from shardmill.sources.view import OTHER_SIDE, Documents, Reading
 from shardmill.texts import MAX_DOCUMENT_BYTES, buffers, from_bytes, is_utf8, nulls, sizes
 
 BAD_ROW = "bad_row"
+BAD_ROWS_ALLOWED = 10  # however few rows there are, unless the share is 0
 NOT_UTF8 = "the text is not valid in its encoding (set `encoding`, or `on_invalid_text: replace`)"
 
 
@@ -172,9 +173,9 @@ def tally_of(unit: Unit) -> Tally:
     return tally
 
 
-def check_bad_share(name: str, tally: Tally, share: float, always_allowed: int = 10) -> None:
+def check_bad_share(name: str, tally: Tally, share: float) -> None:
     bad = tally.skipped[BAD_ROW]
-    if bad > max(share * tally.rows, always_allowed if share else 0):
+    if bad > max(share * tally.rows, BAD_ROWS_ALLOWED if share else 0):
         raise ShardmillError(
             f"Source {name}: {bad:,} of {tally.rows:,} rows are bad, which is over its max_bad_share of {share:g}. "
             "Set `on_bad_rows: fail` to see the first, or raise `max_bad_share`."

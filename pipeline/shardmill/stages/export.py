@@ -120,7 +120,7 @@ class ExportTask:
     schema: Any
     text_column: str
 
-    def _table(self, batch: Documents) -> Any:
+    def table(self, batch: Documents) -> Any:
         given, rows = _columns(batch), len(batch.rows)
         if DUPLICATES in given:
             given[f"earlier_{DUPLICATES}"] = given[DUPLICATES]
@@ -147,7 +147,7 @@ class Exporter:
         verdicts = task.unit.view.verdicts
         unit = _with_whole_rows(task.unit, verdicts=verdicts and replace(verdicts, counts_duplicates=True))
         with recording(self.folder, task.unit) as on_removed:
-            tables = map(task._table, read_documents(unit, tally, on_removed))
+            tables = map(task.table, read_documents(unit, tally, on_removed))
             if (first := next(tables, None)) is None:
                 return None
             return File.write(self.out, task.path, parquet_chunks(task.schema, itertools.chain([first], tables)))

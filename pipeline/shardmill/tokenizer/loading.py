@@ -31,6 +31,10 @@ def _token_text(setting: Any) -> Any:
     return setting["content"] if isinstance(setting, dict) and "content" in setting else setting
 
 
+def _known_tokens(spec: Spec, named: dict[str, Any]) -> dict[str, str]:
+    return {role: token for role, token in named.items() if isinstance(token, str) and token in spec.vocabulary}
+
+
 def _framing_tokens(spec: Spec, settings: dict[str, Any]) -> dict[str, str]:
     """A bos and an eos with unusual names: what the post-processor puts around a text, or else cls and sep."""
     from tokenizers import Encoding
@@ -41,12 +45,12 @@ def _framing_tokens(spec: Spec, settings: dict[str, Any]) -> dict[str, str]:
         with library_errors(f"The post-processor of {spec.origin} fails", "Correct it"):
             marks = processor.process(text).tokens
         named |= {role: token for role, token in (("bos", marks[0]), ("eos", marks[-1])) if token}
-    return {role: token for role, token in named.items() if isinstance(token, str) and token in spec.vocabulary}
+    return _known_tokens(spec, named)
 
 
 def _completed_config(spec: Spec, settings: dict[str, Any]) -> bytes:
     named = {role: settings.pop(f"{role}_token", None) for role in names.USUAL_NAMES}
-    roles = {role: token for role, token in named.items() if isinstance(token, str) and token in spec.vocabulary}
+    roles = _known_tokens(spec, named)
     if not roles.keys() & {"bos", "eos"}:
         roles = usual_roles(spec.special_tokens) | roles
     if not roles.keys() & {"bos", "eos"}:
