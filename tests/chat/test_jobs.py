@@ -270,6 +270,11 @@ def test_the_mixture_holds_and_the_bytes_are_reproducible(chat_job, mixed, share
     )
 
 
+def test_plan_counts_four_bytes_of_work_for_a_token_with_a_mask(chat_job, mixed):
+    planned = result("plan", chat_job.file(mixed))
+    assert planned["work_bytes"] > 4 * planned["tokens"]
+
+
 def test_verify_sees_a_wrong_mask_that_has_the_right_hash(chat_job, mixed, monkeypatch):
     monkeypatch.setattr(
         "shardmill.stages.arrangement.Rows.split_off_mask", shardmill.stages.arrangement.Arrangement.split_off_mask

@@ -13,7 +13,7 @@ from shardmill.engines.base import cores
 from shardmill.engines.inline import InlineEngine
 from shardmill.errors import ShardmillError
 from shardmill.job import tokenizers
-from shardmill.job.chat import chat_encoder
+from shardmill.job.chat import chat_encoder, part_dtype
 from shardmill.job.engine_choice import FILTERS, RAY_SECONDS, choose_engine
 from shardmill.job.ownership import check_recipe
 from shardmill.job.separators import find_separators
@@ -29,7 +29,6 @@ from shardmill.stages.catalog import Catalog
 from shardmill.stages.sizes import text_bytes
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.encoder import Encoder
-from shardmill.tokenizer.plan import narrowest
 from shardmill.tokenizer.spec import Spec
 from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.pieces import PieceFinder
@@ -161,6 +160,7 @@ def plan(config: Config) -> dict[str, Any]:
         warnings.append("There will be no train shard. Lower output.shard_tokens or output.validation_shards.")
     written, workers = tokens * np.dtype(output.dtype).itemsize, config.execution.workers or cores()
     engine = choose_engine(config, [one.input for one in catalogs], recipe, tokens).engine
+    part_width = part_dtype(config, tokenizers.vocab_size(config, recipe)).itemsize
     start_up = RAY_SECONDS if engine == "ray" else 0
     return {
         "sources": sources,
@@ -171,9 +171,7 @@ def plan(config: Config) -> dict[str, Any]:
         "phases": phases if config.phases else [],
         "held_out_tokens": held_out,
         "output_bytes": round(written + documents * INDEX_BYTES),
-        "work_bytes": round(
-            encoded * narrowest(tokenizers.vocab_size(config, recipe)).itemsize + documents * TABLE_BYTES
-        ),
+        "work_bytes": round(encoded * part_width + documents * TABLE_BYTES),
         "workers": workers,
         "seconds": round((seconds + written / WRITE_BYTES_PER_SECOND) / workers + start_up, 1),
         "warnings": warnings,

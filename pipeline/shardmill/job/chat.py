@@ -1,5 +1,9 @@
 """Sets a job up for its conversations."""
 
+from typing import Any
+
+import numpy as np
+
 from shardmill.chat.encoding import NO_TEMPLATE, ChatEncoder
 from shardmill.config.schema import Config
 from shardmill.errors import ShardmillError
@@ -8,6 +12,7 @@ from shardmill.job.tokenizers import Recipe
 from shardmill.log import log
 from shardmill.tokenizer.controls import ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
+from shardmill.tokenizer.plan import narrowest
 
 
 def template_key(config: Config, recipe: Recipe) -> str | None:
@@ -25,6 +30,11 @@ def check_chat(config: Config, recipe: Recipe) -> None:
         if source.prompt and source.as_chat is None:
             how = "become a user's and an assistant's turn" if recipe.chat_templates else "are joined as they are"
             log.info(f"encode  a prompt and a completion of source {source.name} that are texts {how}; see `as_chat`")
+
+
+def part_dtype(config: Config, vocab_size: int) -> np.dtype[Any]:
+    """Of the tokens in the work folder. With conversations, they need a bit for the mask."""
+    return np.dtype("<u4") if config.has_chat else narrowest(vocab_size)
 
 
 def chat_encoder(config: Config, encoder: Encoder, separators: Separators) -> ChatEncoder:

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from shardmill.errors import ShardmillError
 from shardmill.job import separators, tokenizers, trainers
-from shardmill.job.chat import chat_encoder
+from shardmill.job.chat import chat_encoder, part_dtype
 from shardmill.job.deduplication import Deduplication
 from shardmill.job.ownership import Ownership, refuse_if
 from shardmill.job.setting import Job
@@ -64,8 +64,7 @@ class Production:
     def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> EncodeStage:
         self.tokenizer = tokenizers.get_tokenizer(self.job, self.catalogs, recipe, self.record.tokenizer)
         spec = self.tokenizer.spec
-        has_chat = self.job.config.has_chat  # whose parts need a bit for the mask
-        encoder = Encoder(spec, self.job.runner.engine.cores_per_process, "<u4" if has_chat else None)
+        encoder = Encoder(spec, self.job.runner.engine.cores_per_process, part_dtype(self.job.config, spec.size))
         if spec is recipe:
             complete(encoder)
         if encoder.slow_reason:
