@@ -275,6 +275,15 @@ def test_plan_counts_four_bytes_of_work_for_a_token_with_a_mask(chat_job, mixed)
     assert planned["work_bytes"] > 4 * planned["tokens"]
 
 
+def test_conversations_that_fill_one_row_are_told_how_to_train_on_it(chat_job, tmp_path):
+    write_rows(file := tmp_path / "few.jsonl", [{"messages": talk("Hello", "Hi")}])
+    settings = ("output.pack=256", "output.trainer=transformers")
+    sources = [{"path": file, "messages": "messages"}]
+    with pytest.raises(ShardmillError, match=r"needs 1 train shard.* or output\.validation_shards"):
+        chat_job.run(*settings, sources=sources)
+    assert chat_job.run(*settings, "output.validation_shards=0", out=chat_job.out, sources=sources)["documents"] == 1
+
+
 def test_verify_sees_a_wrong_mask_that_has_the_right_hash(chat_job, mixed, monkeypatch):
     monkeypatch.setattr(
         "shardmill.stages.arrangement.Rows.split_off_mask", shardmill.stages.arrangement.Arrangement.split_off_mask

@@ -275,7 +275,7 @@ def test_an_appended_output_is_mended_and_overwritten(job, two, tmp_path):
     [
         (["phases.main.tokens=5"], "already has the phase main"),
         (["seed=1"], "seed was 0"),
-        (["holdout.share=0.1"], "holdout was None"),
+        (["holdout.share=0.1"], "holdout was not given and is now given.* restore them"),
         (["sources.a.path=b.parquet"], "no longer has .*a.parquet"),
         (["phases.anneal.weights.c=1"], "'c' is no source"),
         (["output.total_tokens=5"], "in place of"),

@@ -40,12 +40,13 @@ def _reasons(counts: dict[str, int]) -> str:
     return ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
 
 
-def _separators(tokenizer: dict[str, Any]) -> str:
+def _separators(tokenizer: dict[str, Any], has_masks: bool) -> str:
     def named(side: str) -> str:
         number, text = tokenizer[f"{side}_token"], tokenizer.get(f"{side}_text")
         return "nothing" if number is None else f"{printable(text)} (id {number})" if text else f"the id {number}"
 
-    return f"Each document begins with {named('begin')} and ends with {named('end')}."
+    kind = "plain document" if has_masks else "document"  # a conversation is framed by its template
+    return f"Each {kind} begins with {named('begin')} and ends with {named('end')}."
 
 
 def _phases(phases: Sequence[dict[str, Any]]) -> list[str]:
@@ -138,16 +139,8 @@ def output(summary: dict[str, Any]) -> str:
         (name, one["documents"], one["bytes"], one["tokens"], f"{one['share']:.1%}", _reasons(_not_removed(one)))
         for name, one in sources.items()
     ]
-    rows.append(
-        (
-            "total",
-            summary["documents"],
-            sum(one["bytes"] for one in sources.values()),
-            total - summary.get("padding_tokens", 0),
-            "",
-            "",
-        )
-    )
+    size = sum(one["bytes"] for one in sources.values())
+    rows.append(("total", summary["documents"], size, total - summary.get("padding_tokens", 0), "", ""))
     splits, tokenizer = summary["splits"], summary["tokenizer"]
     lines = [
         *_curation(summary),
@@ -157,7 +150,7 @@ def output(summary: dict[str, Any]) -> str:
         f"{splits['train']['shards']:,} train and {splits['val']['shards']:,} validation shard(s) of "
         f"{summary['shard_tokens']:,} {summary['dtype']} tokens, in the {summary['format']} format; "
         f"{tokenizer['vocab_size']:,} ids.",
-        _separators(tokenizer),
+        _separators(tokenizer, summary.get("trained_tokens") is not None),
     ]
     lines += _notes(sources)
     if pack := summary.get("pack"):

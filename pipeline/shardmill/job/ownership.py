@@ -1,6 +1,6 @@
 """Settles whose an output folder is: this job resumes there, is refused, or takes the folder over."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 
@@ -27,15 +27,15 @@ from shardmill.tokenizer.spec import Spec
 DIFFERENCES_SHOWN = 6
 
 
-def refuse_if(differences: Sequence[str], out: OutputFolder) -> None:
+def refuse_if(differences: Sequence[str], out: OutputFolder, appends: bool = False) -> None:
     if differences:
         more = len(differences) - DIFFERENCES_SHOWN
         listed = "; ".join(differences[:DIFFERENCES_SHOWN]) + (f"; and {more:,} more" if more > 0 else "")
         hint = " To add phases to it, pass --append." * any(one.startswith("phases was") for one in differences)
-        raise ShardmillError(
-            f"{out} holds a different job: {listed}. Nothing was changed. Choose another output.path, "
-            f"or pass --overwrite to replace it.{hint}"
-        )
+        advice = f"Choose another output.path, or pass --overwrite to replace it.{hint}"
+        if appends:
+            advice = "An append keeps the job's settings and old files, so restore them."
+        raise ShardmillError(f"{out} holds a different job: {listed}. Nothing was changed. {advice}")
 
 
 def check_recipe(job: Job, recipe: Recipe) -> None:
@@ -57,8 +57,8 @@ def check_recipe(job: Job, recipe: Recipe) -> None:
 class Ownership:
     """`record`, `inputs`, `manifest` and `layout` are this job's; the last two only if an earlier run got that far."""
 
-    def __init__(self, job: Job, inputs: Sequence[Input], recipe: Recipe, overwrite: bool) -> None:
-        self.job, self.out, self.inputs = job, job.out, list(inputs)
+    def __init__(self, job: Job, inputs: Sequence[Input], recipe: Recipe, overwrite: bool, append: bool) -> None:
+        self.job, self.out, self.inputs, self._appends = job, job.out, list(inputs), append
         self.record = replace(Record.new(job.config, inputs), template=template_key(job.config, recipe))
         self.manifest: Manifest | None = None
         self.layout: Layout | None = None
@@ -79,6 +79,9 @@ class Ownership:
         """Whether the folder still holds the job that this one replaces."""
         return self._replaced is not None
 
+    def _refuse_if(self, differences: Iterable[str]) -> None:
+        refuse_if(list(differences), self.out, self._appends)
+
     def _resume(self, record: Record, recipe: Recipe) -> None:
         differences = [
             *changed_keys(record.config, self.record.config).values(),
@@ -89,7 +92,7 @@ class Ownership:
             differences.append("the chat template is a different one")
         if isinstance(recipe, Spec) and record.tokenizer not in (None, recipe.identity):
             differences.append("the tokenizer is a different one")
-        refuse_if(differences, self.out)
+        self._refuse_if(differences)
         self.record = record
         self._settle_separators(recipe)
         self._settle_inputs()
@@ -103,9 +106,7 @@ class Ownership:
         if isinstance(recipe, Spec) and record.separators not in (None, separators_of_release_1(output, recipe)):
             now = find_separators(output, recipe)
             if now != record.separators:
-                refuse_if(
-                    [f"the separators' ids were {tuple(record.separators or ())} and are now {tuple(now)}"], self.out
-                )
+                self._refuse_if([f"the separators' ids were {tuple(record.separators or ())} and are now {tuple(now)}"])
 
     def _settle_inputs(self) -> None:
         record, runner = self.record, self.job.runner
@@ -117,11 +118,11 @@ class Ownership:
         if doubted:
             note = read_note(self.out) if record.tokenizer else None
             if self._has_no_digests(trained_without=bool(note and note.report and not note.reads)):
-                refuse_if(list(changes.copy_changes(runner, doubted, record, self.inputs)), self.out)
+                self._refuse_if(changes.copy_changes(runner, doubted, record, self.inputs))
             else:
                 reads = [Read.from_row(row, as_first_seen) for row in (note.reads if note else [])]
                 reads += self.layout.reads if self.layout else []
-                refuse_if(list(changes.content_changes(runner, doubted, reads)), self.out)
+                self._refuse_if(changes.content_changes(runner, doubted, reads))
         if self.layout or self.manifest:  # the index goes on naming the files as it began to
             self.inputs = as_first_seen
             record.moved = {one.name: one.current for one in self.inputs if one.current != one.recorded}

@@ -70,7 +70,7 @@ class Production:
         if encoder.slow_reason:
             log.info(f"This tokenizer runs on `{spec.library}`, which is slower, because {encoder.slow_reason}.")
         self.record.separators = self.record.separators or separators.find_separators(self.job.config.output, spec)
-        separators.announce(self.record.separators, spec)
+        separators.announce(self.record.separators, spec, any(one.is_chat for one in self.job.config.sources))
         trainers.check_separators(self.job.config.output, self.record.separators, spec)
         maker = PartMaker(chat_encoder(self.job.config, encoder, self.record.separators), self.job.work.parts)
         if not self.owner.is_waiting:

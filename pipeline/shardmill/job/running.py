@@ -58,7 +58,7 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
             keep_parts_local(job, [one.input for one in catalogs])
             plan = _continuation(job, catalogs, append) if append or (earlier and earlier.appends) else None
             job.config, inputs = plan.before if plan else (job.config, [catalog.input for catalog in catalogs])
-            owner = Ownership(job, inputs, recipe, overwrite)
+            owner = Ownership(job, inputs, recipe, overwrite, append)
             if not owner.manifest or job.out.damaged(owner.manifest):
                 with owner.open_to_corrections():
                     owner.manifest = _produce(Production(job, owner, catalogs), recipe)

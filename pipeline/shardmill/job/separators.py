@@ -96,9 +96,9 @@ def check_before_training(output: Output, train: Train, blueprint: Blueprint) ->
             )
 
 
-def announce(separators: Separators, spec: Spec) -> None:
+def announce(separators: Separators, spec: Spec, with_chats: bool) -> None:
     named = ["nothing" if token is None else f"{spec.token_text(token)!r} (id {token})" for token in separators]
-    log.info(f"encode  each document begins with {named[0]} and ends with {named[1]}")
+    log.info(f"encode  each {'plain ' * with_chats}document begins with {named[0]} and ends with {named[1]}")
     for key, token, name in zip(AUTO_ROLES, separators, named, strict=True):
         if token is not None and token not in spec.special_ids:
             log.warning(

@@ -103,9 +103,12 @@ def check_shards(output: Output, validation: Sequence[int], training: int) -> No
     trainer = TRAINERS[output.trainer]
     least_validation, least_training = trainer.least_shards
     if len(validation) < least_validation or training < least_training:
+        needed = f"{least_validation} validation and " * bool(least_validation) + f"{least_training} train shard(s)"
+        can_spare = len(validation) > least_validation
         raise ShardmillError(
-            f"The trainer {output.trainer} needs {least_validation} validation and {least_training} train shard(s), "
-            f"and there would be {len(validation)} and {training}. Give it more text, or lower output.shard_tokens."
+            f"The trainer {output.trainer} needs {needed}, and there would be {len(validation)} for validation and "
+            f"{training} for training. Give it more text, or lower output.shard_tokens"
+            f"{' or output.validation_shards' * can_spare}."
         )
     if validation and validation[0] < trainer.least_shard_tokens:
         raise ShardmillError(

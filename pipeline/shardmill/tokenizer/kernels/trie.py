@@ -1,9 +1,8 @@
 """A double-array trie of byte strings, in which a step costs one load.
 
-A node is `base << 32 | id + 1 << 9 | byte + 1`, and its child by a byte lies at `base + byte`. No two nodes share a
-base,
-so the byte that a node records proves whose child it is. Leaves have the base 0. The root lies at 0, and the node 0 is
-a dead end.
+A node is `base << 32 | id + 1 << LABEL_BITS | byte + 1`, and its child by a byte lies at `base + byte`. No two nodes
+share a base, so the byte that a node records proves whose child it is. Leaves have the base 0. The root lies at 0, and
+the node 0 is a dead end.
 """
 
 from typing import Any
@@ -12,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
-from shardmill.tokenizer.tables import Lexicon
+from shardmill.tokenizer.tables import LABEL_BITS, Lexicon
 
 FAN = 256
 SEARCHED = 2 * FAN  # how far behind the last node a gap is looked for
@@ -21,13 +20,13 @@ SEARCHED = 2 * FAN  # how far behind the last node a gap is looked for
 @inline
 def step(trie: NDArray[np.uint64], node: Any, byte: Any) -> Any:
     child = trie[(node >> u(32)) + u(byte)]
-    return child if child & u(0x1FF) == u(byte) + u(1) else u(0)
+    return child if child & u((1 << LABEL_BITS) - 1) == u(byte) + u(1) else u(0)
 
 
 @inline
 def token_at(node: Any) -> int:
     """The id of the word that ends there, or -1."""
-    return signed((node & u(0xFFFFFFFF)) >> u(9)) - 1
+    return signed((node & u(0xFFFFFFFF)) >> u(LABEL_BITS)) - 1
 
 
 @inline
@@ -72,7 +71,7 @@ def build_trie(
         rows -= 1
         place, low, high, depth = stack[rows, 0], stack[rows, 1], stack[rows, 2], stack[rows, 3]
         if low < high and words.bounds[low + 1] - words.bounds[low] == depth:
-            trie[place] |= u(words.ids[low] + 1) << u(9)
+            trie[place] |= u(words.ids[low] + 1) << u(LABEL_BITS)
             low += 1
         count = 0
         for word in range(low, high):
