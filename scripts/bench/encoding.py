@@ -60,9 +60,14 @@ def _in_turns(bench: Bench, names: dict[str, int], folder: Path, passes: int) ->
     return {name: (answer := json.loads(line)) and Result(**answer) for name, line in lines.items()}
 
 
+def _lead(results: dict[str, Any]) -> float:
+    peers = (result.speed() for name, result in results.items() if result and name != "shardmill")
+    return results["shardmill"].speed() / max(peers)
+
+
 def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
     rounds = [_in_turns(bench, CLOSE, folder, 1 if number else 2) for number in range(ROUNDS)]
-    middle = median(rounds, lambda results: results["shardmill"].speed() / results["fastokens"].speed())
+    middle = median(rounds, _lead)
     results = {
         name: first and Result([middle[name].passes[0], first.passes[1]], first.peak)
         for name, first in rounds[0].items()
@@ -109,13 +114,13 @@ def _saved(bench: Bench, title: str, tokenizer: Any) -> Path:
     bench.shardmill("run", bench.config(tokenizer=tokenizer), "execution.engine=inline", "output.total_tokens=1M")
     folder = shutil.copytree(bench.scratch / "out/tokenizer", bench.scratch / title)
     document = json.loads(Tokenizer.from_file(str(folder / "tokenizer.json")).to_str())
+    if document["model"]["type"] == "BPE":  # the library renumbers the ids after a gap, and some peers refuse one
+        document["model"]["vocab"] |= {one["content"]: one["id"] for one in document["added_tokens"]}
     document |= {
         "post_processor": None,
         "decoder": None,
         "added_tokens": [one for one in document["added_tokens"] if not one["special"]],
     }
-    if document["model"]["type"] == "BPE":  # or the library would renumber them, now that others are gone
-        document["model"]["vocab"] |= {one["content"]: one["id"] for one in document["added_tokens"]}
     (folder / PEERS_FILE).write_text(json.dumps(document))
     return folder
 
