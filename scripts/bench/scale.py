@@ -77,7 +77,8 @@ def _schedule() -> None:
         EncodeTask(Unit(View(), "parquet", (Entry(file / str(at), 1, "1"),), at, 1, at, at + 1))
         for at in range(EMPTY_UNITS)
     ]
-    part = Part(file, "<u2", 1, 1, 1, 1, {}, Tally(), Choice())
+    numbers = dict.fromkeys(("documents", "tokens", "table_at", "ids_at", "id_bytes", "last_row"), 1)
+    part = Part(file, "<u2", **numbers, noted={}, tally=Tally(), choice=Choice())
     ray_engine.bundle_size = lambda count, slots: BUNDLE  # this process ends with the measurement
     with make_engine("ray") as engine:
         engine.start()

@@ -17,20 +17,24 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 import psutil
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import shardmill
 from shardmill.output.folder import OutputFolder
 from shardmill.storage import locate
+from support.chat import talk
 from support.jobs import Job, real_documents, write_parquet
 from support.servers import FaultyProxy, minio, wait_until
 
 STAGES = {"count": "_work/counts/*.counts", "encode": "_work/parts/*.part", "write": "*.bin"}
 CURATING = {"scan": "_work/curation/*.scan", "match": "_work/curation/*.sent"}
+VICTIMS = ("driver", "worker")
 KINDS = [
-    *(f"kill the {victim} in {stage}" for victim in ("driver", "worker") for stage in STAGES),
-    *(f"kill the {victim} of an append in {stage}" for victim in ("driver", "worker") for stage in ("encode", "write")),
-    *(f"kill the {victim} in {stage}" for victim in ("driver", "worker") for stage in CURATING),
+    *(f"kill the {victim} in {stage}" for victim in VICTIMS for stage in STAGES | CURATING),
+    *(f"kill the {victim} of an append in {stage}" for victim in VICTIMS for stage in ("encode", "write")),
+    *(f"kill the {victim} of a chat job in {stage}" for victim in VICTIMS for stage in ("encode", "write")),
     "storage errors",
     "damaged scan",
     "full disk",
@@ -109,6 +113,18 @@ class Faults:
         shardmill.run(self.config, f"output.path={self.folder / 'curated'}", *overrides)
         return overrides, _files(self.folder / "curated")
 
+    @functools.cached_property
+    def chatting(self):
+        """Overrides for a job that packs conversations among plain text, with masks, and its files."""
+        (self.folder / "chats").mkdir()
+        for number in range(FILES):
+            chats = [talk(text[:100], text[100:900]) for text in (real_documents() * 30)[number::FILES]]
+            pq.write_table(pa.table({"messages": chats}), self.folder / f"chats/{number:02}.parquet")
+        sources = [{"path": str(self.folder / "chats"), "messages": "messages"}, {"path": str(self.folder / "in")}]
+        overrides = [f"sources={json.dumps(sources)}", "tokenizer.chat_template=chatml", "output.pack=1000"]
+        shardmill.run(self.config, f"output.path={self.folder / 'packed'}", *overrides)
+        return overrides, _files(self.folder / "packed")
+
     def start(self, out, engine, **environment):
         arguments = [
             sys.executable,
@@ -178,6 +194,8 @@ class Faults:
         if "append" in kind:
             expected, self.extra = self.appended, [*self.appending, "--append"]
             shutil.copytree(self.folder / "clean", out)
+        elif "chat" in kind:
+            self.extra, expected = self.chatting
         elif kind.split()[-1] in CURATING:
             self.extra, expected = self.curating
         with ExitStack() as stack:
