@@ -64,7 +64,7 @@ def _simulate() -> None:
     )
     layout = Layout(SHARD_TOKENS, [], [Section(stream.slices, stream.tokens, 0, 1, [])])
     planner = ShardPlanner(layout, np.linspace(0, first, 2_000_000).astype(np.int64))
-    reads = max(len(planner.plan(number).fragments) for number in range(0, layout.shards, 100))
+    reads = max(len(planner.plan(range(at, at + 1)).fragments) for at in range(0, layout.shards, 100))
     print(
         json.dumps(
             {"seconds": time.monotonic() - began, "shards": layout.shards, "slices": len(stream.slices), "reads": reads}

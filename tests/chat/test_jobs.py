@@ -16,6 +16,7 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
+from shardmill.stages.fragments import Fragments
 from shardmill.stages.packing import pack
 from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, talk
 from support.curation import page, removed_rows
@@ -268,6 +269,25 @@ def test_the_mixture_holds_and_the_bytes_are_reproducible(chat_job, mixed, share
     assert result("plan", chat_job.file(mixed))["sources"]["chat"]["tokens"] == pytest.approx(
         chat_job.run(sources=mixed)["sources"]["chat"]["tokens"], rel=0.05
     )
+
+
+@pytest.mark.parametrize("kind", ["datatrove", "parquet"])
+def test_small_packed_shards_share_a_reading_and_are_the_same_without(chat_job, mixed, monkeypatch, kind):
+    readings, read = [], Fragments.tokens
+    monkeypatch.setattr(Fragments, "tokens", lambda *arguments: readings.append(1) or read(*arguments))
+    settings = ["output.pack=256", "output.shard_tokens=4k", f"output.format={kind}", "sources.web.id_column=id"]
+    phases = [{"name": name, "tokens": "45k", "weights": {"chat": 1, "web": 1}} for name in ("early", "late")]
+    shards, out = chat_job.run(*settings, sources=mixed, phases=phases)["shards"], chat_job.out
+    assert len(readings) == 4 and len(shards) > 20
+
+    whole = snapshot(out)
+    for number in (1, 2, 4, *range(9, 15)):  # with gaps, and across the phases' edge
+        (out / shards[number]["files"][0]["path"]).unlink()
+    chat_job.run(*settings, sources=mixed, phases=phases, out=out)
+    assert snapshot(out) == whole
+
+    monkeypatch.setattr("shardmill.stages.layout.RUN_SHARDS", 1)
+    assert chat_job.run(*settings, sources=mixed, phases=phases)["shards"] == shards
 
 
 def test_plan_counts_four_bytes_of_work_for_a_token_with_a_mask(chat_job, mixed):

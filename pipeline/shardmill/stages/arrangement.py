@@ -1,8 +1,8 @@
 """Where a shard's documents go: one after another, or packed into rows. It keeps about 24 bytes for each."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -11,8 +11,9 @@ from numpy.typing import NDArray
 from shardmill.hashing import permutation
 from shardmill.output.index import PACKED_SCHEMA, SCHEMA
 from shardmill.output.manifest import Amount
-from shardmill.stages.fragments import Fragments, ShardTask
-from shardmill.stages.packing import pack
+from shardmill.stages.fragments import Describe, Fragments
+from shardmill.stages.layout import RunPlan, ShardPlan
+from shardmill.stages.packing import Numbers, pack
 from shardmill.texts import integers, starts_of
 from shardmill.tokenizer.controls import UNTRAINED
 
@@ -33,14 +34,15 @@ class Arrangement(ABC):
     carried = 0  # 1 if the first document began in an earlier shard
     ends_with_cut = False
 
-    def __init__(self, task: ShardTask, sources: Sequence[str]) -> None:
-        self.task, self.plan, self.fragments = task, task.plan, Fragments(task, sources)
+    def __init__(self, plan: ShardPlan, fragments: Fragments) -> None:
+        self.plan, self.fragments = plan, fragments
 
     @abstractmethod
-    def read(self) -> NDArray[Any]: ...
+    def read(self) -> NDArray[Any]:
+        """It serves all the shards of the run."""
 
     @abstractmethod
-    def index_tables(self, start: int) -> Iterator[Any]:
+    def index_tables(self, describe: Describe, start: int) -> Iterator[Any]:
         """The index's rows, from the document at place `start` in the shard."""
 
     def split_off_mask(self, tokens: NDArray[Any]) -> NDArray[np.uint8]:
@@ -73,15 +75,15 @@ class Arrangement(ABC):
         return {self.fragments.source_names[at]: amount for at, amount in found.items() if amount.tokens}
 
     def _table(self, schema: Any, described: list[Any], *numbers: NDArray[Any]) -> Any:
-        columns = [*described, *map(integers, (np.full(len(numbers[0]), self.task.number), *numbers))]
+        columns = [*described, *map(integers, (np.full(len(numbers[0]), self.plan.number), *numbers))]
         return pa.Table.from_arrays(
             [one.cast(field.type) for one, field in zip(columns, schema, strict=True)], schema=schema
         )
 
 
 class Stream(Arrangement):
-    def __init__(self, task: ShardTask, seed: int | None, sources: Sequence[str]) -> None:
-        super().__init__(task, sources)
+    def __init__(self, plan: ShardPlan, fragments: Fragments, seed: int | None) -> None:
+        super().__init__(plan, fragments)
         (lengths, text_sizes), firsts = self.fragments.read_tables(), self.fragments.firsts
         starts = starts_of(lengths) - self.plan.skip
         self._fragment_starts = starts[firsts]
@@ -102,15 +104,14 @@ class Stream(Arrangement):
         self.order = np.arange(first, stop, dtype=np.uint32)
         whole = self.order[self.carried : max(self.carried, len(self.order) - (self._overhang > 0))]
         if seed is not None:
-            whole[:] = whole[permutation(len(whole), "documents", seed, task.number)]
+            whole[:] = whole[permutation(len(whole), "documents", seed, plan.number)]
         self._place()
         self.bounds = self.placed
 
     def read(self) -> NDArray[Any]:
         return self.fragments.tokens(self._fragment_starts, self.plan.tokens)
 
-    def index_tables(self, start: int) -> Iterator[Any]:
-        describe = self.fragments.describer()
+    def index_tables(self, describe: Describe, start: int) -> Iterator[Any]:
         for first in range(start, len(self.order), INDEX_ROWS):
             bounds = self.placed[first : first + INDEX_ROWS + 1]
             lengths = np.diff(bounds).astype(np.int64)
@@ -119,18 +120,37 @@ class Stream(Arrangement):
             yield self._table(SCHEMA, describe(self.order[first : first + INDEX_ROWS]), bounds[:-1], lengths)
 
 
+class _Packed(NamedTuple):
+    """A run's groups."""
+
+    length: int  # of a row
+    document_starts: Numbers
+    text_sizes: NDArray[np.uint32]
+    pieces: Numbers  # a column for each: its document, where it starts in that, its size and its row
+
+
+def _pack_groups(plan: RunPlan, length: int, fragments: Fragments, seed: int | None) -> _Packed:
+    lengths, text_sizes = fragments.read_tables()
+    found, first, first_row = [], 0, 0
+    for first_slice, documents in plan.groups:
+        own = lengths[first : first + documents].astype(np.int64)
+        one = pack(own, length, None if seed is None else (seed, first_slice))
+        found.append(np.stack([one.documents + first, one.starts, one.sizes, one.rows + first_row]))
+        first, first_row = first + documents, first_row + one.row_count
+    return _Packed(length, starts_of(lengths), text_sizes, np.concatenate(found, axis=1))
+
+
 class Rows(Arrangement):
     """What `read` gives ends with a row of padding."""
 
-    def __init__(self, task: ShardTask, seed: int | None, sources: Sequence[str], pad: int) -> None:
-        super().__init__(task, sources)
-        lengths, text_sizes = self.fragments.read_tables()
-        self._length, self._pad, document_starts = task.plan.pack or 0, pad, starts_of(lengths)
+    def __init__(self, plan: ShardPlan, fragments: Fragments, seed: int | None, packed: _Packed, pad: int) -> None:
+        super().__init__(plan, fragments)
+        self._length, self._pad, document_starts = packed.length, pad, packed.document_starts
         self._fragment_starts = document_starts[self.fragments.firsts]
-        self._documents, self._offsets, sizes, rows = self._pieces(lengths.astype(np.int64), seed)
+        self._documents, self._offsets, sizes, rows = self._own(packed.pieces, seed)
         begins, owners = self._offsets == 0, np.searchsorted(self.fragments.firsts, self._documents, "right") - 1
         self.amounts = self._amounts(
-            self.fragments.sources[owners], sizes, begins, text_sizes[self._documents] * begins
+            self.fragments.sources[owners], sizes, begins, packed.text_sizes[self._documents] * begins
         )
         gaps = self._length - np.bincount(rows, sizes).astype(np.int64)
         padded = np.flatnonzero(gaps)
@@ -140,18 +160,15 @@ class Rows(Arrangement):
         self._place()
         self.bounds = self.placed[np.append(self.order < len(sizes), True)]
 
-    def _pieces(self, lengths: NDArray[np.int64], seed: int | None) -> list[NDArray[np.int64]]:
-        """For each piece in the shard, in their order: its document, where it starts in that, its size and its row."""
-        found, first, first_row, count = [], 0, -self.plan.skip // self._length, self.plan.tokens // self._length
-        for first_slice, documents in self.plan.groups:
-            one = pack(lengths[first : first + documents], self._length, None if seed is None else (seed, first_slice))
-            table = np.stack([one.documents + first, one.starts, one.sizes, one.rows + first_row])
-            found.append(table[:, (table[-1] >= 0) & (table[-1] < count)])
-            first, first_row = first + documents, first_row + one.row_count
-        table = np.concatenate(found, axis=1)
-        if seed is not None:
-            table[-1] = permutation(count, "shard's rows", seed, self.task.number)[table[-1]]
-        return list(table[:, np.argsort(table[-1], kind="stable")])
+    def _own(self, pieces: Numbers, seed: int | None) -> list[Numbers]:
+        """Those in this shard, in their order."""
+        rows, count = pieces[-1] - self.plan.skip // self._length, self.plan.tokens // self._length
+        places = np.flatnonzero((rows >= 0) & (rows < count))
+        rows = (
+            rows[places] if seed is None else permutation(count, "shard's rows", seed, self.plan.number)[rows[places]]
+        )
+        order = np.argsort(rows, kind="stable")
+        return [*pieces[:-1, places[order]], rows[order]]
 
     def read(self) -> NDArray[Any]:
         tokens = self.fragments.tokens(self._fragment_starts, int(self._fragment_starts[-1]), self._length)
@@ -163,10 +180,17 @@ class Rows(Arrangement):
         trained[-self._length :] = 0
         return trained
 
-    def index_tables(self, start: int) -> Iterator[Any]:
-        describe, sizes = self.fragments.describer(), self.stops - self.starts
+    def index_tables(self, describe: Describe, start: int) -> Iterator[Any]:
+        sizes = self.stops - self.starts
         for first in range(start, len(self._documents), INDEX_ROWS):
             own = slice(first, min(first + INDEX_ROWS, len(self._documents)))
             yield self._table(
                 PACKED_SCHEMA, describe(self._documents[own]), self.bounds[own], sizes[own], self._offsets[own]
             )
+
+
+def arrange(plan: RunPlan, fragments: Fragments, seed: int | None, pad: int) -> list[Arrangement]:
+    if plan.pack is None:
+        return [Stream(shard, fragments, seed) for shard in plan.shards]
+    packed = _pack_groups(plan, plan.pack, fragments, seed)
+    return [Rows(shard, fragments, seed, packed, pad) for shard in plan.shards]

@@ -1,4 +1,4 @@
-"""Writes one shard, with its index and the files that its format has beside it."""
+"""Writes shards, each with its index and the files that its format has beside it."""
 
 import itertools
 import json
@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardmill.output.files import File
 from shardmill.output.folder import Naming, index_path
@@ -15,8 +16,8 @@ from shardmill.output.index import index_chunks
 from shardmill.output.manifest import Shard
 from shardmill.output.rows import group_tokens, rows_chunks
 from shardmill.records import to_json
-from shardmill.stages.arrangement import Rows, Stream
-from shardmill.stages.fragments import ShardTask
+from shardmill.stages.arrangement import Arrangement, arrange
+from shardmill.stages.fragments import Describe, Fragments, ShardTask
 from shardmill.storage import Location
 
 PROCESS_BYTES = 400 << 20
@@ -46,23 +47,41 @@ class ShardWriter:
     has_masks: bool = False
     pad: int = 0
 
-    def __call__(self, task: ShardTask) -> Shard:
-        """Returns the shard's entry in the manifest, and leaves a copy as a receipt for a resumed run."""
-        kind, plan = FORMATS[self.naming.format], task.plan
-        shard = Rows(task, self.seed, self.sources, self.pad) if plan.pack else Stream(task, self.seed, self.sources)
-        stem, dtype = self.naming.stem(task.number, plan.split), np.dtype(self.dtype).newbyteorder("<")
-        contents = Contents(shard.bounds, dtype.itemsize, lambda: shard.index_tables(0), self.tokenizer)
-        others = [File.write(self.out, stem + suffix, make(contents)) for suffix, make in kind.sidecars.items()]
-        rows = index_chunks(shard.index_tables(shard.carried), is_packed=bool(plan.pack))
-        index, tokens, counts = File.write(self.out, index_path(task.number), rows), shard.read(), list[int]()
+    def __call__(self, task: ShardTask) -> list[Shard]:
+        """Returns the shards' entries in the manifest, and leaves copies as receipts for a resumed run."""
+        fragments = Fragments(task, self.sources)
+        shards, describe = arrange(task.plan, fragments, self.seed, self.pad), fragments.describer()
+        indexes = [self._write_indexes(shard, describe, task.plan.pack) for shard in shards]
+        del describe  # and the ids with it
+        tokens = shards[0].read()
+        mask = shards[0].split_off_mask(tokens) if self.has_masks else None
+        return [
+            self._write_tokens(shard, tokens, mask, files, task.plan.pack)
+            for shard, files in zip(shards, indexes, strict=True)
+        ]
+
+    def _write_indexes(self, shard: Arrangement, describe: Describe, pack: int | None) -> list[File]:
+        """The format's own files, and then our index."""
+        stem, width = self.naming.stem(shard.plan.number, shard.plan.split), np.dtype(self.dtype).itemsize
+        contents = Contents(shard.bounds, width, lambda: shard.index_tables(describe, 0), self.tokenizer)
+        sidecars = FORMATS[self.naming.format].sidecars
+        files = [File.write(self.out, stem + suffix, make(contents)) for suffix, make in sidecars.items()]
+        rows = index_chunks(shard.index_tables(describe, shard.carried), is_packed=bool(pack))
+        return [*files, File.write(self.out, index_path(shard.plan.number), rows)]
+
+    def _write_tokens(
+        self, shard: Arrangement, tokens: NDArray[Any], mask: NDArray[Any] | None, indexes: list[File], pack: int | None
+    ) -> Shard:
+        kind, plan, (*others, index), counts = FORMATS[self.naming.format], shard.plan, indexes, list[int]()
+        stem, dtype = self.naming.stem(plan.number, plan.split), np.dtype(self.dtype).newbyteorder("<")
         chunks: Iterable[Any] = itertools.chain([kind.header(plan.tokens, dtype.itemsize)], shard.chunks(tokens, dtype))
-        if self.has_masks:
-            mask = shard.split_off_mask(tokens)
+        if mask is not None:
             others.append(File.write(self.out, stem + kind.mask_suffix, _counted(shard.chunks(mask, np.uint8), counts)))
         if self.naming.format == "parquet":
-            size = group_tokens(plan.pack or 1)
+            assert mask is not None and pack is not None
+            size = group_tokens(pack)
             pairs = zip(shard.chunks(tokens, np.uint32, size), shard.chunks(mask, np.uint8, size), strict=True)
-            chunks = rows_chunks(pairs, shard.placed, plan.pack or 1)
+            chunks = rows_chunks(pairs, shard.placed, pack)
         entry = Shard(
             split=plan.split,
             tokens=plan.tokens,
@@ -77,7 +96,7 @@ class ShardWriter:
             ],  # the tokens appear last
             mask=stem + kind.mask_suffix if self.has_masks else None,
             trained_tokens=sum(counts) if self.has_masks else None,
-            pieces=len(shard.bounds) - 1 if plan.pack else None,
+            pieces=len(shard.bounds) - 1 if pack else None,
         )
-        (self.receipts / f"{task.number}.json").write(json.dumps(to_json(entry)).encode())
+        (self.receipts / f"{plan.number}.json").write(json.dumps(to_json(entry)).encode())
         return entry

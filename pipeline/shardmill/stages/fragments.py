@@ -1,4 +1,4 @@
-"""The documents that a shard is made from, as they lie in the parts. It keeps a few bytes for each."""
+"""The documents that a run of shards is made from, as they lie in the parts. It keeps a few bytes for each."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -9,12 +9,14 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.engines.base import cores
-from shardmill.stages.layout import ShardPlan
+from shardmill.stages.layout import RunPlan
 from shardmill.stages.parts import BYTE_END, ID_END, ROW, TABLE_STEP, TOKEN_END, Part
 from shardmill.storage.checked import read_many
 from shardmill.texts import buffers, from_buffers, from_bytes, integers, is_utf8, pooled, spans, starts_of, take
 
 LARGE_READ = 1 << 16  # tokens. Such reads wait for the disk, so several are under way at once
+
+Describe = Callable[[NDArray[Any]], list[Any]]  # gives some documents' source, file, row and id
 
 _fetchers = ThreadPoolExecutor(8 * cores())
 
@@ -28,12 +30,12 @@ class Origin(NamedTuple):
 
 
 class ShardTask(NamedTuple):
-    number: int
-    plan: ShardPlan
+    plan: RunPlan
     origins: dict[int, Origin]  # by use
 
     def __str__(self) -> str:
-        return f"shard {self.number}"
+        first, last = self.plan.shards[0].number, self.plan.shards[-1].number
+        return f"shard {first}" if first == last else f"shards {first} to {last}"
 
 
 def _short_fragments(fragments: NDArray[np.int64]) -> NDArray[np.int64]:
@@ -111,8 +113,7 @@ class Fragments:
         self._by_part(read)
         return from_buffers(data, offsets, pa.large_binary())
 
-    def describer(self) -> Callable[[NDArray[Any]], list[Any]]:
-        """A function that gives some documents' source, file, row and id."""
+    def describer(self) -> Describe:
         origins, ids = self.task.origins, self._ids()
         names = from_bytes([file.encode(errors="replace") for origin in origins.values() for file in origin.files])
         first_files = dict(zip(origins, starts_of([len(one.files) for one in origins.values()]).tolist(), strict=False))

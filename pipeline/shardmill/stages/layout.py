@@ -5,6 +5,7 @@ Documents are numbered through all uses. A section is a stream of slices of them
 
 import bisect
 import itertools
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple
@@ -21,6 +22,7 @@ from shardmill.stages.reads import Read
 from shardmill.texts import starts_of
 
 FIRST_SLICE, FIRST_ROW = range(2)
+RUN_SHARDS, RUN_TOKENS = 8, 1 << 23  # the most in a run of several shards
 
 
 class Use(NamedTuple):
@@ -55,14 +57,21 @@ class Section:
 
 
 class ShardPlan(NamedTuple):
+    number: int
     split: str
-    fragments: NDArray[np.int64]  # rows of (use, first document, documents)
-    skip: int  # tokens of the fragments, or of their rows, that belong to earlier shards
+    skip: int  # tokens of its run's fragments, or of their rows, that belong to earlier shards
     tokens: int
     remaining: int  # tokens from this shard's start to the end of its section
     phase: str | None
-    pack: int | None = None
-    groups: tuple[tuple[int, int], ...] = ()  # if it is packed: each one's first slice, and its documents
+
+
+class RunPlan(NamedTuple):
+    """Shards that follow each other, and are made from one reading."""
+
+    shards: list[ShardPlan]
+    fragments: NDArray[np.int64]  # rows of (use, first document, documents)
+    pack: int | None
+    groups: tuple[tuple[int, int], ...]  # if it is packed: each one's first slice, and its documents
 
 
 @dataclass
@@ -82,6 +91,11 @@ class Layout:
     def shards(self) -> int:
         return sum(map(self.shards_in, self.sections))
 
+    @property
+    def shards_per_run(self) -> int:
+        """A packed shard reads whole groups, so small ones would each read the same."""
+        return max(1, min(RUN_SHARDS, RUN_TOKENS // self.shard_tokens)) if self.pack else 1
+
     def validation_sizes(self) -> list[int]:
         """The tokens of each validation shard."""
         return [
@@ -91,14 +105,12 @@ class Layout:
         ]
 
     def most_documents(self) -> int:
-        """That one shard has to look at."""
-        most = 0
+        """That one run of shards has to look at."""
+        most, run_tokens = 0, self.shard_tokens * self.shards_per_run
         for section in self.sections:
             if section.groups is not None:
                 counts = np.add.reduceat(section.slices["documents"], section.groups[:-1, FIRST_SLICE], dtype=np.int64)
-                most = max(
-                    most, int(counts.max()) * min(len(counts), 2 + self.shard_tokens * len(counts) // section.tokens)
-                )
+                most = max(most, int(counts.max()) * min(len(counts), 2 + run_tokens * len(counts) // section.tokens))
                 continue
             edges = np.searchsorted(section.slice_starts, np.arange(0, section.tokens, self.shard_tokens), "right") - 1
             counts = np.add.reduceat(section.slices["documents"], edges, dtype=np.int64)
@@ -115,31 +127,40 @@ class ShardPlanner:
         self._use_starts = layout.use_starts() if use_starts is None else use_starts
         self._first_shards = list(itertools.accumulate(map(layout.shards_in, layout.sections), initial=0))
 
-    def plan(self, number: int) -> ShardPlan:
-        at = bisect.bisect_right(self._first_shards, number) - 1
-        section, number = self._layout.sections[at], number - self._first_shards[at]
-        start = number * self._layout.shard_tokens
-        stop = min(start + self._layout.shard_tokens, section.tokens)
+    def runs(self, numbers: Iterable[int]) -> list[range]:
+        """Divides rising shard numbers. No run leaves its section."""
+        runs, most, firsts = list[range](), self._layout.shards_per_run, set(self._first_shards)
+        for number in numbers:
+            goes_on = runs and runs[-1].stop == number and len(runs[-1]) < most and number not in firsts
+            runs.append(range(runs.pop().start if goes_on else number, number + 1))
+        return runs
+
+    def plan(self, run: range) -> RunPlan:
+        at, size = bisect.bisect_right(self._first_shards, run.start) - 1, self._layout.shard_tokens
+        section, first_shard = self._layout.sections[at], self._first_shards[at]
+        start, stop = (run.start - first_shard) * size, min((run.stop - first_shard) * size, section.tokens)
         if (pack := self._layout.pack) and section.groups is not None:
             low, high = np.searchsorted(section.groups[:, FIRST_ROW], [start // pack, (stop - 1) // pack], "right") - 1
             edges = section.groups[low : high + 2, FIRST_SLICE].tolist()
-            slices, skip = section.slices[edges[0] : edges[-1]], start - int(section.groups[low, FIRST_ROW]) * pack
+            slices, opening = section.slices[edges[0] : edges[-1]], int(section.groups[low, FIRST_ROW]) * pack
             groups = tuple(
                 (one, total(section.slices[one:after], "documents")) for one, after in itertools.pairwise(edges)
             )
         else:
             first, last = np.searchsorted(section.slice_starts, [start, stop - 1], "right") - 1
-            slices, skip, groups = section.slices[first : last + 1], start - int(section.slice_starts[first]), ()
-        return ShardPlan(
-            split="val" if number < section.validation_shards else "train",
-            fragments=fragments_of(slices, self._use_starts),
-            skip=skip,
-            tokens=stop - start,
-            remaining=section.tokens - start,
-            phase=section.phase,
-            pack=pack,
-            groups=groups,
-        )
+            slices, opening, groups = section.slices[first : last + 1], int(section.slice_starts[first]), ()
+        shards = [
+            ShardPlan(
+                number=number,
+                split="val" if number - first_shard < section.validation_shards else "train",
+                skip=place - opening,
+                tokens=min(size, stop - place),
+                remaining=section.tokens - place,
+                phase=section.phase,
+            )
+            for number, place in zip(run, range(start, stop, size), strict=True)
+        ]
+        return RunPlan(shards, fragments_of(slices, self._use_starts), pack, groups)
 
 
 def fragments_of(slices: Slices, use_starts: NDArray[np.int64]) -> NDArray[np.int64]:

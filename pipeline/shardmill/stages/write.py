@@ -44,7 +44,7 @@ class WriteStage:
 
     def _memory(self) -> int:
         parts, documents = self.parts.known.values(), self.layout.most_documents()
-        tokens = self.layout.shard_tokens + 2 * MOST_GROUP_TOKENS * bool(self.layout.pack)
+        tokens = self.layout.shard_tokens * self.layout.shards_per_run + 2 * MOST_GROUP_TOKENS * bool(self.layout.pack)
         token_bytes = tokens * (self.parts.encode.maker.encoder.dtype.itemsize + self.writer.has_masks)
         documents *= 3 if self.layout.pack else 1
         return memory_to_write(token_bytes, documents, documents * max(one.id_bytes / one.documents for one in parts))
@@ -54,10 +54,10 @@ class WriteStage:
         shards = self._with_valid_receipts() | dict(kept)
         damaged: set[str] = set()
         for _ in range(MAX_ROUNDS):
-            if numbers := [number for number in range(self.layout.shards) if number not in shards]:
+            if runs := self._planner.runs(number for number in range(self.layout.shards) if number not in shards):
                 if len(self.parts.known) < len(self.layout.uses):
-                    self.parts.provide(use for at in numbers for use in self._planner.plan(at).fragments[:, 0].tolist())
-                damaged = self._write(numbers, shards)
+                    self.parts.provide(use for run in runs for use in self._planner.plan(run).fragments[:, 0].tolist())
+                damaged = self._write(runs, shards)
             if not damaged:
                 return [shards[number] for number in range(self.layout.shards)]
             self.parts.forget(damaged)
@@ -68,8 +68,8 @@ class WriteStage:
         shards = self.runner.results(CheckReceipt(self.writer.out), receipts, Load(self._remote))
         return {int(one.name.partition(".")[0]): shard for one, shard in zip(receipts, shards, strict=True) if shard}
 
-    def _task(self, number: int) -> ShardTask:
-        plan, origins = self._planner.plan(number), {}
+    def _task(self, run: range) -> ShardTask:
+        plan, origins = self._planner.plan(run), {}
         for at in dict.fromkeys(plan.fragments[:, 0].tolist()):
             source, unit = self.layout.uses[at].source, self.layout.uses[at].unit
             files = self.inputs[source].recorded.files[unit.file_number : unit.file_number + len(unit.files)]
@@ -78,20 +78,22 @@ class WriteStage:
                 {GROUPED_FILES: ROW_BITS, ALL_FILES: 0}.get(unit.scope, 62),
             )
             origins[at] = Origin(self.parts.known[at], source, paths, unit.first_row or 0, row_bits)
-        return ShardTask(number, plan, origins)
+        return ShardTask(plan, origins)
 
-    def _write(self, numbers: Sequence[int], shards: dict[int, Shard]) -> set[str]:
+    def _write(self, runs: Sequence[range], shards: dict[int, Shard]) -> set[str]:
         """Adds to `shards`. Returns the parts that turned out to be damaged."""
         damaged, load = set(), Load(self._remote, memory=self._memory(), waits_for_disk=True)
+        count = sum(map(len, runs))
         with (
-            self.runner.meter("write", len(numbers)) as meter,
-            closing(self.runner.outcomes(self.writer, map(self._task, numbers), len(numbers), load)) as outcomes,
+            self.runner.meter("write", count) as meter,
+            closing(self.runner.outcomes(self.writer, map(self._task, runs), len(runs), load)) as outcomes,
         ):
-            meter.note = f"{len(numbers):,} shards" + (f" written, {len(shards):,} kept" if shards else "")
+            meter.note = f"{count:,} shards" + (f" written, {len(shards):,} kept" if shards else "")
             for at, outcome in outcomes:
                 if isinstance(outcome, DamagedFile):
                     damaged.add(outcome.url)
                     continue
-                shard = shards[numbers[at]] = raise_if_error(outcome)
-                meter.advance(1, shard.tokens_file.size, shard.tokens)
+                for number, shard in zip(runs[at], raise_if_error(outcome), strict=True):
+                    shards[number] = shard
+                    meter.advance(1, shard.tokens_file.size, shard.tokens)
         return damaged
