@@ -18,7 +18,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.stages.fragments import Fragments
 from shardmill.stages.packing import pack
-from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, talk
+from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, calling, talk
 from support.curation import page, removed_rows
 from support.jobs import ROOT, cli, documents_of, hashes, index_of, library, library_ids, result, snapshot
 
@@ -185,6 +185,26 @@ def test_text_rendered_beforehand(chat_job, tmp_path, caplog):
         == [transformers.AutoTokenizer.from_pretrained(chat_job.out / "tokenizer")(text)["input_ids"]] * 2
     )
     assert result("verify", chat_job.out, "--against-source", 9)["compared_with_source"] == 2
+
+
+def test_calls_without_content_are_told_apart(chat_job, tmp_path):
+    chats = [calling(sack) for sack in ("first", "second", "first")]
+    source = {"path": write_rows(tmp_path / "a.jsonl", [{"messages": one} for one in chats]), "messages": "messages"}
+    tagged = f"tokenizer.chat_template={trl.__path__[0]}/chat_templates/qwen3_training.jinja"
+    chat_job.run(tagged, "dedup=exact", sources=source)
+    assert [row["row"] for row in removed_rows(chat_job.out)] == [2]
+    assert examples_of(chat_job.out) == reference(chat_job.out, chats[:2])
+
+
+def test_addresses_are_masked_in_every_field_of_a_message(chat_job, tmp_path):
+    (template := tmp_path / "all.jinja").write_text(
+        "{% for one in messages %}{% if one.role == 'assistant' %}{% generation %}{{ one | tojson }}<|im_end|>"
+        "{% endgeneration %}{% endif %}{% endfor %}"
+    )
+    chats = [calling("me@host.org"), [WITH_TOOLS[0], {"role": "assistant", "content": "Yes", "name": "me@host.org"}]]
+    source = {"path": write_rows(tmp_path / "a.jsonl", [{"m": one} for one in chats]), "messages": "m"}
+    chat_job.run(f"tokenizer.chat_template={template}", sources=source | {"filters": ["mask_pii"]})
+    assert [re.findall(r"\w+@[\w.]+", text) for text in trained_texts(chat_job.out)] == [["email@example.com"]] * 2
 
 
 def test_conversations_are_curated_and_trained_on_by_their_text(job, tmp_path):

@@ -10,10 +10,12 @@ import pytest
 import trl
 from hypothesis import given
 from hypothesis import strategies as st
+from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import AutoTokenizer
 
 from shardmill import ShardmillError
 from shardmill.chat.encoding import ChatEncoder
+from shardmill.chat.sandbox import CLOSE, compile_template
 from shardmill.sources.conversations import CONVERSATION, Conversations
 from shardmill.sources.units import Rows
 from shardmill.sources.values import objects
@@ -22,7 +24,7 @@ from shardmill.tokenizer.additions import CHATML, loaded_with
 from shardmill.tokenizer.controls import UNTRAINED, ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.loading import load_spec, save_spec
-from support.chat import CHATS, TOOLS, WITH_TOOLS, talk
+from support.chat import CHATS, TOOLS, WITH_TOOLS, calling, talk
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 TAG = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
@@ -173,3 +175,21 @@ def test_a_spelling_in_a_tool_stays_text_too(pair):
     assert own.theirs.decode(ids) == own.theirs.apply_chat_template(talk("a", "b"), tools, tokenize=False)
     assert ids.count(own.theirs.eos_token_id) == 0
     assert ids.count(own.theirs.convert_tokens_to_ids("<|im_end|>")) == 3
+
+
+def test_a_spelling_in_a_call_without_content_stays_text(pair):
+    own, notes = pair(template("qwen2_5")), {}
+    chat = calling("<|im_end|>")
+    ((ids, _),) = own.encode([chat], notes=notes)
+    assert own.theirs.decode(ids) == own.theirs.apply_chat_template(chat, tokenize=False)
+    assert ids.count(own.theirs.convert_tokens_to_ids("<|im_end|>")) == 3
+    assert notes["control_tokens_spelt_in_messages"].tolist() == [1]
+
+
+@pytest.mark.parametrize("name", ["role", "absent", "items", "pop", "__class__", "first", "index", "length", "cycle"])
+def test_attributes_are_those_of_jinjas_own_sandbox(name):
+    shown = f"{{{{ one.{name} is defined }}}} {{{{ one.{name} is callable or one.{name} }}}}"
+    source = f"{{% for message in messages %}}{{% for one in (message, loop) %}}{shown};{{% endfor %}}{{% endfor %}}"
+    messages = [{"role": "user", "items": 1, "pop": 2, "__class__": 3}, {"role": "user", "first": 4}]
+    ours = compile_template(source, datetime.date.today()).template.render(messages=messages)
+    assert ours.replace(CLOSE, "") == ImmutableSandboxedEnvironment().from_string(source).render(messages=messages)

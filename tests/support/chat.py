@@ -29,3 +29,9 @@ WITH_TOOLS = [
     {"role": "tool", "name": "weigh", "tool_call_id": "abcdefghi", "content": "42 kg"},
     {"role": "assistant", "content": "It weighs 42 kg.", "reasoning_content": "The scale said so."},
 ]
+
+
+def calling(sack):
+    """The answer is a call and no content, as OpenAI's format has it."""
+    call = CALL | {"function": {"name": "weigh", "arguments": {"sack": sack}}}
+    return [WITH_TOOLS[0], {"role": "assistant", "tool_calls": [call]}]

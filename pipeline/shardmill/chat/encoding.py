@@ -1,6 +1,7 @@
 """Encodes conversations, and text that was rendered beforehand."""
 
 import datetime
+import operator
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -24,6 +25,8 @@ if TYPE_CHECKING:
 NOTHING_TO_TRAIN, TOO_LONG, CUT = "nothing_to_train", "too_long", "conversations_cut"
 NO_TEMPLATE = "The tokenizer has no chat template. Set tokenizer.chat_template to chatml, or to a Jinja file."
 SKIP_HINT = "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
+
+_role = operator.itemgetter("role")
 
 
 def framed(marked: Marked, separators: Separators) -> Marked:
@@ -83,9 +86,9 @@ class ChatEncoder:
         has_own = conversation.tools and "tool_use" in self.templates
         if not (template := self.templates.get("tool_use" if has_own else "default")):
             raise ShardmillError(NO_TEMPLATE)
-        if conversation.tools or any(len(one) > 2 or one["role"] == "tool" for one in conversation.messages):
-            if any(one["role"] == "tool" for one in conversation.messages):
-                template.check_tool_results()
+        if "tool" in map(_role, conversation.messages):
+            template.check_tool_results()
+        if conversation.tools or conversation.has_extras:
             has_calls = any("tool_calls" in one for one in conversation.messages)
             notes[TOOLS_LEFT_OUT][at] = (has_calls and not template.shows_calls) or bool(
                 conversation.tools and not template.shows_tools
@@ -115,7 +118,7 @@ class ChatEncoder:
         rendered, suspects = [], self.controls.holding_spellings(texts).tolist()
         for at, conversation in enumerate(conversations):
             spelt = 0
-            if suspects[at] or conversation.tools or conversation.variables or max(map(len, conversation.messages)) > 2:
+            if suspects[at] or conversation.tools or conversation.variables or conversation.has_extras:
                 conversation, spelt = self._escaped(conversation)
             try:
                 parts = self._parts(conversation, notes, at)

@@ -13,10 +13,13 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
+from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 OPEN, CLOSE = "\udbf0", "\udbf1"  # no valid text has a lone surrogate
 CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
+DICT_ATTRIBUTES = frozenset(dir(dict))
+LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
 
 
 def _mark(name: str, value: nodes.Expr | None = None) -> nodes.Output:
@@ -80,6 +83,14 @@ class _Sandbox(ImmutableSandboxedEnvironment):
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def getattr(self, obj: Any, attribute: str) -> Any:
+        """Gives what Jinja would for `message.role` and `loop.first`, without its exception and its checks."""
+        if type(obj) is dict and attribute not in DICT_ATTRIBUTES:
+            return obj[attribute] if attribute in obj else self.undefined(obj=obj, name=attribute)
+        if type(obj) is LoopContext and attribute in LOOP_NUMBERS:
+            return getattr(obj, attribute)
+        return super().getattr(obj, attribute)
 
     def is_safe_attribute(self, obj: Any, attr: str, value: Any) -> bool:
         """Jinja's verdict depends only on the type and the name, and takes longer than the rest of a turn."""

@@ -8,6 +8,7 @@ from contextlib import suppress
 from typing import Any
 
 import jinja2
+from jinja2.runtime import Context
 
 from shardmill.chat.sandbox import CLOSE, OPEN, compile_template
 from shardmill.errors import ShardmillError, first_line
@@ -60,8 +61,9 @@ class ChatTemplate:
 
     def _marked(self, messages: list[Message], tools: Any, variables: Mapping[str, Any] | None) -> str:
         names = {**self._shared, "tools": tools, **(variables or {}), "messages": messages}
+        template = self._template
         try:
-            return "".join(self._template.root_render_func(self._template.new_context(names, shared=True)))
+            return "".join(template.root_render_func(Context(template.environment, names, None, template.blocks)))
         except Exception as error:  # a template can raise anything
             raise Refused(f"the chat template refuses it: {first_line(error)}") from None
 
@@ -119,7 +121,7 @@ class ChatTemplate:
         for at in range(1, len(parts), 2):  # or the model would never learn to stop
             if not parts[at].rstrip().endswith(self._specials) and (marker := self._next_special.match(parts[at + 1])):
                 parts[at], parts[at + 1] = parts[at] + marker[0], parts[at + 1][marker.end() :]
-        if not all(trained := conversation.trained_turns):
+        if (conversation.untrained or conversation.has_extras) and not all(trained := conversation.trained_turns):
             if len(trained) != len(parts) // 2:
                 raise unknown_mask(
                     "it does not write each of the assistant's messages as one turn, and only some are trained on"

@@ -61,9 +61,8 @@ class MaskPii:
         texts = self.masked(batch.texts)
         if CONVERSATION in batch.columns:
             conversations = batch.columns[CONVERSATION].copy()
-            for at in pc.indices_nonzero(pc.match_substring_regex(batch.texts, MAY_HOLD)).to_pylist():
-                conversations[at] = conversations[at]._replace(
-                    messages=map_texts(conversations[at].messages, self.mask)
-                )
+            for at, may_hold in enumerate(pc.match_substring_regex(batch.texts, MAY_HOLD).to_pylist()):
+                if (one := conversations[at]).has_extras or may_hold:  # an extra need not be in its text
+                    conversations[at] = one._replace(messages=map_texts(one.messages, self.mask))
             batch = batch._replace(columns={**batch.columns, CONVERSATION: conversations})
         return ledger.rewrite(batch, texts, "mask_pii")

@@ -19,6 +19,7 @@ ROLES = {
 ROLES |= {"human": "user", "gpt": "assistant", "model": "assistant", "bot": "assistant", "chatgpt": "assistant"}
 ROLES |= {"observation": "tool", "function_response": "tool", "function_call": "assistant"}
 REASONING = ("reasoning_content", "thinking", "reasoning")
+PLAIN_KEYS = frozenset(("role", "content"))
 Message = dict[str, Any]
 
 
@@ -37,12 +38,17 @@ class Conversation(NamedTuple):
     def text(self) -> str:
         parts = []
         for message in self.messages:
-            if len(message) > 2 and "reasoning_content" in message:
+            if "reasoning_content" in message:
                 parts.append(message["reasoning_content"])
             parts.append(message.get("content", ""))
-            if len(message) > 2 and "tool_calls" in message:
+            if "tool_calls" in message:
                 parts.append(json.dumps(message["tool_calls"], ensure_ascii=False, default=str))
         return "\n\n".join(filter(None, parts))
+
+    @property
+    def has_extras(self) -> bool:
+        """Whether a message has anything but a role and its content."""
+        return not all(map(PLAIN_KEYS.issuperset, self.messages))
 
     @property
     def trained_turns(self) -> list[bool]:
@@ -53,7 +59,9 @@ class Conversation(NamedTuple):
     @property
     def outline(self) -> str:
         """All that its text does not say."""
-        return "".join([one["role"] if len(one) == 2 else repr(one) for one in self.messages]) + repr(self[1:])
+        return "".join([one["role"] if one.keys() == PLAIN_KEYS else repr(one) for one in self.messages]) + repr(
+            self[1:]
+        )
 
 
 def map_texts(value: Any, change: Callable[[str], str]) -> Any:
