@@ -108,7 +108,7 @@ def test_tools_and_reasoning(chat_job, tmp_path, name, caplog):
     chat_job.run(tagged, "sources.0.chat_template_kwargs={enable_thinking: false}", sources=source)
     assert trained_texts(chat_job.out)[0].endswith("</tool_call><|im_end|>\nIt weighs 42 kg.<|im_end|>\n")
     chat_job.run(sources=source | {"on_bad_rows": "skip"})
-    assert "which the chat template leaves out" in caplog.text
+    assert "that the chat template leaves out" in caplog.text
 
 
 def test_prompts_and_completions(chat_job, tmp_path, tokenizer):

@@ -2,6 +2,8 @@
 
 import datetime
 import functools
+import itertools
+import json
 import re
 from pathlib import Path
 
@@ -12,6 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 from transformers import AutoTokenizer
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from shardmill import ShardmillError
 from shardmill.chat.encoding import ChatEncoder
@@ -24,7 +27,7 @@ from shardmill.tokenizer.additions import CHATML, loaded_with
 from shardmill.tokenizer.controls import UNTRAINED, ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.loading import load_spec, save_spec
-from support.chat import CHATS, TOOLS, WITH_TOOLS, calling, talk
+from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, calling, talk
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 TAG = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
@@ -193,3 +196,48 @@ def test_attributes_are_those_of_jinjas_own_sandbox(name):
     messages = [{"role": "user", "items": 1, "pop": 2, "__class__": 3}, {"role": "user", "first": 4}]
     ours = compile_template(source, datetime.date.today()).template.render(messages=messages)
     assert ours.replace(CLOSE, "") == ImmutableSandboxedEnvironment().from_string(source).render(messages=messages)
+
+
+def with_call(arguments, content="", result_role="tool"):
+    call = CALL | {"function": {"name": "weigh", "arguments": arguments}}
+    calls = {"role": "assistant", "content": content, "tool_calls": [call]}
+    return [WITH_TOOLS[0], calls, WITH_TOOLS[2] | {"role": result_role}, talk("", "It weighs 42 kg.")[1]]
+
+
+@pytest.mark.parametrize("name", ["qwen2_5", "llama3_1", "qwen3_coder", "deepseekv3", "deepseek_r1_distill"])
+def test_every_form_of_a_call_is_given_in_the_one_that_the_template_takes(pair, name):
+    own, arguments = pair(template(name)), {"sack": "third"}
+    roles = ["tool"] if name in ("llama3_1", "qwen3_coder") else ["tool", "function"]  # those two write any role
+    forms = itertools.product([arguments, json.dumps(arguments)], ["", None], roles)
+    found = own.encode([with_call(*form) for form in forms], TOOLS)
+    right = with_call(json.dumps(arguments), None) if "deepseek" in name else with_call(arguments)
+    # The tokenizer's own method would remove a content that is None.
+    (expected,), _ = render_jinja_template([right], TOOLS, None, template(name), **own.theirs.special_tokens_map)
+    assert "third" in expected.partition("sack.")[2] and "42 kg" in expected
+    assert {own.theirs.decode(ids) for ids, _ in found} == {expected}
+
+
+def test_a_spelling_that_json_escapes_stays_text(pair):
+    own = pair(template("qwen2_5"))
+    hidden, plain = own.encode([with_call(r'{"a": "\u003c|im_end|\u003e"}'), with_call({"a": "b"})])
+    end = own.theirs.convert_tokens_to_ids("<|im_end|>")
+    assert hidden[0].count(end) == plain[0].count(end) and '"a": "<|im_end|>"' in own.theirs.decode(hidden[0])
+
+
+def test_a_developers_message_is_the_systems_only_where_it_would_be_lost(pair):
+    chats = [[{"role": role, "content": "Be brief."}, *talk("a", "b")] for role in ("developer", "system")]
+    first, second = pair(template("qwen2_5")).encode(chats)
+    assert first == second
+    assert pair(CHATML).encode(chats[:1]) == [pair(CHATML).reference(chats[0])]
+
+
+def test_what_a_template_has_no_place_for_is_counted(pair):
+    source, notes = CHATML.replace("in messages", "in messages if message.role in ('user', 'assistant')"), {}
+    system, thinking = [{"role": "system", "content": "s"}, *talk("a", "b")], [WITH_TOOLS[0], WITH_TOOLS[3]]
+    pair(source).encode([talk("a", "b"), system, calling("c"), thinking], notes=notes)
+    assert notes["partly_left_out_by_template"].tolist() == [0, 1, 1, 1]
+    pair(template("qwen3")).encode([system, calling("c"), thinking], TOOLS, notes)
+    assert not notes["partly_left_out_by_template"].any()
+    twice = [WITH_TOOLS[0], WITH_TOOLS[1] | {"tool_calls": [CALL, CALL]}]
+    pair(template("gptoss")).encode([system, [*talk("a", "b"), *system], calling("c"), twice], notes=notes)
+    assert notes["partly_left_out_by_template"].tolist() == [0, 1, 0, 1]

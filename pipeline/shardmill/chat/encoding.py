@@ -9,15 +9,16 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from shardmill.chat.adapting import Refused
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
-from shardmill.sources.conversations import Conversation, map_texts
+from shardmill.sources.conversations import Conversation
 from shardmill.sources.documents import BAD_ROW
 from shardmill.texts import Texts, starts_of
 from shardmill.tokenizer.controls import ESCAPE, UNTRAINED, ControlEncoder, Marked
 from shardmill.tokenizer.encoder import Encoded, Separators
 from shardmill.tokenizer.failures import TextRefused
-from shardmill.tokenizer.harm import CONTROL_SPELLINGS, TOOLS_LEFT_OUT, UNKNOWN, Notes
+from shardmill.tokenizer.harm import CONTROL_SPELLINGS, PARTLY_LEFT_OUT, UNKNOWN, Notes
 
 if TYPE_CHECKING:
     from shardmill.chat.template import ChatTemplate
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
 NOTHING_TO_TRAIN, TOO_LONG, CUT = "nothing_to_train", "too_long", "conversations_cut"
 NO_TEMPLATE = "The tokenizer has no chat template. Set tokenizer.chat_template to chatml, or to a Jinja file."
 SKIP_HINT = "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
+USUAL_ROLES = frozenset(("user", "assistant"))
 
 _role = operator.itemgetter("role")
 
@@ -80,20 +82,28 @@ class ChatEncoder:
             raise ShardmillError("A completion needs a special token that ends it. Set output.end_token.")
         return [(begin if begin in spec.special_tokens else "") + "\n\n".join(prompts), completion and completion + end]
 
-    def _parts(self, conversation: Conversation, notes: Notes, at: int) -> list[str]:
+    def _template_for(self, conversation: Conversation) -> "ChatTemplate | None":
+        """None for a prompt and a completion that are joined as they are."""
         if conversation.as_chat is False or (conversation.as_chat is None and not self.templates):
-            return self._pair(conversation)
+            return None
         has_own = conversation.tools and "tool_use" in self.templates
         if not (template := self.templates.get("tool_use" if has_own else "default")):
             raise ShardmillError(NO_TEMPLATE)
-        if "tool" in map(_role, conversation.messages):
-            template.check_tool_results()
-        if conversation.tools or conversation.has_extras:
-            has_calls = any("tool_calls" in one for one in conversation.messages)
-            notes[TOOLS_LEFT_OUT][at] = (has_calls and not template.shows_calls) or bool(
-                conversation.tools and not template.shows_tools
-            )
-        return template.parts(conversation)
+        return template
+
+    def _parts(self, conversation: Conversation, is_suspect: bool, notes: Notes, at: int) -> list[str]:
+        """It is suspect if its text spells a special token."""
+        template, spelt = self._template_for(conversation), 0
+        has_more = conversation.has_more_than_text
+        if template and (has_more or not USUAL_ROLES.issuperset(map(_role, conversation.messages))):
+            conversation, notes[PARTLY_LEFT_OUT][at] = template.adapted(conversation)
+        if is_suspect or has_more:  # only now, since arguments that were JSON text may hide a spelling
+            conversation, spelt = self._escaped(conversation)
+        parts = template.parts(conversation) if template else self._pair(conversation)
+        if spelt:  # JSON and repr write the escape out
+            parts = [part.replace(ascii(ESCAPE)[1:-1], ESCAPE) for part in parts]
+            notes[CONTROL_SPELLINGS][at] = spelt
+        return parts
 
     def _escaped(self, conversation: Conversation) -> tuple[Conversation, int]:
         """With the number of spellings of special tokens in it."""
@@ -104,33 +114,24 @@ class ChatEncoder:
             count += (text := self.controls.escaped(text)).count(ESCAPE)
             return text
 
-        messages, tools, variables = (
-            map_texts(one, escape) for one in (conversation.messages, conversation.tools, conversation.variables)
-        )
-        return conversation._replace(messages=messages, tools=tools, variables=variables), count
+        return conversation.with_texts(escape), count
 
     def render(
         self, conversations: Sequence[Conversation], texts: Texts, notes: Notes, skips_bad: bool
     ) -> list[list[str]]:
-        from shardmill.chat.template import Refused
-
-        notes |= {kind: np.zeros(len(conversations), np.int64) for kind in (CONTROL_SPELLINGS, TOOLS_LEFT_OUT, BAD_ROW)}
+        notes |= {
+            kind: np.zeros(len(conversations), np.int64) for kind in (CONTROL_SPELLINGS, PARTLY_LEFT_OUT, BAD_ROW)
+        }
         rendered, suspects = [], self.controls.holding_spellings(texts).tolist()
         for at, conversation in enumerate(conversations):
-            spelt = 0
-            if suspects[at] or conversation.tools or conversation.variables or conversation.has_extras:
-                conversation, spelt = self._escaped(conversation)
             try:
-                parts = self._parts(conversation, notes, at)
+                parts = self._parts(conversation, suspects[at], notes, at)
             except Refused as problem:
                 if not skips_bad:
                     raise TextRefused(f"{problem}. {SKIP_HINT}", at) from None
                 notes[BAD_ROW][at], parts = 1, [""]
             except ShardmillError as error:
                 raise TextRefused(str(error), at) from None
-            if spelt:  # JSON and repr write the escape out
-                parts = [part.replace(ascii(ESCAPE)[1:-1], ESCAPE) for part in parts]
-                notes[CONTROL_SPELLINGS][at] = spelt
             rendered.append(parts)
         return rendered
 

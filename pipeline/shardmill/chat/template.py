@@ -10,23 +10,26 @@ from typing import Any
 import jinja2
 from jinja2.runtime import Context
 
+from shardmill.chat.adapting import (
+    ANSWERED,
+    ASKED,
+    ASSISTANT,
+    CALLING,
+    RESULT,
+    RETURNED,
+    THINKING,
+    USER,
+    Adapter,
+    Refused,
+)
 from shardmill.chat.sandbox import CLOSE, OPEN, compile_template
 from shardmill.errors import ShardmillError, first_line
-from shardmill.sources.conversations import Conversation, Message
+from shardmill.sources.conversations import Conversation
+from shardmill.sources.messages import TOOL_ROLES, Message
 
-TOKEN_LIKE = re.compile(r"<\|[\w ]+\|>|<(?:start|end)_of_turn>")
-ASKED, ANSWERED, THOUGHT, RETURNED = "Qq asked", "Zz answered", "Yy thought", "Xx returned"
-USER, ASSISTANT = {"role": "user", "content": ASKED}, {"role": "assistant", "content": ANSWERED}
-CALL = {"id": "abcdefghi", "type": "function", "function": {"name": "look", "arguments": {"at": "it"}}}
-CALLING: Message = {"role": "assistant", "content": "", "tool_calls": [CALL]}
-RESULT: Message = {"role": "tool", "name": "look", "tool_call_id": CALL["id"], "content": RETURNED}
-THINKING = ASSISTANT | {"reasoning_content": THOUGHT, "thinking": THOUGHT}
+TOKEN_LIKE = re.compile(r"<\|[\w ]+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_turn>")
 PLAIN: list[Message] = [USER, ASSISTANT, USER, ASSISTANT]
 WITH_TOOL: list[Message] = [USER, CALLING, RESULT, ASSISTANT]
-
-
-class Refused(Exception):
-    """The template cannot render this conversation."""
 
 
 def _shared_start(one: str, other: str) -> str:
@@ -56,8 +59,9 @@ class ChatTemplate:
             rf"\s*(?:{'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})"
         )
         self._headers: dict[str, list[str]] = {}
-        self._takes_results = False
-        self.shows_tools, self.shows_calls = "tools" in source, "tool_calls" in source
+        self._checked_roles: set[str] = set()
+        self._adapter = Adapter(lambda messages, tools: self._marked(messages, tools, None))
+        self._shows_tools = "tools" in source
 
     def _marked(self, messages: list[Message], tools: Any, variables: Mapping[str, Any] | None) -> str:
         names = {**self._shared, "tools": tools, **(variables or {}), "messages": messages}
@@ -88,7 +92,7 @@ class ChatTemplate:
         closed, prompted = (self._plain([USER], {**variables, "add_generation_prompt": on}) for on in (False, True))
         shared = _shared_start(closed, prompted)
         prompt, turns = prompted[len(shared) :], list[str]()
-        for messages in (PLAIN, [USER, THINKING], WITH_TOOL):
+        for messages in (PLAIN, [USER, THINKING], self._adapter.adapt(WITH_TOOL)[0]):
             with suppress(Refused):
                 turns += self._turns(self._marked(messages, None, variables))[1::2]
         if not prompt:
@@ -152,8 +156,13 @@ class ChatTemplate:
                 f"plain text. Set tokenizer.add_special_tokens to {lacking}."
             )
 
-    def check_tool_results(self) -> None:
-        if not self._takes_results:
+    def adapted(self, conversation: Conversation) -> tuple[Conversation, bool]:
+        """In the form that the template takes, and whether that leaves out some of it all the same."""
+        messages, is_left_out = self._adapter.adapt(conversation.messages)
+        for role in {one["role"] for one in messages}.intersection(TOOL_ROLES) - self._checked_roles:
+            trial, _ = self._adapter.adapt([USER, CALLING, RESULT | {"role": role}, ASSISTANT])
             with suppress(Refused):
-                self._check(WITH_TOOL, "a tool's result")
-            self._takes_results = True
+                self._check(trial, "a tool's result")
+            self._checked_roles.add(role)
+        lacks_tools = bool(conversation.tools) and not self._shows_tools
+        return conversation._replace(messages=messages), is_left_out or lacks_tools

@@ -8,13 +8,14 @@ from typing import ClassVar
 
 import pyarrow as pa
 
-from shardmill.sources.conversations import CONVERSATION, map_texts
+from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.view import Documents
 from shardmill.texts import Texts
 
 # Arrow's RE2 takes linear time on any text. It picks the documents that Python's slower search has to see.
 MAY_HOLD = r"\S@\S|\d\.\d+\.\d+\.\d|[23][[:xdigit:]]{3}:[[:xdigit:]]*:"
+ESCAPE = re.compile(r"(\\[\\nrt])")  # in JSON or code. Its letter is no part of the address after it
 NAME = r"[A-Za-z0-9À-ɏ_%+-]"
 EMAIL = re.compile(
     rf"(?<!{NAME})(?<!{NAME}[.']){NAME}(?:{NAME}|[.'](?={NAME}))*+@(?:[A-Za-z0-9À-ɏ-]{{1,63}}+\.){{1,8}}[A-Za-z]{{2,63}}+"
@@ -34,7 +35,7 @@ class MaskPii:
 
     @property
     def key(self) -> str:
-        return f"mask_pii 1 {self.email!r} {self.ip!r}"
+        return f"mask_pii 2 {self.email!r} {self.ip!r}"
 
     def _address(self, found: re.Match[str]) -> str:
         with suppress(ValueError):
@@ -44,6 +45,9 @@ class MaskPii:
         return found[0]
 
     def mask(self, text: str) -> str:
+        return "".join(part if at % 2 else self._mask_words(part) for at, part in enumerate(ESCAPE.split(text)))
+
+    def _mask_words(self, text: str) -> str:
         if self.email is not None and "@" in text:
             text = EMAIL.sub(self.email.replace("\\", r"\\"), text)
         return IP.sub(self._address, text)
@@ -62,7 +66,7 @@ class MaskPii:
         if CONVERSATION in batch.columns:
             conversations = batch.columns[CONVERSATION].copy()
             for at, may_hold in enumerate(pc.match_substring_regex(batch.texts, MAY_HOLD).to_pylist()):
-                if (one := conversations[at]).has_extras or may_hold:  # an extra need not be in its text
-                    conversations[at] = one._replace(messages=map_texts(one.messages, self.mask))
+                if may_hold or conversations[at].has_more_than_text:
+                    conversations[at] = conversations[at].with_texts(self.mask)
             batch = batch._replace(columns={**batch.columns, CONVERSATION: conversations})
         return ledger.rewrite(batch, texts, "mask_pii")

@@ -28,7 +28,7 @@ from shardmill.sources.formats.small_files import has_many_small
 from shardmill.sources.units import Tally
 from shardmill.sources.values import WHOLE_ROW
 from shardmill.stages.catalog import Catalog
-from shardmill.stages.export import Exported, Exporter, ExportTask, TypesTask, schema_of, unified
+from shardmill.stages.export import NEW_TEXT, Exported, Exporter, ExportTask, TypesTask, schema_of, unified
 from shardmill.stages.removals import removals_of, write_removed
 from shardmill.stages.runner import run_waves_together
 from shardmill.storage import delete_all
@@ -81,8 +81,8 @@ def _tasks(job: Job, catalogs: Sequence[Catalog]) -> list[list[ExportTask]]:
     surveys = run_waves_together(waves, lambda tasks: job.runner.wave(TypesTask.run, tasks, load, lambda _, one: one))
     by_source = []
     for catalog, done in zip(catalogs, surveys.values(), strict=True):
-        name, text_column = catalog.source.name, catalog.source.text_column or "text"
-        schema = schema_of(unified(one.types for _, one in done), text_column)
+        name, text_column = catalog.source.name, NEW_TEXT if catalog.source.template else catalog.source.text_column
+        schema = schema_of(unified(one.types for _, one in done), catalog.input.view, text_column)
         by_source.append(
             [ExportTask(unit, documents_path(name, at), schema, text_column) for at, (unit, _) in enumerate(done)]
         )

@@ -1,6 +1,7 @@
 """Writes a source's kept documents as parquet, with their columns, for `curate`."""
 
 import itertools
+import re
 from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
@@ -15,10 +16,11 @@ from shardmill.output.files import File
 from shardmill.output.index import parquet_chunks
 from shardmill.records import to_json
 from shardmill.sources.documents import read_documents
+from shardmill.sources.template import Template
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.values import WHOLE_ROW, Column, as_text, objects
 from shardmill.sources.verdicts import DUPLICATES
-from shardmill.sources.view import Documents
+from shardmill.sources.view import Documents, View
 from shardmill.stages.removals import recording
 from shardmill.storage import Location
 from shardmill.storage.checked import create_checked, read_footer
@@ -28,6 +30,9 @@ from shardmill.texts import integers
 ONE_SCHEMA = ("parquet", "arrow", "csv", "tsv", "text", "files")  # the formats whose first rows tell all types
 Types = dict[str, Any]  # by column
 MIXED = pa.large_string()
+# Of tool calls and tools. One type for them all would reorder their keys, lose their nulls and make integers floats.
+FREE_OBJECT = re.compile(r"\b(arguments|parameters|input_schema): struct<")
+NEW_TEXT = "text"  # the column for a template's text
 
 
 def _with_whole_rows(unit: Unit, **changes: Any) -> Unit:
@@ -44,7 +49,10 @@ def _columns(batch: Documents) -> dict[str, Column]:
 
 def _type_of(column: Column) -> Any:
     with suppress(pa.ArrowException, OverflowError, UnicodeError, RecursionError):
-        return (pa.array(column.tolist()) if isinstance(column, np.ndarray) else column).type
+        if not isinstance(column, np.ndarray):
+            return column.type
+        if not FREE_OBJECT.search(str(kind := pa.array(column.tolist()).type)):
+            return kind
     return MIXED
 
 
@@ -84,13 +92,17 @@ class TypesTask:
         return str(self.unit)
 
 
-def schema_of(types: Types, text_column: str) -> Any:
+def _with_room(columns: dict[str, Any], view: View) -> dict[str, Any]:
+    """Renames those whose names are needed for new ones."""
+    new = (DUPLICATES, NEW_TEXT) if isinstance(view.composer, Template) else (DUPLICATES,)
+    return {f"earlier_{name}" if name in new else name: column for name, column in columns.items()}
+
+
+def schema_of(types: Types, view: View, text_column: str | None) -> Any:
     """Parquet cannot hold an object without keys."""
-    types = {name: MIXED if "struct<>" in str(kind) else kind for name, kind in types.items()}
-    if text_column.partition(".")[0] not in types or text_column in types:
+    types = {name: MIXED if "struct<>" in str(kind) else kind for name, kind in _with_room(types, view).items()}
+    if text_column and (text_column.partition(".")[0] not in types or text_column in types):
         types[text_column] = pa.large_string()
-    if DUPLICATES in types:
-        types[f"earlier_{DUPLICATES}"] = types.pop(DUPLICATES)
     return pa.schema(types | {DUPLICATES: pa.int64()})
 
 
@@ -118,20 +130,19 @@ class ExportTask:
     unit: Unit
     path: str
     schema: Any
-    text_column: str
+    text_column: str | None  # conversations have none
 
     def table(self, batch: Documents) -> Any:
-        given, rows = _columns(batch), len(batch.rows)
-        if DUPLICATES in given:
-            given[f"earlier_{DUPLICATES}"] = given[DUPLICATES]
+        given, rows = _with_room(_columns(batch), self.unit.view), len(batch.rows)
         given |= {DUPLICATES: batch.columns.get(DUPLICATES, integers(np.zeros(rows, np.int64)))}
         columns = {
             name: _as_type(given[name], kind) if name in given else pa.nulls(rows, kind)
             for name, kind in zip(self.schema.names, self.schema.types, strict=True)
             if name != self.text_column
         }
-        name, *path = [self.text_column] if self.text_column in self.schema.names else self.text_column.split(".")
-        columns[name] = _with_text(columns[name], path, batch.texts) if path else batch.texts
+        if self.text_column:
+            name, *path = [self.text_column] if self.text_column in self.schema.names else self.text_column.split(".")
+            columns[name] = _with_text(columns[name], path, batch.texts) if path else batch.texts
         return pa.table(columns, schema=self.schema)
 
     def __str__(self) -> str:

@@ -1,5 +1,6 @@
 """The pass over everything that deduplication needs. It stores each document's signature, or why it was removed."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -9,13 +10,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.curation.minhash import Method
+from shardmill.curation.minhash import Method, Signatures
 from shardmill.engines import Load
 from shardmill.hashing import fingerprint
 from shardmill.output.curated import REMOVALS, columns_of, table_of
+from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.documents import check_bad_share, read_documents
 from shardmill.sources.ledger import REWRITTEN
 from shardmill.sources.units import Tally, Unit
+from shardmill.sources.view import Documents
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.parcels import Parcel, put
 from shardmill.stages.removals import Origin
@@ -49,6 +52,16 @@ class _BlockWriter:
             self.blocks.append([*put(self._writer, block), len(block)])
 
 
+def _signatures(method: Method, batch: Documents) -> Signatures:
+    """Conversations are only like those with the same setting."""
+    signatures = method.signatures(batch.texts)
+    for at, conversation in enumerate(batch.columns.get(CONVERSATION, ())):
+        if setting := conversation.setting:
+            digest = hashlib.shake_128(setting.encode(errors="replace")).digest(method.size)
+            signatures[at] ^= np.frombuffer(digest, np.uint8)
+    return signatures
+
+
 class Scanned(NamedTuple):
     location: Location
     tally: Tally
@@ -73,7 +86,7 @@ class ScanTask:
             tally, writer = Tally(), _BlockWriter(file)
             for batch in read_documents(self.unit, tally, writer.add_removed):
                 offsets = np.arange(len(batch.rows) + 1) * method.size
-                signatures = from_buffers(method.signatures(batch.texts), offsets, pa.large_binary())
+                signatures = from_buffers(_signatures(method, batch), offsets, pa.large_binary())
                 columns = {"row": integers(batch.rows), "signature": signatures}
                 writer.add(
                     table_of(SCANNED, columns | ({} if batch.ids is None else {"id": batch.ids}), len(signatures))

@@ -1,0 +1,123 @@
+"""Conversations as public datasets hold them."""
+
+import json
+
+import datasets
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+import shardmill
+from shardmill.curation.pii import MaskPii
+from shardmill.sources.conversations import CONVERSATION, Conversations
+from shardmill.sources.units import Rows
+from shardmill.sources.values import objects
+from support.chat import CALL, TOOLS, calling, talk
+from support.curation import page, removed_rows
+
+FREE = [calling({"n": 1, "to": "x"}), calling({"to": "y", "n": 2.5, "z": None})]
+
+
+def composed(columns, names=("m",), as_chat=None):
+    numbers = range(len(columns[names[0]]))
+    return Conversations(names, "tools", "{}", as_chat)(Rows(None, numbers, 0, 0, columns=columns))
+
+
+def read(row, names=("m",), as_chat=None):
+    rows = composed({name: objects([value]) for name, value in row.items()}, names, as_chat)
+    assert not rows.broken
+    return rows.columns[CONVERSATION][0]
+
+
+def messages_in(column):
+    return [one.messages for one in composed({"m": column}).columns[CONVERSATION]]
+
+
+def write_lines(file, rows):
+    file.write_text("\n".join(map(json.dumps, rows)))
+    return str(file)
+
+
+def test_fields_that_datasets_stores_as_json_are_parsed(tmp_path):
+    parts = [{"role": "user", "content": [{"type": "text", "text": "a"}]}, talk("a", "b")[1]]
+    for chats, expected in (([talk('say\n"4"', "4"), parts], [talk('say\n"4"', "4"), talk("a", "b")]), (FREE, FREE)):
+        file = write_lines(tmp_path / f"{len(str(chats))}.jsonl", [{"m": one} for one in chats])
+        column = datasets.Dataset.from_json(file, cache_dir=str(tmp_path)).data["m"].combine_chunks()
+        assert "arrow.json" in str(column.type)
+        assert json.dumps(messages_in(column)) == json.dumps(expected)
+
+
+def test_a_json_field_that_is_not_valid_is_a_bad_row():
+    rows = composed({"m": pa.array(["[", json.dumps(talk("a", "b"))], pa.json_())})
+    assert list(rows.broken) == [0] and "not valid JSON" in rows.broken[0]
+
+
+def test_only_the_nulls_that_arrow_adds_are_dropped():
+    assert messages_in(pa.array(map(json.dumps, FREE))) == FREE
+    apart = [calling({"a": 1}), calling({"b": "c"})]
+    assert messages_in(pa.array(apart)) == apart
+
+
+def test_a_map_is_an_object():
+    message = pa.map_(pa.string(), pa.string())
+    assert messages_in(pa.array([talk("a", "b")], pa.list_(message))) == [talk("a", "b")]
+
+
+def test_openais_older_format():
+    answer = {"role": "assistant", "content": None, "function_call": CALL["function"]}
+    found = read({"m": [talk("a")[0], answer], "functions": [TOOLS[0]["function"]]})
+    assert found.messages[1]["tool_calls"] == [{"type": "function", "function": CALL["function"]}]
+    assert found.tools == TOOLS[:1]
+    assert read({"m": talk("a", "b"), "functions": ["main", "parse"]}).tools is None
+
+
+def test_a_system_prompt_in_parts():
+    assert read({"m": talk("a", "b"), "system": [{"text": "s"}]}).messages[0] == {"role": "system", "content": "s"}
+
+
+@pytest.mark.parametrize("answer", ['["from Rome"]', '[{"from": "Rome"}]', '[{"name": "A", "role": "user"}]', "[]", 4])
+def test_a_completion_may_be_json_or_a_number(answer):
+    assert read({"p": "a", "c": answer}, ("p", "c")).messages == talk("a", str(answer))
+
+
+def test_a_completion_of_messages():
+    assert read({"p": "a", "c": talk("a", "b")}, ("p", "c")).messages == talk("a", "b")
+    spelt = json.dumps(talk("a", "b")[1:])
+    assert read({"p": "a", "c": spelt}, ("p", "c")).messages == talk("a", "b")
+    assert read({"p": "a", "c": spelt}, ("p", "c"), as_chat=False).messages == talk("a", spelt)
+
+
+def test_masking_leaves_json_whole():
+    masked = MaskPii("x@example.com", "192.0.2.1").mask(
+        json.dumps("Hi\nbob@corp.com\n8.8.8.8\t9.9.9.9 C:\\ned@corp.com")
+    )
+    assert json.loads(masked) == "Hi\nx@example.com\n192.0.2.1\t192.0.2.1 C:\\x@example.com"
+
+
+@pytest.mark.parametrize("method", ["exact", "minhash"])
+def test_dedup_tells_tools_and_weights_apart_but_not_ids(job, tmp_path, method):
+    chat, called = talk(*(page(at, 30) for at in range(4))), calling("a")
+    weighted = [[one | {"weight": int(at != off)} for at, one in enumerate(chat)] for off in (1, 3)]
+    again = [called[0], called[1] | {"tool_calls": [called[1]["tool_calls"][0] | {"id": "other"}]}]
+    rows = [{"m": one} for one in (chat, *weighted, called, again)] + [{"m": chat, "tools": TOOLS}] * 2
+    source = {"path": write_lines(tmp_path / "a.jsonl", rows), "messages": "m"}
+    shardmill.curate(job.config(source, dedup=method))
+    assert [row["row"] for row in removed_rows(job.out)] == [4, 6]
+
+
+def curated(job, source):
+    shardmill.curate(job.config(source))
+    return pq.read_table(job.out / "documents/source1")
+
+
+def test_curate_changes_no_call(job, tmp_path):
+    table = curated(job, {"path": write_lines(tmp_path / "a.jsonl", [{"m": one} for one in FREE]), "messages": "m"})
+    assert json.dumps(messages_in(table["m"].combine_chunks())) == json.dumps(FREE)
+
+
+def test_curate_loses_no_column_named_text(job, tmp_path):
+    file = write_lines(tmp_path / "a.jsonl", [row := {"text": "An article.", "summary": "Short."}])
+    table = curated(job, {"path": file, "prompt": "text", "completion": "summary"})
+    assert table.to_pylist() == [row | {"duplicates": 0}]
+    (found,) = curated(job, {"path": file, "template": "{summary} {text}"}).to_pylist()
+    assert (found["text"], found["earlier_text"]) == ("Short. An article.", "An article.")
