@@ -47,9 +47,13 @@ def test_fields_that_datasets_stores_as_json_are_parsed(tmp_path):
         assert json.dumps(messages_in(column)) == json.dumps(expected)
 
 
-def test_a_json_field_that_is_not_valid_is_a_bad_row():
-    rows = composed({"m": pa.array(["[", json.dumps(talk("a", "b"))], pa.json_())})
-    assert list(rows.broken) == [0] and "not valid JSON" in rows.broken[0]
+@pytest.mark.parametrize("answer", ["1.50", '{"a":1}', "[]", '[{"type":"PER","text":"Ann"}]', "[not JSON"])
+def test_an_answer_that_datasets_stores_unquoted_stays_as_it_is(answer):
+    said = pa.array(['"a"', answer], pa.json_())
+    for names in (("role", "content"), ("from", "value")):
+        messages = pa.StructArray.from_arrays([pa.array(["user", "assistant"]), said], names)
+        assert messages_in(pa.ListArray.from_arrays([0, 2], messages)) == [talk("a", answer)]
+    assert composed({"p": said[:1], "c": said[1:]}, ("p", "c")).columns[CONVERSATION][0].messages == talk("a", answer)
 
 
 def test_only_the_nulls_that_arrow_adds_are_dropped():

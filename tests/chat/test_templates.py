@@ -238,6 +238,8 @@ def test_what_a_template_has_no_place_for_is_counted(pair):
     assert notes["partly_left_out_by_template"].tolist() == [0, 1, 1, 1]
     pair(template("qwen3")).encode([system, calling("c"), thinking], TOOLS, notes)
     assert not notes["partly_left_out_by_template"].any()
+    pair(template("llama3_1")).encode([with_call({"a": 1}), with_call({"a": 1}, "Let me see.")], notes=notes)
+    assert notes["partly_left_out_by_template"].tolist() == [0, 1]
     twice = [WITH_TOOLS[0], WITH_TOOLS[1] | {"tool_calls": [CALL, CALL]}]
     pair(template("gptoss")).encode([system, [*talk("a", "b"), *system], calling("c"), twice], notes=notes)
     assert notes["partly_left_out_by_template"].tolist() == [0, 1, 0, 1]

@@ -76,6 +76,19 @@ def test_of_equal_scores_the_leftmost_merges(tmp_path_factory, scores, drawn):
     assert as_lists(*ours.encode_batch(batch)) == [theirs.encode(text) for text in batch]
 
 
+@pytest.mark.parametrize(("bos", "eos"), [(True, False), (False, False), (True, True)])
+def test_a_saved_sentencepiece_model_frames_a_prompt_as_its_settings_say(job, trained, tmp_path, bos, eos):
+    from transformers import AutoTokenizer
+
+    (folder := tmp_path / "llama").mkdir()
+    (folder / "tokenizer.model").write_bytes(trained["llama"].read_bytes())
+    settings = {"tokenizer_class": "LlamaTokenizer", "add_bos_token": bos, "add_eos_token": eos}
+    (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+    job.run(tokenizer=folder)
+    own = sentencepiece.SentencePieceProcessor(str(trained["llama"])).encode("a prompt", add_bos=bos, add_eos=eos)
+    assert AutoTokenizer.from_pretrained(job.out / "tokenizer").encode("a prompt") == own
+
+
 def test_a_job_with_a_sentencepiece_model_saves_a_folder_that_each_library_loads(job, trained, documents):
     from transformers import AutoTokenizer
 

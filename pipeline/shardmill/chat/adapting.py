@@ -103,7 +103,8 @@ class Adapter:
         texts = {form: self._trial([USER, form.applied(CALLING | {"content": ANSWERED})]) for form in forms}
         right = [form for form, text in texts.items() if GIVEN in text and f'{GIVEN}\\"' not in text]
         form = next(iter(right or filter(texts.get, texts)), own)
-        return form, bool(texts[form]) and GIVEN not in texts[form]
+        wanted = (GIVEN, ANSWERED) if own.content is Content.TEXT else (GIVEN,)
+        return form, bool(texts[form]) and not all(one in texts[form] for one in wanted)
 
     def _find_role(self, own: str) -> tuple[str, bool]:
         """The first of its kind whose text is written."""

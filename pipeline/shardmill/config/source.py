@@ -99,6 +99,10 @@ class Source(Stored):
         return None if self.template or self.is_chat else self.column
 
     @property
+    def is_evaluation(self) -> bool:
+        return isinstance(self, Evaluation)
+
+    @property
     def is_chat(self) -> bool:
         return bool(self.messages or self.prompt)
 

@@ -6,6 +6,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import pyarrow as pa
 
 from shardmill.sources.messages import (
@@ -18,9 +19,9 @@ from shardmill.sources.messages import (
     parsed,
     spells_messages,
 )
-from shardmill.sources.nested import restored, restorer
+from shardmill.sources.nested import is_json, restored, restorer
 from shardmill.sources.units import Rows
-from shardmill.sources.values import Column, IfPresent, as_python, objects
+from shardmill.sources.values import Column, IfPresent, as_bytes, objects
 from shardmill.texts import from_bytes
 
 CONVERSATION = "shardmill conversation"  # the column that holds them
@@ -158,6 +159,11 @@ class Conversations:
     def __call__(self, rows: Rows) -> Rows:
         broken, shared, count = dict(rows.broken), json.loads(self.variables), len(rows.numbers)
         given = [rows.columns.get(name) for name in self.columns]
+        if len(self.names) == 2:  # a prompt and a completion are mostly text, and text may spell messages
+            given[:2] = [
+                as_bytes(one).view(pa.large_string()) if is_json(getattr(one, "type", None)) else one
+                for one in given[:2]
+            ]
         columns = [[None] * count if column is None else _values(column) for column in given]
         restorers = [restorer(column) if isinstance(column, pa.Array) else None for column in given]
         conversations, texts = list[Conversation | None](), list[bytes | None]()
@@ -166,7 +172,7 @@ class Conversations:
                 own = list(map(restored, restorers, values)) if any(restorers) and NOT_UTF8 not in values else values
                 conversation = self._conversation(own, shared)
                 text = conversation and conversation.text.encode()
-            except (Malformed, RecursionError, UnicodeError, json.JSONDecodeError) as problem:
+            except (Malformed, RecursionError, UnicodeError) as problem:
                 conversation = text = None
                 broken[place] = _described(problem)
             conversations.append(conversation)
@@ -178,14 +184,12 @@ class Conversations:
 def _described(problem: Exception) -> str:
     if isinstance(problem, RecursionError):
         return "the conversation is nested too deeply"
-    if isinstance(problem, json.JSONDecodeError):
-        return f"a field of the type JSON is not valid JSON ({problem})"
     return "the text is not valid Unicode" if isinstance(problem, UnicodeError) else str(problem)
 
 
 def _values(column: Column) -> list[Any]:
     try:
-        return as_python(column)
+        return column.tolist() if isinstance(column, np.ndarray) else column.to_pylist()
     except UnicodeDecodeError:
         halves = (column[: len(column) // 2], column[len(column) // 2 :])
         return [*_values(halves[0]), *_values(halves[1])] if len(column) > 1 else [NOT_UTF8]

@@ -126,7 +126,7 @@ def _composer(source: "Source") -> Composer | None:
     if names := tuple(filter(None, (source.messages, source.prompt, source.completion))):
         variables = json.dumps(source.chat_template_kwargs)
         return Conversations(names, source.tools or IfPresent("tools"), variables, source.as_chat)
-    return Template.parse(source.template, source.name) if source.template else None
+    return Template.parse(source.template, source.name, source.is_evaluation) if source.template else None
 
 
 def view_of(source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | None = None) -> View:

@@ -9,16 +9,17 @@ import pyarrow as pa
 
 from shardmill.errors import ShardmillError
 from shardmill.sources.units import Rows
-from shardmill.sources.values import as_bytes
+from shardmill.sources.values import as_bytes, as_lines
 from shardmill.texts import nulls, sizes
 
 
 @dataclass(frozen=True, slots=True)
 class Template:
     parts: tuple[tuple[str, str | None], ...]  # some text, and the column after it
+    flattens: bool = False  # lists and objects, which are otherwise written as JSON
 
     @classmethod
-    def parse(cls, text: str, source: str) -> Self:
+    def parse(cls, text: str, source: str, flattens: bool = False) -> Self:
         fix = "Write columns as {title} or {meta.url}, and a brace itself twice."
         try:
             parts = list(string.Formatter().parse(text))
@@ -28,7 +29,7 @@ class Template:
             raise ShardmillError(f"The template of source {source} has a field that is no plain name. {fix}")
         if not any(name for _, name, _, _ in parts):
             raise ShardmillError(f"The template of source {source} names no column. {fix}")
-        return cls(tuple((literal, name) for literal, name, _, _ in parts))
+        return cls(tuple((literal, name) for literal, name, _, _ in parts), flattens)
 
     @property
     def columns(self) -> tuple[str, ...]:
@@ -36,13 +37,13 @@ class Template:
 
     @property
     def key(self) -> str:
-        return f"template {self.parts!r}"
+        return f"template {self.parts!r}" + " flat" * self.flattens
 
     def __call__(self, rows: Rows) -> Rows:
         """A null is left out. A row whose columns are all null or empty is null."""
         import pyarrow.compute as pc
 
-        values = {name: as_bytes(rows.columns[name]) for name in self.columns}
+        values = {name: (as_lines if self.flattens else as_bytes)(rows.columns[name]) for name in self.columns}
         pieces = [
             piece
             for literal, name in self.parts

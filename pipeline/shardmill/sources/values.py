@@ -1,14 +1,16 @@
 """A column beside the text: an Arrow array, or a NumPy array of the objects that Python parsed from JSON or CSV."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.sources.nested import holds_json, is_json, json_text, restored, restorer
 from shardmill.texts import Texts, from_bytes, take
 
 Column = Any
@@ -30,7 +32,11 @@ def take_values(column: Column, places: NDArray[np.int64]) -> Column:
 
 
 def as_python(column: Column) -> list[Any]:
-    return column.tolist() if isinstance(column, np.ndarray) else column.to_pylist()
+    if isinstance(column, np.ndarray):
+        return column.tolist()
+    if holds_json(column.type):
+        return list(map(partial(restored, restorer(column)), column.to_pylist()))
+    return column.to_pylist()
 
 
 def spelt(value: Any) -> bytes | None:
@@ -45,7 +51,22 @@ def spelt(value: Any) -> bytes | None:
 def as_bytes(column: Column) -> Texts:
     if not isinstance(column, np.ndarray) and column.type in (pa.string(), pa.large_string(), pa.large_binary()):
         return column.cast(pa.large_binary())
-    return from_bytes([spelt(value) for value in as_python(column)], pa.large_binary())
+    holds_texts = not isinstance(column, np.ndarray) and is_json(column.type)
+    values = [restored(json_text, one) for one in column.to_pylist()] if holds_texts else as_python(column)
+    return from_bytes(list(map(spelt, values)), pa.large_binary())
+
+
+def _leaves(value: Any) -> Iterator[bytes]:
+    if isinstance(value, dict | list | tuple):
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    elif text := spelt(value):
+        yield text
+
+
+def as_lines(column: Column) -> Texts:
+    """As `as_bytes`, but a list or an object gives only its values, a line each."""
+    return from_bytes([b"\n".join(_leaves(value)) for value in as_python(column)], pa.large_binary())
 
 
 def as_text(column: Column) -> Texts:
@@ -55,8 +76,8 @@ def as_text(column: Column) -> Texts:
 
 def as_arrow(column: Column) -> Any:
     """Objects of mixed types become text."""
-    if not isinstance(column, np.ndarray):
+    if not (isinstance(column, np.ndarray) or holds_json(column.type)):
         return column
     with suppress(pa.ArrowException, OverflowError, UnicodeError, RecursionError):
-        return pa.array(column.tolist())
+        return pa.array(as_python(column))
     return as_text(column)

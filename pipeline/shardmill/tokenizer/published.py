@@ -107,6 +107,16 @@ def _spec(given: Published, document: Document, library: Library = "tokenizers")
     return Spec({names.DOCUMENT: json_file(document, None), names.NOTES: notes_file(library)}, given.origin)
 
 
+def _framing(given: Published, pieces: list[str]) -> Document | None:
+    """What its class in transformers puts around a text. The saved folder names no class."""
+    sides = []
+    for role, usual in (("bos", "<s>"), ("eos", "</s>")):
+        token = given.settings.get(f"{role}_token") or usual
+        sides.append([token] if given.settings.get(f"add_{role}_token") and token in pieces else [])
+    ids = {token: pieces.index(token) for side in sides for token in side}
+    return documents.renumbered(documents.template(*sides), ids) if ids else None
+
+
 def _sentencepiece(given: Published, data: bytes) -> Spec:
     if given.name == "sentencepiece.bpe.model":
         raise ShardmillError(f"The model that {given.origin} belongs to numbers its pieces differently. {CONVERT}.")
@@ -114,6 +124,7 @@ def _sentencepiece(given: Published, data: bytes) -> Spec:
     document = spm.document_of(proto, given.origin)
     later = [one for one in given.added_tokens({}, []) if one["id"] >= len(proto.pieces)]
     document["added_tokens"] += [one | {"special": True, "normalized": False} for one in later]
+    document["post_processor"] = _framing(given, [one.piece for one in proto.pieces])
     spec = _spec(given, document, "sentencepiece")
     spec.files[names.SENTENCEPIECE] = data
     return spec

@@ -12,8 +12,9 @@ import pyarrow as pa
 from shardmill.errors import ShardmillError, column_choices, first_line
 from shardmill.signatures import HEAD_BYTES, not_text
 from shardmill.sources.compression import decompressor
+from shardmill.sources.nested import is_json
 from shardmill.sources.units import BATCH_BYTES, Rows, Unit
-from shardmill.sources.values import WHOLE_ROW, IfPresent
+from shardmill.sources.values import WHOLE_ROW, IfPresent, as_bytes
 from shardmill.sources.view import View
 from shardmill.storage import Entry
 from shardmill.texts import buffers, from_bytes, is_utf8, spans
@@ -95,7 +96,7 @@ def binary_at(batch: Any, path: Sequence[str]) -> Any:
 
 
 def _as_binary(array: Any) -> Any:
-    return getattr(array, "storage", array).cast(pa.large_binary())
+    return as_bytes(array) if is_json(array.type) else getattr(array, "storage", array).cast(pa.large_binary())
 
 
 def _spelt(value: Any) -> bytes | None:
@@ -111,7 +112,7 @@ def ids_at(batch: Any, path: Sequence[str]) -> Any:
     """Values of any type, as text: a UUID as it is usually written, other bytes in hex, and lists as JSON."""
     array = values_at(batch, path)
     array = array.dictionary_decode() if pa.types.is_dictionary(array.type) else array
-    if array.type in TEXT_TYPES:
+    if array.type in TEXT_TYPES or is_json(array.type):
         if is_utf8(ids := _as_binary(array)):
             return ids
         array = ids

@@ -145,7 +145,8 @@ def is_usual(column: Any, schema: Any) -> bool:
     """For a column chunk's metadata and its column's schema."""
     is_flat = schema.max_repetition_level == 0 and schema.max_definition_level <= 1
     is_long = column.total_uncompressed_size >= column.num_values * LEAST_MEAN_BYTES
-    return is_flat and is_long and (column.physical_type, column.compression) == ("BYTE_ARRAY", "SNAPPY")
+    is_text = column.physical_type == "BYTE_ARRAY" and schema.logical_type.type != "JSON"
+    return is_flat and is_long and is_text and column.compression == "SNAPPY"
 
 
 def read_chunk(chunk: Any, rows: int, is_nullable: bool, batch_bytes: int) -> Iterator[Texts]:
