@@ -8,7 +8,17 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.texts import Texts, buffers, pooled, untouched
-from shardmill.tokenizer.kernels.caches import AHEAD, KEY_MASKS, LONGEST_RECORD, RING, SAFE_BYTES, SLOT, WAYS, Caches
+from shardmill.tokenizer.kernels.caches import (
+    AHEAD,
+    BATCH,
+    KEY_MASKS,
+    LONGEST_RECORD,
+    RING,
+    SAFE_BYTES,
+    SLOT,
+    WAYS,
+    Caches,
+)
 from shardmill.tokenizer.kernels.encode import MISSED_BYTES, WINDOW, Window, encode_pieces
 from shardmill.tokenizer.kernels.intrinsics import VECTOR
 from shardmill.tokenizer.kernels.merge import SHORT, Workspace
@@ -45,6 +55,7 @@ def _caches(slots: int, dtype: Any) -> Caches:
         logged=np.array([ring]),
         directory=_zeros(max(WAYS, INDEXED * min(slots, CACHE_SLOTS) // CACHE_SLOTS), np.uint64),
         key_masks=KEY_MASKS.reshape(-1),
+        mask_places=np.zeros(BATCH, np.uint32),
         keys=_zeros((RING + 1) * VECTOR, np.uint8),
         slots=np.zeros(RING + 1, np.uint64),
     )

@@ -15,8 +15,11 @@ from shardmill.tokenizer.kernels.intrinsics import (
     copy_bits,
     copy_vector,
     either,
+    four_equal,
+    key_hash,
     lanes,
     prefetch,
+    store_four_hashes,
     store_key,
     vectors_equal,
 )
@@ -49,6 +52,7 @@ class Caches(NamedTuple):
     logged: NDArray[np.int64]  # one number: the bytes so far, counted from the ring's size
     directory: NDArray[np.uint64]  # `logged` at a record's start << TAG_BITS | some bits of its text's hash
     key_masks: NDArray[np.uint8]
+    mask_places: NDArray[np.uint32]  # for each piece of a BATCH, where its row of those starts
     keys: NDArray[np.uint8]  # RING vectors, and one more for a key that is used at once
     slots: NDArray[np.uint64]  # as many
 
@@ -61,11 +65,20 @@ def copy(target: NDArray[Any], to: int, source: NDArray[Any], at: int, count: in
 
 
 @inline
-def find_slot(caches: Caches, entry: Any, text: NDArray[np.uint8], start: Any, size: Any) -> None:
-    """Makes an entry of the keys and slots."""
-    width, mask = u(2 * lanes(caches.pieces)), min(u(size), u(VECTOR + 1)) * u(VECTOR)
-    digest = store_key(caches.keys, entry * VECTOR, text, start, caches.key_masks, mask)
-    caches.slots[u(entry)] = digest & u(len(caches.pieces)) - width
+def _mask_place(size: Any) -> Any:
+    return min(np.uint32(size), np.uint32(VECTOR + 1)) * np.uint32(VECTOR)
+
+
+@inline
+def _slot_mask(caches: Caches) -> Any:
+    return u(len(caches.pieces) - 2 * lanes(caches.pieces))
+
+
+@inline
+def find_slot(caches: Caches, text: NDArray[np.uint8], start: Any, size: Any) -> None:
+    """Makes the entry RING of the keys and slots."""
+    store_key(caches.keys, RING * VECTOR, text, start, caches.key_masks, _mask_place(size))
+    caches.slots[RING] = key_hash(caches.keys, RING * VECTOR) & _slot_mask(caches)
 
 
 @inline
@@ -74,20 +87,57 @@ def holds(caches: Caches, entry: int) -> bool:
 
 
 @inline
+def _tokens_in(caches: Caches, slot: Any) -> int:
+    return signed(caches.pieces[slot + u(2 * lanes(caches.pieces) - 1)])
+
+
+@inline
+def _copy_slot(caches: Caches, slot: Any, out: NDArray[Any], at: int) -> None:
+    copy_vector(out, at, caches.pieces, slot + u(lanes(caches.pieces)))
+
+
+@inline
 def recall(caches: Caches, entry: int, out: NDArray[Any], at: int) -> int:
     """Copies the tokens of an entry that the cache `holds`, and returns their number."""
-    half, slot = u(lanes(caches.pieces)), caches.slots[u(entry)]
-    tokens = caches.pieces[slot + half + half - u(1)]
-    copy_vector(out, at, caches.pieces, slot + half)
-    return signed(tokens)
+    slot = caches.slots[u(entry)]
+    tokens = _tokens_in(caches, slot)
+    _copy_slot(caches, slot, out, at)
+    return tokens
+
+
+@inline
+def _recall_entries(caches: Caches, entry: int, stop: int, out: NDArray[Any], at: int) -> tuple[int, int]:
+    """Four at a time, and the last few singly. Returns the first entry that misses, and where the tokens end."""
+    slots = caches.slots
+    while entry + 4 <= stop:
+        a, b, c, d = slots[u(entry)], slots[u(entry + 1)], slots[u(entry + 2)], slots[u(entry + 3)]
+        if not four_equal(caches.pieces, (a, b, c, d), caches.keys, entry * VECTOR):
+            break
+        second = at + _tokens_in(caches, a)
+        third = second + _tokens_in(caches, b)
+        fourth = third + _tokens_in(caches, c)
+        end = fourth + _tokens_in(caches, d)
+        _copy_slot(caches, a, out, at)
+        _copy_slot(caches, b, out, second)
+        _copy_slot(caches, c, out, third)
+        _copy_slot(caches, d, out, fourth)
+        entry, at = entry + 4, end
+    while entry < stop and holds(caches, entry):
+        at += recall(caches, entry, out, at)
+        entry += 1
+    return entry, at
 
 
 @inline
 def fetch_batch(text: NDArray[np.uint8], cuts: NDArray[np.uint32], first: int, caches: Caches) -> None:
-    entry = first & RING - 1
+    """As `find_slot` for each of BATCH pieces."""
+    entry, keys, places = first & RING - 1, caches.keys, caches.mask_places
     for at in range(BATCH):
-        start = u(cuts[u(first + at)])
-        find_slot(caches, entry + at, text, start, u(cuts[u(first + at + 1)]) - start)
+        places[u(at)] = _mask_place(cuts[u(first + at + 1)] - cuts[u(first + at)])
+    for four in range(0, BATCH, 4):
+        for at in range(four, four + 4):
+            store_key(keys, (entry + at) * VECTOR, text, cuts[u(first + at)], caches.key_masks, places[u(at)])
+        store_four_hashes(caches.slots, entry + four, keys, (entry + four) * VECTOR, _slot_mask(caches))
     # A prefetch waits while its address is translated. In a loop of their own, many wait together.
     for at in range(BATCH):
         prefetch(caches.pieces, caches.slots[u(entry + at)])
@@ -107,11 +157,10 @@ def recall_hits(
     while first < stop:
         if first & BATCH - 1 == 0:
             fetch_batch(text, cuts, first + BATCH, caches)
-        last = min(stop, (first | BATCH - 1) + 1)
-        for entry in range(first & RING - 1, (last - 1 & RING - 1) + 1):
-            if not holds(caches, entry):
-                return first & -RING | entry, count
-            count += recall(caches, entry, out, count)
+        origin, last = first & -RING, min(stop, (first | BATCH - 1) + 1)
+        entry, count = _recall_entries(caches, first - origin, last - origin, out, count)
+        if origin + entry < last:
+            return origin + entry, count
         first = last
     return stop, count
 
@@ -123,7 +172,7 @@ def remember(
     """Keeps `out[at:at + tokens]` in the first level, if it fits."""
     half = lanes(caches.pieces)
     if size <= VECTOR and tokens < half:
-        find_slot(caches, RING, text, start, size)
+        find_slot(caches, text, start, size)
         slot = signed(caches.slots[RING])
         copy_bits(caches.pieces, slot, caches.keys, RING * VECTOR)
         copy_vector(caches.pieces, slot + half, out, at)

@@ -107,7 +107,7 @@ def _encode_runs(runs: int, shared: int, merges: Merges, caches: Caches, window:
     for run in range(runs):
         start = signed(work.runs[u(run)])
         size = work.runs[u(run + 1)] - start
-        find_slot(caches, RING, work.text, start, size if LEAST_CACHED_RUN <= size <= shared else 0)
+        find_slot(caches, work.text, start, size if LEAST_CACHED_RUN <= size <= shared else 0)
         prefetch(caches.pieces, caches.slots[RING])
     waiting = 0
     for run in range(runs):
@@ -120,7 +120,7 @@ def _encode_runs(runs: int, shared: int, merges: Merges, caches: Caches, window:
             if rank < len(merges.merged_ids):
                 window.tokens[u(start)], tokens = merges.merged_ids[u(rank)], 1
         elif size <= shared:
-            find_slot(caches, RING, work.text, start, size)
+            find_slot(caches, work.text, start, size)
             if holds(caches, RING):
                 tokens = recall(caches, RING, window.tokens, start)
         window.counts[u(run)] = tokens

@@ -12,6 +12,7 @@ from numba.extending import intrinsic
 
 VECTOR = 32  # bytes
 PLACE_BITS = 8
+HASH_SHIFT = 16
 MINIMA = 32  # that stay in registers together
 I1, I8, I32, I64 = (ir.IntType(bits) for bits in (1, 8, 32, 64))
 WORDS = ir.VectorType(I64, VECTOR // 8)
@@ -24,9 +25,12 @@ class _Call:
         self.context, self.builder, self.types, self.arguments = context, builder, signature.args, arguments
 
     def pointer(self, first: int, kind: Any, checked: bool = True) -> Any:
+        at = self.context.cast(self.builder, self.arguments[first + 1], self.types[first + 1], types.int64)
+        return self.pointer_at(first, at, kind, checked)
+
+    def pointer_at(self, first: int, at: Any, kind: Any, checked: bool = True) -> Any:
         context, builder = self.context, self.builder
         array = context.make_array(self.types[first])(context, builder, self.arguments[first])
-        at = context.cast(builder, self.arguments[first + 1], self.types[first + 1], types.int64)
         if checked and context.enable_boundscheck:
             elements = context.get_abi_sizeof(kind) * 8 // self.types[first].dtype.bitwidth
             for index in (at, builder.add(at, I64(elements - 1))):
@@ -36,6 +40,11 @@ class _Call:
     def load(self, first: int, kind: Any) -> Any:
         return self.builder.load(self.pointer(first, kind), align=1)
 
+    def load_four(self, first: int) -> list[Any]:
+        """Adjoining vectors."""
+        start = self.pointer(first, ir.ArrayType(WORDS, 4))
+        return [self.builder.load(self.builder.gep(start, [I32(0), I32(number)]), align=1) for number in range(4)]
+
     def store(self, first: int, value: Any) -> None:
         self.builder.store(value, self.pointer(first, value.type), align=1)
 
@@ -43,6 +52,9 @@ class _Call:
         """A vector with the value in every lane."""
         first = self.builder.insert_element(kind(None), self.builder.trunc(value, kind.element), I32(0))
         return self.builder.shuffle_vector(first, first, ir.VectorType(I32, kind.count)(None))
+
+    def is_zero(self, words: Any) -> Any:
+        return self.builder.icmp_unsigned("==", self.llvm("llvm.vector.reduce.or.v4i64", I64, words), I64(0))
 
     def llvm(self, name: str, result: Any, *values: Any) -> Any:
         kind = ir.FunctionType(result, [value.type for value in values])
@@ -103,26 +115,67 @@ def copy_vector(_: Any, target: Any, to: Any, source: Any, at: Any) -> Any:
 @intrinsic
 def vectors_equal(_: Any, left: Any, left_at: Any, right: Any, right_at: Any) -> Any:
     def body(call: _Call, builder: Any) -> Any:
-        differences = builder.xor(call.load(0, WORDS), call.load(2, WORDS))
-        return builder.icmp_unsigned("==", call.llvm("llvm.vector.reduce.or.v4i64", I64, differences), I64(0))
+        return call.is_zero(builder.xor(call.load(0, WORDS), call.load(2, WORDS)))
 
     return _emits(types.boolean(left, left_at, right, right_at), body)
 
 
 @intrinsic
-def store_key(_: Any, keys: Any, to: Any, text: Any, at: Any, masks: Any, mask_at: Any) -> Any:
-    """Stores the vector `~text & mask`, and returns a hash of it, good from bit 4 to 30. Zeros give zero."""
+def four_equal(_: Any, table: Any, places: Any, keys: Any, at: Any) -> Any:
+    """Whether the table's vectors at a tuple of four places are four adjoining keys."""
 
     def body(call: _Call, builder: Any) -> Any:
-        key = builder.and_(builder.not_(call.load(2, WORDS)), call.load(4, WORDS))
-        call.store(0, key)
-        halves = [builder.and_(key, WORDS([0xFFFFFFFF] * 4)), builder.lshr(key, WORDS([32] * 4))]
-        factors = [[0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], [0xD6E8FEB9, 0xA0761D65, 0xE7037ED1, 0x8EBC6AF1]]
-        products = [builder.mul(half, WORDS(row)) for half, row in zip(halves, factors, strict=True)]
-        total = call.llvm("llvm.vector.reduce.add.v4i64", I64, builder.add(*products))
-        return builder.lshr(total, I64(16))
+        differences = WORDS(None)
+        for place, key in zip(cgutils.unpack_tuple(builder, call.arguments[1]), call.load_four(2), strict=True):
+            held = builder.load(call.pointer_at(0, place, WORDS), align=1)
+            differences = builder.or_(differences, builder.xor(held, key))
+        return call.is_zero(differences)
 
-    return _emits(types.uint64(keys, to, text, at, masks, mask_at), body)
+    return _emits(types.boolean(table, types.UniTuple(types.uint64, 4), keys, at), body)
+
+
+@intrinsic
+def store_key(_: Any, keys: Any, to: Any, text: Any, at: Any, masks: Any, mask_at: Any) -> Any:
+    """Stores the vector `~text & mask`."""
+
+    def body(call: _Call, builder: Any) -> None:
+        call.store(0, builder.and_(builder.not_(call.load(2, WORDS)), call.load(4, WORDS)))
+
+    return _emits(types.none(keys, to, text, at, masks, mask_at), body)
+
+
+def _hash_terms(builder: Any, key: Any) -> Any:
+    """Four words whose sum, without its lowest HASH_SHIFT bits, is a vector's hash."""
+    halves = [builder.and_(key, WORDS([0xFFFFFFFF] * 4)), builder.lshr(key, WORDS([32] * 4))]
+    factors = [[0x9E3779B1, 0x85EBCA77, 0xC2B2AE3D, 0x27D4EB2F], [0xD6E8FEB9, 0xA0761D65, 0xE7037ED1, 0x8EBC6AF1]]
+    return builder.add(*(builder.mul(half, WORDS(row)) for half, row in zip(halves, factors, strict=True)))
+
+
+@intrinsic
+def key_hash(_: Any, keys: Any, at: Any) -> Any:
+    """Of a vector. It is good from bit 4 to 30. Zeros give zero."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        total = call.llvm("llvm.vector.reduce.add.v4i64", I64, _hash_terms(builder, call.load(0, WORDS)))
+        return builder.lshr(total, I64(HASH_SHIFT))
+
+    return _emits(types.uint64(keys, at), body)
+
+
+@intrinsic
+def store_four_hashes(_: Any, hashes: Any, to: Any, keys: Any, at: Any, mask: Any) -> Any:
+    """Stores `key_hash & mask` for each of four adjoining vectors, whose terms are summed side by side."""
+
+    def body(call: _Call, builder: Any) -> None:
+        def sums(left: Any, right: Any, *orders: list[int]) -> Any:
+            return builder.add(*(builder.shuffle_vector(left, right, ir.VectorType(I32, 4)(one)) for one in orders))
+
+        a, b, c, d = (_hash_terms(builder, key) for key in call.load_four(2))
+        abab, cdcd = (sums(left, right, [0, 4, 2, 6], [1, 5, 3, 7]) for left, right in ((a, b), (c, d)))
+        abcd = builder.lshr(sums(abab, cdcd, [0, 1, 6, 7], [2, 3, 4, 5]), WORDS([HASH_SHIFT] * 4))
+        call.store(0, builder.and_(abcd, call.spread(call.arguments[4], WORDS)))
+
+    return _emits(types.none(hashes, to, keys, at, types.uint64), body)
 
 
 @intrinsic

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.intrinsics import PLACE_BITS, either, least_of_16, least_with_place
+from shardmill.tokenizer.kernels.intrinsics import PLACE_BITS, either, least_of_16, least_with_place, prefetch
 from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
 from shardmill.tokenizer.tables import ABSENT, ID_BITS, NO_RANK, PAIR_HASH, RANK_BITS, Merges
 
@@ -35,16 +35,32 @@ def _pick(digest: Any, choices: int) -> Any:
 
 
 @inline
-def _rank(merges: Merges, left: Any, right: Any, real: bool) -> int:
-    """NO_RANK unless the pair is `real`. Then one fixed slot is read, which is cheaper than a branch."""
-    key = u(either(real, signed(left) << ID_BITS | right, -1))
+def _pair(work: Workspace, place: int, stop: int) -> Any:
+    """The key of the pair at `place`. A run's last token gets one that has NO_RANK, which is cheaper than a branch."""
+    following = signed(work.after[u(place)])
+    return u(either(following < stop, signed(work.ids[u(place)]) << ID_BITS | work.ids[u(following)], -1))
+
+
+@inline
+def _slot(merges: Merges, key: Any) -> Any:
     digest = key * u(PAIR_HASH)
     digest = (digest ^ digest >> u(32)) * u(PAIR_HASH)
     pilot = u(merges.pilots[_pick(digest, len(merges.pilots))])
-    entry = merges.pairs[_pick((digest ^ pilot << u(16)) * u(PAIR_HASH), len(merges.pairs))]
+    return _pick((digest ^ pilot << u(16)) * u(PAIR_HASH), len(merges.pairs))
+
+
+@inline
+def _rank_in(merges: Merges, slot: Any, key: Any) -> int:
+    entry = merges.pairs[u(slot)]
     # The top bits of a small negative number are ones. `min` would do, but becomes a branch that waits for the slot.
     difference = (entry ^ key << u(RANK_BITS)) >> u(RANK_BITS)
     return signed(entry | (u(0) - difference) >> u(2 * ID_BITS)) & NO_RANK
+
+
+@inline
+def _rank(work: Workspace, merges: Merges, place: int, stop: int) -> int:
+    key = _pair(work, place, stop)
+    return _rank_in(merges, _slot(merges, key), key)
 
 
 @inline
@@ -78,19 +94,22 @@ def _tied(merges: Merges, left: Any, right: Any) -> int:
 
 
 @inline
-def _join(work: Workspace, merges: Merges, start: int, stop: int, place: int, rank: int) -> tuple[int, int, int, int]:
-    """Merges the pair at `place`, in a run from `start` to `stop`. Returns the place that it empties, its own new rank,
-    and the place and new rank of the pair before it. If there is none, that place is its own."""
+def _join(work: Workspace, merges: Merges, place: int, rank: int) -> int:
+    """Merges the pair at `place`, and returns the place that it empties. The ranks are left to the caller."""
     token, emptied = signed(merges.merged_ids[u(rank)]), signed(work.after[u(place)])
     if token == ABSENT:
         token = _tied(merges, work.ids[u(place)], work.ids[u(emptied)])
     following = signed(work.after[u(emptied)])
-    previous = either(place > start, work.before[u(place)], place)
     work.ids[u(place)] = token
     work.after[u(place)] = following
     work.before[u(following)] = place
-    own = _rank(merges, token, work.ids[u(following)], following < stop)
-    return emptied, own, previous, _rank(merges, work.ids[u(previous)], token, place > start)
+    return emptied
+
+
+@inline
+def _previous(work: Workspace, start: int, place: int) -> int:
+    """The first place of a run gives itself."""
+    return either(place > start, work.before[u(place)], place)
 
 
 @inline
@@ -107,7 +126,8 @@ def unlink(work: Workspace, start: int, stop: int, out: NDArray[Any], count: int
 def merge_short(work: Workspace, merges: Merges, waiting: int) -> None:
     """Merges the first `waiting` runs of that list, which are linked and below SHORT bytes.
 
-    Each merge waits on memory for the one before it in its run. So the runs take turns, and their waits overlap.
+    Each merge waits on memory for the one before it in its run. So the runs take turns, and each step of a merge is
+    a loop that starts the loads for the next.
     """
     turns = work.turns
     for at in range(waiting):
@@ -121,15 +141,26 @@ def merge_short(work: Workspace, merges: Merges, waiting: int) -> None:
             for offset in range(32, stop - start - 1, 32):
                 best = min(best, least_with_place(work.ranks, start + offset, stop - start - 1 - offset) + offset)
             turns[u(kept)], turns[u(kept + 1)], turns[u(kept + 2)] = start, stop, best
+            prefetch(merges.merged_ids, either(best >> PLACE_BITS < NO_RANK, best >> PLACE_BITS, 0))
             kept += 3 * (best >> PLACE_BITS < NO_RANK)
         rows = kept
         for row in range(0, rows, 3):
             start, stop, best = signed(turns[u(row)]), signed(turns[u(row + 1)]), signed(turns[u(row + 2)])
             place = start + (best & SHORT - 1)
-            emptied, own, previous, earlier = _join(work, merges, start, stop, place, best >> PLACE_BITS)
-            work.ranks[u(emptied)] = NO_RANK
-            work.ranks[u(previous)] = earlier
-            work.ranks[u(place)] = own
+            work.ranks[u(_join(work, merges, place, best >> PLACE_BITS))] = NO_RANK
+            previous = _previous(work, start, place)
+            earlier, own = _slot(merges, _pair(work, previous, stop)), _slot(merges, _pair(work, place, stop))
+            prefetch(merges.pairs, earlier)
+            prefetch(merges.pairs, own)
+            work.ranks[u(previous)], work.ranks[u(place)] = earlier, own  # slots, until the next loop
+            turns[u(row + 2)] = place
+        for row in range(0, rows, 3):
+            start, stop, place = signed(turns[u(row)]), signed(turns[u(row + 1)]), signed(turns[u(row + 2)])
+            previous = _previous(work, start, place)
+            work.ranks[u(previous)], work.ranks[u(place)] = (
+                _rank_in(merges, work.ranks[u(previous)], _pair(work, previous, stop)),
+                _rank_in(merges, work.ranks[u(place)], _pair(work, place, stop)),
+            )
 
 
 @inline
@@ -161,7 +192,7 @@ def merge_long(work: Workspace, merges: Merges, size: int, out: NDArray[Any], co
     for node in range(leaves, leaves + room):
         tree[u(node)] = NO_RANK
     for place in range(size - 1):
-        tree[u(leaves + (place + turn) % room)] = _rank(merges, work.ids[u(place)], work.ids[u(place + 1)], True)
+        tree[u(leaves + (place + turn) % room)] = _rank(work, merges, place, size)
     for node in range(leaves - 1, -1, -1):
         tree[u(node)] = least_of_16(tree, node * FAN + 1)
     while tree[0] < NO_RANK:
@@ -171,7 +202,8 @@ def merge_long(work: Workspace, merges: Merges, size: int, out: NDArray[Any], co
             while tree[u(node)] != tree[0]:
                 node += 1
         place = (node - leaves - turn) % room
-        emptied, own, previous, earlier = _join(work, merges, 0, size, place, signed(tree[0]))
+        emptied, previous = _join(work, merges, place, signed(tree[0])), _previous(work, 0, place)
+        earlier, own = _rank(work, merges, previous, size), _rank(work, merges, place, size)
         _set_rank(tree, leaves, (emptied + turn) % room, NO_RANK)
         _set_rank(tree, leaves, node - leaves, own)
         if previous < place:
@@ -186,7 +218,7 @@ def merge_tokens(work: Workspace, merges: Merges, size: int, out: NDArray[Any]) 
     if size >= SHORT:
         return merge_long(work, merges, size, out, 0)
     for place in range(size - 1):
-        work.ranks[u(place)] = _rank(merges, work.ids[u(place)], work.ids[u(place + 1)], True)
+        work.ranks[u(place)] = _rank(work, merges, place, size)
     work.runs[0], work.runs[1], work.waiting[0] = 0, size, 0
     merge_short(work, merges, signed(size > 1))
     return unlink(work, 0, size, out, 0)

@@ -75,7 +75,8 @@ def _close(symbols: NDArray[np.uint8], classes: NDArray[np.uint8], end: int) -> 
 @inline
 def _step(automata: Automata, scratch: Scratch, way: int, at: int, state: Any) -> Any:
     if way < 0:
-        state = u(automata.backward[u(automata.rows[scratch.symbol_pairs[u(at)]]) + (state & u(STATE_MASK))])
+        row = automata.rows[scratch.symbol_pairs[u(at)]]
+        state = u(automata.backward[np.uint32(row + np.uint8(state))])  # in 32 bits, the load and the sum are one step
         scratch.hints[u(at)] = state
     else:
         state = u(automata.forward[(u(scratch.hints[u(at)]) >> u(8)) + (state & u(STATE_MASK))])
