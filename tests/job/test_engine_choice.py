@@ -13,6 +13,20 @@ from shardmill.job.tokenizers import read_recipe
 from support.jobs import hashes
 
 
+@pytest.fixture
+def chosen(monkeypatch, tmp_path):
+    monkeypatch.delitem(sys.modules, "ray", raising=False)
+    monkeypatch.setenv("RAY_ADDRESS", "")
+    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
+
+    def engine(file):
+        with Job.started(config := shardmill.load_config(file)) as started:
+            inputs = [catalog.input for catalog in started.open_catalogs()]
+            return engine_choice.choose_engine(config, inputs, read_recipe(started), 0).engine
+
+    return engine
+
+
 @pytest.mark.parametrize(
     ("steps", "workers", "address", "expected"),
     [
@@ -22,14 +36,17 @@ from support.jobs import hashes
         ([], 2, "auto", "ray"),
     ],
 )
-def test_auto_takes_a_cluster_or_the_faster(job, monkeypatch, tmp_path, steps, workers, address, expected):
-    monkeypatch.delitem(sys.modules, "ray", raising=False)
+def test_auto_takes_a_cluster_or_the_faster(job, chosen, monkeypatch, steps, workers, address, expected):
     monkeypatch.setenv("RAY_ADDRESS", address)
-    monkeypatch.setenv("RAY_TMPDIR", str(tmp_path))
-    config = shardmill.load_config(job.config(tokenizer={"train": {"steps": steps}}, execution={"workers": workers}))
-    with Job.started(config) as started:
-        inputs = [catalog.input for catalog in started.open_catalogs()]
-        assert engine_choice.choose_engine(config, inputs, read_recipe(started), 0).engine == expected
+    assert chosen(job.config(tokenizer={"train": {"steps": steps}}, execution={"workers": workers})) == expected
+
+
+@pytest.mark.parametrize(("name", "expected"), [("openai-community/gpt2", "inline"), ("google-t5/t5-small", "ray")])
+def test_auto_knows_which_conversations_need_the_library(job, chosen, monkeypatch, tmp_path, name, expected):
+    monkeypatch.setattr(engine_choice, "rough_text_bytes", lambda _: 100e6)
+    (file := tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "assistant", "content": "a"}]}')
+    sources = [{"path": str(file), "messages": "messages"}]
+    assert chosen(job.config(sources=sources, tokenizer=name, execution={"workers": 2})) == expected
 
 
 def test_auto_attaches_to_the_programs_ray_and_says_so(job, shared_ray, caplog):

@@ -12,6 +12,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 import shardmill
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.backends import Characters
+from shardmill.tokenizer.controls import UNTRAINED, ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.normalizers import step_of
 from shardmill.tokenizer.pattern.classes import WHITE_SPACE
@@ -28,6 +29,7 @@ PIPELINES = {
     "gemma": (MARKING, pre_tokenizers.Split(" ", "merged_with_previous")),
     "first": (None, pre_tokenizers.Metaspace(prepend_scheme="first", split=False)),
     "never": (None, pre_tokenizers.Metaspace(prepend_scheme="never", split=False)),
+    "every": (None, pre_tokenizers.Metaspace()),
     "always": (normalizers.NFKC(), pre_tokenizers.Sequence([pre_tokenizers.Metaspace(), pre_tokenizers.Digits(True)])),
     "t5": (None, pre_tokenizers.Sequence([pre_tokenizers.WhitespaceSplit(), pre_tokenizers.Metaspace()])),
     "words": (normalizers.Lowercase(), pre_tokenizers.Whitespace()),
@@ -124,6 +126,36 @@ def test_any_vocabulary_gets_the_librarys_ids_in_any_pipeline(kind, data, pipeli
     assert set(plan.reachable().tolist()).issuperset(
         token for ids in spec.library_ids(batch) for token in ids if not added
     )
+
+
+MARKED = ["llama-2", "gemma", "first", "never", "every"]
+_part = st.lists(st.sampled_from([*LETTERS, "a", "b", " ", " ", "🌾", "<s>", "<s>", "<0x61>", "<tool>"]), max_size=4)
+
+
+@given(
+    model=bpe_models(),
+    pipeline=st.sampled_from([*MARKED, "pattern", "whole"]),
+    added=st.lists(st.sampled_from([*ADDED, AddedToken("\n", normalized=False), AddedToken("▁b")]), max_size=2),
+    normalized=st.sampled_from([False, False, False, True]),
+    batch=st.lists(st.lists(_part.map("".join), min_size=1, max_size=5), min_size=1, max_size=20),
+)
+def test_any_rendered_text_gets_the_mask_of_the_librarys_offsets(model, pipeline, added, normalized, batch):
+    control = AddedToken("<s>", special=True, normalized=normalized)
+    controls = ControlEncoder(Encoder(spec_of(assemble(model, pipeline, [*added, control]))))
+    ids, lengths = controls.encode(batch, check=True)
+    assert as_lists(ids, np.cumsum(lengths)) == [controls.with_library(parts).ids.tolist() for parts in batch]
+
+
+@pytest.mark.parametrize("pipeline", MARKED)
+def test_usual_conversations_need_no_library(pipeline, monkeypatch):
+    model = models.BPE(numbered(["<unk>", *BYTE_TOKENS, "▁", "a", "▁a"]), [("▁", "a")], byte_fallback=True)
+    built = assemble(model, pipeline, [AddedToken("<s>", special=True, normalized=False)])
+    controls, batch = ControlEncoder(Encoder(spec_of(built))), [["<s>a<s>", "日 a<s>", " a"], ["a ", "a<s>"]]
+    expected = [controls.with_library(parts).ids.tolist() for parts in batch]
+    monkeypatch.delattr(ControlEncoder, "with_library")
+    ids, lengths = controls.encode(batch)
+    assert as_lists(ids, np.cumsum(lengths)) == expected
+    assert built.id_to_token(expected[0][0] - UNTRAINED) == built.id_to_token(expected[1][-1]) == "<s>"
 
 
 TRAINED = {

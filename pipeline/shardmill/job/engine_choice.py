@@ -15,6 +15,7 @@ from shardmill.sources.inputs import Input
 from shardmill.sources.streams import USUAL_RATIO
 from shardmill.stages.pools import USUAL_ROW_BYTES
 from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.extents import has_extents
 from shardmill.tokenizer.spec import Spec, is_byte_level
 
 RAY_SECONDS = 8  # to start and stop one
@@ -59,6 +60,12 @@ def _seconds_per_byte(recipe: Recipe | None) -> tuple[float, float]:
     return locked, 1 / KERNELS
 
 
+def _conversation_rate(recipe: Recipe | None) -> float:
+    if isinstance(recipe, Spec) and not is_byte_level(recipe.document):
+        return CONVERSATIONS if has_extents(recipe, Encoder(recipe).plan) else LIBRARY
+    return CONVERSATIONS
+
+
 def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None, tokens: int) -> Choice:
     """`tokens` are those that the job is known to need, or 0. `curate` has no recipe."""
     if config.execution.engine != "auto":
@@ -71,7 +78,7 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
     for one, size in zip(inputs, sizes, strict=True):
         rates = [FILTERS.get(step.name) for step in one.source.filters]
         rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
-        rates += [CONVERSATIONS] * one.source.is_chat
+        rates += [_conversation_rate(recipe)] if one.source.is_chat else []
         locked += (1 if config.dedup else used) * sum(size / rate for rate in rates if rate)
     if locked > RAY_SECONDS + (locked + free) / threads:
         return Choice("ray", "much of this job is Python, which only processes can share")

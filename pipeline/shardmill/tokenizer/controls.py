@@ -10,8 +10,9 @@ from numpy.typing import NDArray
 
 from shardmill.texts import Texts, from_buffers, starts_of
 from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.extents import has_extents, prefix_places, token_sizes
 from shardmill.tokenizer.failures import TextRefused, library_errors
-from shardmill.tokenizer.plan import BytePlan
+from shardmill.tokenizer.plan import Plan
 from shardmill.tokenizer.stretches import MAX_UNCUT_BYTES
 from shardmill.tokenizer.tables import lexicon
 
@@ -104,13 +105,11 @@ class ControlEncoder:
 
     @cached_property
     def _sizes(self) -> NDArray[np.int32]:
-        """Each id's bytes. A token that strips spaces gets none, so that a text with it goes to the library."""
-        sizes = self.spec.cached("sizes", lambda: np.array([len(one) for one in self.spec.token_bytes], np.int32))
-        for at, one in self.spec.tokenizers.get_added_tokens_decoder().items():
-            sizes[at] *= not (one.lstrip or one.rstrip or one.single_word)
-        return sizes
+        plan = self.encoder.plan
+        assert plan is not None
+        return self.spec.cached("sizes", lambda: token_sizes(self.spec, plan))
 
-    def _with_kernels(self, texts: Sequence[Parts], check: bool) -> tuple[Marked, NDArray[np.bool_]]:
+    def _with_kernels(self, plan: Plan, texts: Sequence[Parts], check: bool) -> tuple[Marked, NDArray[np.bool_]]:
         """Also says for which texts the result holds: those whose tokens spell just their bytes."""
         from shardmill.tokenizer.kernels.masks import flag_untrained
         from shardmill.tokenizer.segments import Segments
@@ -121,13 +120,14 @@ class ControlEncoder:
         segments = self._finder.cut(Segments.of(joined))
         ids, ends = self.encoder.encode_segments(segments, len(texts), check)
         ids, holds = ids.astype(np.uint32, copy=False), np.empty(len(texts), bool)
+        edges += np.searchsorted(prefix_places(plan.cutting, segments), edges)
         flag_untrained(ids, ends, self._sizes, edges, firsts, UNTRAINED, holds)
         return Marked(ids, np.diff(ends, prepend=0)), holds
 
     def encode(self, texts: Sequence[Parts], escaped: Sequence[int] = (), check: bool = False) -> Marked:
         """`escaped` are the numbers of the texts that may hold ESCAPE."""
-        if isinstance(self.encoder.plan, BytePlan):
-            marked, holds = self._with_kernels(texts, check)
+        if (plan := self.encoder.plan) and has_extents(self.spec, plan):
+            marked, holds = self._with_kernels(plan, texts, check)
             holds[list(escaped)] = False
         else:
             marked = Marked(np.zeros(0, np.uint32), np.zeros(len(texts), np.int64))

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
 CHECKED_DOCUMENTS = 32
 NO_TOKEN = -1
+Opens = NDArray[np.bool_] | None  # for texts that are segments: whether each is the first of its own text
 
 
 class Encoded(NamedTuple):
@@ -74,8 +75,8 @@ class _Kernels:
         self.backend = backend_of(plan, plan.cutting.machines, narrow)
         self.dtype = dtype
 
-    def encode(self, texts: Texts, begin: int, end: int) -> Encoded:
-        segments = self.segmenter.apply(texts)
+    def encode(self, texts: Texts, begin: int, end: int, opens: Opens = None) -> Encoded:
+        segments = self.segmenter.apply(texts, opens)
         added = segments.tokens >= 0
         if not added.any():
             return Encoded(*self.backend.encode(segments.texts, begin, end, self.dtype))
@@ -136,7 +137,8 @@ class Encoder:
 
     def encode_segments(self, segments: "Segments", count: int, check: bool) -> Encoded:
         """For `count` texts from which some tokens have been cut out."""
-        encoded = self._encode(take(segments.texts, np.flatnonzero(segments.tokens < 0)), NO_TOKEN, NO_TOKEN, check)
+        own = np.flatnonzero(segments.tokens < 0)
+        encoded = self._encode(take(segments.texts, own), NO_TOKEN, NO_TOKEN, check, segments.opens[own])
         return _with_added(encoded, segments, count)
 
     def _after_steps(self, texts: Texts, notes: Notes) -> Texts:
@@ -147,25 +149,35 @@ class Encoder:
                 notes.setdefault(kind, np.zeros(len(texts), np.int64))[at] = count
         return from_bytes(done)
 
-    def _encode(self, texts: Texts, begin: int, end: int, check: bool) -> Encoded:
+    def _encode(self, texts: Texts, begin: int, end: int, check: bool, opens: Opens = None) -> Encoded:
         if self.plan is None:
             assert self.library is not None
             return _with_separators(*self.library.encode(texts, self.dtype), begin, end)
         with self._kernels(self.plan) as kernels:
-            encoded = kernels.encode(texts, begin, end)
+            encoded = kernels.encode(texts, begin, end, opens)
             if check and len(texts):
-                self._check(kernels, texts, encoded, begin, end)
+                # The library takes each text for a whole one.
+                comparable = opens if opens is not None and self.plan.cutting.prefix_space == "first" else True
+                self._check(kernels, texts, encoded, begin, end, comparable)
         return encoded
 
-    def _check(self, kernels: _Kernels, texts: Texts, encoded: Encoded, begin: int, end: int) -> None:
+    def _check(
+        self,
+        kernels: _Kernels,
+        texts: Texts,
+        encoded: Encoded,
+        begin: int,
+        end: int,
+        comparable: NDArray[np.bool_] | bool,
+    ) -> None:
         lengths = sizes(texts)
         most = int(np.clip(lengths.sum() * CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES))
-        small = np.flatnonzero(lengths <= most)
+        small = np.flatnonzero((lengths <= most) & comparable)
         chosen = small[:: max(1, len(small) // CHECKED_DOCUMENTS)]
         chosen = chosen[np.cumsum(lengths[chosen]) <= most]
         if len(chosen):
             samples = take(texts, chosen).to_pylist()
-        else:  # only long documents: check the opening of one
+        else:  # check the opening of one
             samples = [texts[0].as_buffer()[:most].to_pybytes().decode(errors="ignore")]
             encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), begin, end), np.zeros(1, np.int64)
         starts = np.append(0, encoded.ends)

@@ -25,6 +25,11 @@ class Segments(NamedTuple):
     def of(cls, texts: Texts) -> "Segments":
         return cls(texts, np.full(len(texts), TEXT), np.arange(len(texts)))
 
+    @property
+    def opens(self) -> NDArray[np.bool_]:
+        """Whether each is the first of its text."""
+        return np.diff(self.owners, prepend=-1) > 0
+
 
 class Finder:
     def __init__(self, words: Lexicon, strips: NDArray[np.uint8] | None = None) -> None:
@@ -68,13 +73,11 @@ def _after(steps: list[Step], segments: Segments) -> Segments:
     return segments
 
 
-def _with_prefix_space(segments: Segments, only_first: bool) -> Segments:
+def _with_prefix_space(segments: Segments, allowed: NDArray[np.bool_] | bool) -> Segments:
     data, offsets = buffers(segments.texts)
     bare = np.diff(offsets) > 0
     bare[bare] = data[offsets[:-1][bare]] != ord(" ")
-    if only_first:
-        bare &= np.diff(segments.owners, prepend=-1) > 0
-    return segments._replace(texts=prefixed(segments.texts, b" ", bare))
+    return segments._replace(texts=prefixed(segments.texts, b" ", bare & allowed))
 
 
 class Segmenter:
@@ -85,7 +88,8 @@ class Segmenter:
         self._unmarking = [step_of(unmarking(cutting.marker))] if cutting.marker and not cutting.unmarked else []
         self._prefix_space = cutting.prefix_space
 
-    def apply(self, texts: Texts) -> Segments:
+    def apply(self, texts: Texts, opens: NDArray[np.bool_] | None = None) -> Segments:
+        """If the texts are themselves segments, `opens` says which are the first of theirs."""
         segments = Segments.of(texts)
         if self._raw:
             segments = self._raw.cut(segments)
@@ -93,6 +97,8 @@ class Segmenter:
         if self._normalized:
             segments = self._normalized.cut(segments)
         segments = _after(self._unmarking, segments)
-        if self._prefix_space != "never":
-            segments = _with_prefix_space(segments, self._prefix_space == "first")
+        if self._prefix_space == "always":
+            segments = _with_prefix_space(segments, True)
+        elif self._prefix_space == "first":
+            segments = _with_prefix_space(segments, segments.opens & (opens is None or opens[segments.owners]))
         return segments
