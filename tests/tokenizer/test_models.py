@@ -5,7 +5,7 @@ import sys
 
 import numpy as np
 import pytest
-from hypothesis import assume, given
+from hypothesis import assume, example, given
 from hypothesis import strategies as st
 from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_tokenizers, trainers
 
@@ -138,6 +138,13 @@ _part = st.lists(st.sampled_from([*LETTERS, "a", "b", " ", " ", "🌾", "<s>", "
     added=st.lists(st.sampled_from([*ADDED, AddedToken("\n", normalized=False), AddedToken("▁b")]), max_size=2),
     normalized=st.sampled_from([False, False, False, True]),
     batch=st.lists(st.lists(_part.map("".join), min_size=1, max_size=5), min_size=1, max_size=20),
+)
+@example(  # two prefixes after added tokens make up for the marker's two further bytes
+    model=models.BPE(numbered(["<unk>", "▁", "a"]), []),
+    pipeline="llama-2",
+    added=[AddedToken("\n", normalized=False)],
+    normalized=False,
+    batch=[["a\na\na", "a", "a▁"]],
 )
 def test_any_rendered_text_gets_the_mask_of_the_librarys_offsets(model, pipeline, added, normalized, batch):
     control = AddedToken("<s>", special=True, normalized=normalized)
