@@ -50,20 +50,19 @@ def rough_text_bytes(one: Input) -> float:
     return min(size, (one.source.max_documents or size) * USUAL_ROW_BYTES)
 
 
-def _seconds_per_byte(recipe: Recipe | None) -> tuple[float, float]:
+def _doubtful_encoder(recipe: Recipe | None) -> Encoder | None:
+    """For a tokenizer that may need its library. One that is byte-level or yet to be trained is taken to be fast."""
+    return Encoder(recipe) if isinstance(recipe, Spec) and not is_byte_level(recipe.document) else None
+
+
+def _seconds_per_byte(recipe: Recipe | None, doubtful: Encoder | None) -> tuple[float, float]:
     """That hold Python's lock, and that do not."""
     if recipe is None:
         return 1 / THEIR_PYTHON, 1 / KERNELS
     locked = 1 / THEIR_PYTHON + sum(1 / STEPS[name] for name in recipe.steps.names)
-    if isinstance(recipe, Spec) and not is_byte_level(recipe.document) and Encoder(recipe).plan is None:
+    if doubtful and doubtful.plan is None:
         return locked + 1 / LIBRARY_LISTS, 1 / LIBRARY
     return locked, 1 / KERNELS
-
-
-def _conversation_rate(recipe: Recipe | None) -> float:
-    if isinstance(recipe, Spec) and not is_byte_level(recipe.document):
-        return CONVERSATIONS if has_extents(recipe, Encoder(recipe).plan) else LIBRARY
-    return CONVERSATIONS
 
 
 def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None, tokens: int) -> Choice:
@@ -74,11 +73,13 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
         return Choice("ray", reason)
     sizes, threads = [rough_text_bytes(one) for one in inputs], config.execution.workers or cores()
     used = min(1, tokens * BYTES_PER_TOKEN / max(1, sum(sizes))) if tokens else 1
-    locked, free = (used * sum(sizes) * rate for rate in _seconds_per_byte(recipe))
+    doubtful = _doubtful_encoder(recipe)
+    locked, free = (used * sum(sizes) * rate for rate in _seconds_per_byte(recipe, doubtful))
+    chat_rate = LIBRARY if doubtful and not has_extents(doubtful.spec, doubtful.plan) else CONVERSATIONS
     for one, size in zip(inputs, sizes, strict=True):
         rates = [FILTERS.get(step.name) for step in one.source.filters]
         rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
-        rates += [_conversation_rate(recipe)] if one.source.is_chat else []
+        rates += [chat_rate] * one.source.is_chat
         locked += (1 if config.dedup else used) * sum(size / rate for rate in rates if rate)
     if locked > RAY_SECONDS + (locked + free) / threads:
         return Choice("ray", "much of this job is Python, which only processes can share")

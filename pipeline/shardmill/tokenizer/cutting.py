@@ -27,6 +27,7 @@ from shardmill.tokenizer.tables import Lexicon, lexicon
 SPECIAL = 0xFFFFFFFF  # in place of an added token's id: the library finds it, and then leaves it as text
 STRIPS_LEFT, STRIPS_RIGHT = 1, 2
 CLAUSE_MARKS = ',.;:!?()[]{}"\n，。、'  # before which a cut is worth trying
+PREPEND: Document = {"type": "Prepend", "prepend": " "}
 SPACE, BLANK = Atom(" "), one_of(WHITE_SPACE)
 
 

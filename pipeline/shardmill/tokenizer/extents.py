@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.texts import buffers
-from shardmill.tokenizer.cutting import Cutting, unmarking
+from shardmill.tokenizer.cutting import PREPEND, Cutting, unmarking
 from shardmill.tokenizer.plan import BytePlan, CharacterPlan, Plan
 from shardmill.tokenizer.spec import Spec
 from shardmill.tokenizer.tables import BPE
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from shardmill.tokenizer.segments import Segments
 
 UNKNOWABLE = -(1 << 30)  # a size with which no text adds up
-PREPEND = {"type": "Prepend", "prepend": " "}
 
 
 def has_extents(spec: Spec, plan: Plan | None) -> bool:
@@ -57,9 +56,10 @@ def token_sizes(spec: Spec, plan: Plan) -> NDArray[np.int32]:
 
 def prefix_places(cutting: Cutting, segments: "Segments") -> NDArray[np.int64]:
     """Where the tokenizer puts a space before a segment's text. That space goes with the character after it."""
-    data, offsets = buffers(segments.texts)
-    wanted = (segments.tokens < 0) & (np.diff(offsets) > 0)
-    if PREPEND not in cutting.normalizers:
-        wanted &= segments.opens if cutting.prefix_space == "first" else cutting.prefix_space == "always"
-        wanted[wanted] = data[offsets[:-1][wanted]] != ord(" ")
-    return offsets[:-1][wanted]
+    offsets = buffers(segments.texts)[1]
+    if PREPEND in cutting.normalizers:
+        wanted = np.diff(offsets) > 0
+    else:
+        allowed = segments.opens if cutting.prefix_space == "first" else cutting.prefix_space == "always"
+        wanted = segments.bare & allowed
+    return offsets[:-1][wanted & (segments.tokens < 0)]

@@ -13,7 +13,15 @@ from shardmill.hashing import fingerprint
 from shardmill.texts import from_bytes
 from shardmill.tokenizer import vocabularies
 from shardmill.tokenizer.bytelevel import unspell
-from shardmill.tokenizer.cutting import Cutting, added_words, cutting_of, pattern_machine, unmarking, with_added_tokens
+from shardmill.tokenizer.cutting import (
+    PREPEND,
+    Cutting,
+    added_words,
+    cutting_of,
+    pattern_machine,
+    unmarking,
+    with_added_tokens,
+)
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.spec import SENTENCEPIECE, Document, Spec, is_byte_level
 from shardmill.tokenizer.spm import MARKER, NORMAL, USER_DEFINED, bpe_model_of, parse_model, splits_by_score
@@ -108,7 +116,7 @@ def _sentencepiece_plan(spec: Spec) -> CharacterPlan:
     odd = any(one.type == one.UNUSED or (len(one.piece) == 1 and one.type == one.CONTROL) for one in proto.pieces)
     if odd or not normal.issuperset("".join(normal)) or not rules.escape_whitespaces:
         raise Unsupported("its pieces are not all made of its own characters")
-    first: list[Document] = [{"type": "Prepend", "prepend": " "}] if rules.add_dummy_prefix else []
+    first = [PREPEND] if rules.add_dummy_prefix else []
     if rules.precompiled_charsmap or rules.remove_extra_whitespaces or proto.trainer_spec.treat_whitespace_as_suffix:
         first = [{"type": "SentencePiece", "model": data}]
     own = {one.piece: (number, 0) for number, one in enumerate(proto.pieces) if one.type == USER_DEFINED}

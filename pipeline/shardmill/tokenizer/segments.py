@@ -30,6 +30,14 @@ class Segments(NamedTuple):
         """Whether each is the first of its text."""
         return np.diff(self.owners, prepend=-1) > 0
 
+    @property
+    def bare(self) -> NDArray[np.bool_]:
+        """Whether each begins with something other than a space."""
+        data, offsets = buffers(self.texts)
+        bare = np.diff(offsets) > 0
+        bare[bare] = data[offsets[:-1][bare]] != ord(" ")
+        return bare
+
 
 class Finder:
     def __init__(self, words: Lexicon, strips: NDArray[np.uint8] | None = None) -> None:
@@ -74,10 +82,7 @@ def _after(steps: list[Step], segments: Segments) -> Segments:
 
 
 def _with_prefix_space(segments: Segments, allowed: NDArray[np.bool_] | bool) -> Segments:
-    data, offsets = buffers(segments.texts)
-    bare = np.diff(offsets) > 0
-    bare[bare] = data[offsets[:-1][bare]] != ord(" ")
-    return segments._replace(texts=prefixed(segments.texts, b" ", bare & allowed))
+    return segments._replace(texts=prefixed(segments.texts, b" ", segments.bare & allowed))
 
 
 class Segmenter:
