@@ -147,13 +147,16 @@ def demo(
 def init(
     paths: Annotated[list[str], typer.Argument(metavar="PATH...", help="Files, folders or globs; each is a source.")],
     config: Annotated[str, typer.Option(metavar="FILE", help="Where the config goes.")] = "shardmill.yaml",
+    keys: Annotated[
+        list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="A key of each source, such as column=body.")
+    ] = None,
     as_json: AsJson = False,
 ) -> None:
     """Look at some data, and write a config for it."""
     from shardmill.commands.init import init
     from shardmill.storage import locate
 
-    _show(init(paths, locate(config)), as_json, lambda result: result["text"])
+    _show(init(paths, locate(config), keys or []), as_json, lambda result: result["text"])
     log.info(f"This is now in {config}. Give that to `shardmill plan` or `shardmill run`.")
 
 

@@ -18,6 +18,7 @@ import shardmill
 from shardmill import ShardmillError
 from shardmill.stages.fragments import Fragments
 from shardmill.stages.packing import pack
+from shardmill.tokenizer.additions import CHATML
 from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, calling, talk
 from support.curation import page, removed_rows
 from support.jobs import ROOT, cli, documents_of, hashes, index_of, library, library_ids, result, snapshot
@@ -87,7 +88,7 @@ def test_every_format(chat_job, tmp_path, name, sharegpt):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_tools_and_reasoning(chat_job, tmp_path, name, caplog):
+def test_tools_and_reasoning(chat_job, tmp_path, name):
     other = [
         WITH_TOOLS[0],
         {"role": "assistant", "tool_calls": [CALL | {"function": {"name": "x", "arguments": {"y": 1}}}]},
@@ -105,10 +106,14 @@ def test_tools_and_reasoning(chat_job, tmp_path, name, caplog):
     tagged = f"tokenizer.chat_template={trl.__path__[0]}/chat_templates/qwen3_training.jinja"
     chat_job.run(tagged, sources=source)
     assert examples_of(chat_job.out) == reference(chat_job.out, [WITH_TOOLS, other], TOOLS)
-    chat_job.run(tagged, "sources.0.chat_template_kwargs={enable_thinking: false}", sources=source)
-    assert trained_texts(chat_job.out)[0].endswith("</tool_call><|im_end|>\nIt weighs 42 kg.<|im_end|>\n")
-    chat_job.run(sources=source | {"on_bad_rows": "skip"})
-    assert "that the chat template leaves out" in caplog.text
+    with pytest.raises(ShardmillError, match="leaves out the reasoning"):
+        chat_job.run(tagged, "sources.0.chat_template_kwargs={enable_thinking: false}", sources=source)
+    with pytest.raises(
+        ShardmillError, match=r"(line 1|row 0 .from 0.): the chat template leaves out its list of tools"
+    ):
+        chat_job.run(sources=source)
+    with pytest.raises(ShardmillError, match="leaves out a tool call"):
+        chat_job.run("sources.0.tools=false", sources=source)
 
 
 def test_prompts_and_completions(chat_job, tmp_path, tokenizer):
@@ -173,6 +178,48 @@ def test_long_conversations(chat_job, tmp_path):
     assert result("verify", chat_job.out, "--against-source", 9)["compared_with_source"] == 2
 
 
+def test_a_row_that_nobody_chose_may_lose_one_conversation_in_a_hundred(chat_job, tmp_path):
+    def run(long, *overrides):
+        rows = [{"m": talk("a", "b " * (3000 + at) if at < long else "b")} for at in range(200)]
+        source = {"path": write_rows(tmp_path / f"{long}.jsonl", rows), "messages": "m"}
+        return chat_job.run("output.format=parquet", *overrides, sources=source)["sources"]["source1"]
+
+    assert run(2)["skipped"] == {"too_long": 2}
+    assert run(3, "output.long_conversations=skip")["skipped"] == {"too_long": 3}
+    with pytest.raises(ShardmillError, match="3 of the 200 conversations") as error:
+        run(3)
+    counts = run(3, "output.pack=" + re.search(r"output.pack to (\d+)", str(error.value))[1], "output.shard_tokens=4k")
+    assert (counts["skipped"], counts.get("altered")) == ({}, None)
+
+
+@pytest.mark.parametrize("key", ["trainer=nanotron", "trainer=llm.c-llama3", "format=megatron", "format=npy"])
+def test_prompts_are_trained_on_only_if_asked(chat_job, mixed, key):
+    with pytest.raises(ShardmillError, match=r"output\.train_on_prompts: true"):
+        chat_job.run(f"output.{key}", sources=mixed[0])
+    manifest = chat_job.run(f"output.{key}", "output.train_on_prompts=true", sources=mixed[0])
+    assert manifest["trained_tokens"] == manifest["tokens"]
+
+
+def test_an_append_of_conversations_asks_too(chat_job, mixed):
+    phases = [{"name": name, "tokens": "40k", "weights": {name: 1}} for name in ("web", "chat")]
+    chat_job.run("output.trainer=megatron", sources=mixed[1], phases=phases[:1])
+    settings = {"sources": mixed, "phases": phases, "out": chat_job.out, "append": True}
+    with pytest.raises(ShardmillError, match="train_on_prompts"):
+        chat_job.run("output.trainer=megatron", **settings)
+    assert chat_job.run("output.trainer=megatron", "output.train_on_prompts=true", **settings)["tokens"] == 80_000
+
+
+def test_a_template_for_tools_beside_the_default(chat_job, tmp_path, tokenizer):
+    auto = transformers.AutoTokenizer.from_pretrained(tokenizer)
+    auto.add_special_tokens({"extra_special_tokens": ["<|im_start|>", "<|im_end|>"]})
+    auto.chat_template = {"default": CHATML, "tool_use": "Tools: {{ tools | tojson }}" + CHATML}
+    auto.save_pretrained(tmp_path / "named")
+    file = write_rows(tmp_path / "a.jsonl", [{"m": CHATS[0], "tools": TOOLS}])
+    chat_job.run(sources={"path": file, "messages": "m"}, tokenizer=tmp_path / "named")
+    assert examples_of(chat_job.out) == reference(chat_job.out, CHATS[:1], TOOLS)
+    assert shardmill.Tokenizer.load(chat_job.out).decode(documents_of(chat_job.out)[0]).startswith("Tools: [")
+
+
 def test_text_rendered_beforehand(chat_job, tmp_path, caplog):
     text = "<|endoftext|><|im_start|>user\nHi<|im_end|>"
     source = {"path": write_rows(tmp_path / "a.jsonl", [{"text": text}, {"text": text[13:]}])}
@@ -185,6 +232,26 @@ def test_text_rendered_beforehand(chat_job, tmp_path, caplog):
         == [transformers.AutoTokenizer.from_pretrained(chat_job.out / "tokenizer")(text)["input_ids"]] * 2
     )
     assert result("verify", chat_job.out, "--against-source", 9)["compared_with_source"] == 2
+
+
+def test_a_literal_in_code_is_never_a_special_token(chat_job, tmp_path):
+    code = ["print(1)", 'SEP = "<|im_start|>"  # by me@host.org', 'EOT = "<|endoftext|>"\nprint(EOT)']
+    source = {"path": write_rows(tmp_path / "a.jsonl", [{"code": one} for one in code]), "filters": ["mask_pii"]}
+    source |= {"template": "<|im_start|>{code}"}
+
+    def counts(parsed, **keys):
+        chat_job.run("output.shuffle=false", sources=source | {"parse_special_tokens": parsed, **keys})
+        assert result("verify", chat_job.out, "--against-source", 9)["ok"]
+        return [(ids.count(998), ids.count(1000)) for ids in documents_of(chat_job.out)]
+
+    assert counts(["<|im_start|>"]) == [(1, 1)] * 3
+    assert counts(["<|im_start|>", "<|endoftext|>"]) == [(1, 1), (1, 1), (2, 1)]
+    with pytest.raises(ShardmillError, match=r"line 2: a column spells <\|im_start\|>.* the list of tokens"):
+        counts(True)
+    with pytest.raises(ShardmillError, match=r"line 3: <\|endoftext\|> stands inside.* the list of tokens"):
+        counts(True, template="{code}")
+    with pytest.raises(ShardmillError, match="lists '<nope>', which is no special token"):
+        counts(["<nope>"])
 
 
 def test_calls_without_content_are_told_apart(chat_job, tmp_path):
@@ -245,15 +312,16 @@ def mixed(chat_job, tmp_path, corpus, monkeypatch):
     return [chats, {"name": "web", "path": corpus}]
 
 
-@pytest.mark.parametrize("kind", ["llmc", "megatron", "datatrove", "olmo", "parquet"])
+@pytest.mark.parametrize("kind", ["llmc", "megatron", "datatrove", "olmo", "parquet", "axolotl", "llama-factory"])
 def test_packed_rows_hold_the_same_documents(chat_job, mixed, kind):
-    chat_job.run("output.end_token=auto", sources=mixed)
+    settings = ["output.end_token=eos", f"output.train_on_prompts={kind in ('megatron', 'datatrove')}"]
+    chat_job.run(*settings, sources=mixed)
     expected = examples_of(chat_job.out)
     assert all(all(mask) for _, mask in expected[600:])
-    manifest = chat_job.run("output.end_token=auto", "output.pack=256", f"output.format={kind}", sources=mixed)
+    manifest = chat_job.run(*settings, "output.pack=256", f"output.format={kind}", sources=mixed)
     assert examples_of(chat_job.out) == expected
     stream = shardmill.open_shards(chat_job.out, "all")
-    assert {shard["tokens"] for shard in manifest["shards"][:-1]} == {30_000 // 256 * 256}
+    assert {shard["tokens"] for shard in manifest["shards"][1:-1]} == {30_000 // 256 * 256}
     assert all(row["offset"] % 256 + row["length"] <= 256 for row in index_of(chat_job.out))
     assert 0 < manifest["padding_tokens"] == len(stream) - sum(len(ids) for ids, _ in expected) < 0.03 * len(stream)
     assert manifest["trained_tokens"] == stream.loss_mask[:].sum() == sum(sum(mask) for _, mask in expected)
@@ -291,14 +359,14 @@ def test_the_mixture_holds_and_the_bytes_are_reproducible(chat_job, mixed, share
     )
 
 
-@pytest.mark.parametrize("kind", ["datatrove", "parquet"])
+@pytest.mark.parametrize("kind", ["olmo", "parquet"])
 def test_small_packed_shards_share_a_reading_and_are_the_same_without(chat_job, mixed, monkeypatch, kind):
     readings, read = [], Fragments.tokens
     monkeypatch.setattr(Fragments, "tokens", lambda *arguments: readings.append(1) or read(*arguments))
     settings = ["output.pack=256", "output.shard_tokens=4k", f"output.format={kind}", "sources.web.id_column=id"]
     phases = [{"name": name, "tokens": "45k", "weights": {"chat": 1, "web": 1}} for name in ("early", "late")]
     shards, out = chat_job.run(*settings, sources=mixed, phases=phases)["shards"], chat_job.out
-    assert len(readings) == 4 and len(shards) > 20
+    assert len(readings) == 5 and len(shards) > 20
 
     whole = snapshot(out)
     for number in (1, 2, 4, *range(9, 15)):  # with gaps, and across the phases' edge
@@ -379,10 +447,12 @@ def test_the_recipe_fine_tunes_a_model(tmp_path, tokenizer, kind, caplog):
     parts = {"train_dataset": pasted["dataset"]["train"], "eval_dataset": pasted["dataset"]["validation"]}
     if kind == "Trainer":
         trainer = transformers.Trainer(
-            transformers.LlamaForCausalLM(shape), transformers.TrainingArguments(**options), **parts
+            transformers.LlamaForCausalLM(shape),
+            transformers.TrainingArguments(**options, **pasted["arguments"]),
+            **parts,
         )
     else:
-        arguments = trl.SFTConfig(packing=False, max_length=None, bf16=False, gradient_checkpointing=False, **options)
+        arguments = trl.SFTConfig(bf16=False, gradient_checkpointing=False, **options, **pasted["sft_arguments"])
         trainer = trl.SFTTrainer(
             transformers.LlamaForCausalLM(shape), arguments, processing_class=pasted["tokenizer"], **parts
         )

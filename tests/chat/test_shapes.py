@@ -8,6 +8,7 @@ import pyarrow.parquet as pq
 import pytest
 
 import shardmill
+from shardmill.config.source import Source
 from shardmill.curation.pii import MaskPii
 from shardmill.sources.conversations import CONVERSATION, Conversations
 from shardmill.sources.units import Rows
@@ -19,8 +20,10 @@ FREE = [calling({"n": 1, "to": "x"}), calling({"to": "y", "n": 2.5, "z": None})]
 
 
 def composed(columns, names=("m",), as_chat=None):
-    numbers = range(len(columns[names[0]]))
-    return Conversations(names, "tools", "{}", as_chat)(Rows(None, numbers, 0, 0, columns=columns))
+    numbers = range(len(next(iter(columns.values()))))
+    keys = {"messages": names[0]} if len(names) == 1 else {"prompt": names[0], "completion": names[1]}
+    source = Source(name="a", path="a", as_chat=as_chat, **keys)
+    return Conversations.of(source)(Rows(None, numbers, 0, 0, columns=columns))
 
 
 def read(row, names=("m",), as_chat=None):
@@ -89,6 +92,85 @@ def test_a_completion_of_messages():
     spelt = json.dumps(talk("a", "b")[1:])
     assert read({"p": "a", "c": spelt}, ("p", "c")).messages == talk("a", "b")
     assert read({"p": "a", "c": spelt}, ("p", "c"), as_chat=False).messages == talk("a", spelt)
+
+
+def problem(row, names=("m",)):
+    return composed({name: objects([value]) for name, value in row.items()}, names).broken[0]
+
+
+@pytest.mark.parametrize(
+    ("prompt", "row", "expected"),
+    [
+        ("{a}\n\n{b}", {"a": "x", "b": "y"}, "x\n\ny"),
+        ("{a}\n\n{b}", {"a": "x", "b": ""}, "x"),
+        ("{a}\n\n{b}", {"a": float("nan"), "b": 7}, "7"),
+        ("{a}\n\n{b}\n\nAnswer:", {"a": "x", "b": None}, "x\n\nAnswer:"),
+        ("instruction", {"instruction": "x", "input": "y"}, "x\n\ny"),
+        ("instruction", {"instruction": "x"}, "x"),
+        ("{instruction}", {"instruction": "x", "input": "y"}, "x"),
+    ],
+)
+def test_a_prompt_from_columns(prompt, row, expected):
+    assert read(row | {"c": "z"}, (prompt, "c")).messages == talk(expected, "z")
+
+
+@pytest.mark.parametrize("spelt", [lambda value: value, json.dumps, repr])
+def test_history_and_a_system_prompt(spelt):
+    found = read({"p": "c", "c": "d", "history": spelt([["a", "b"]]), "system_prompt": "s"}, ("p", "c"))
+    assert found.messages == [{"role": "system", "content": "s"}, *talk("a", "b", "c", "d")]
+    assert found.trained_turns == [True, True]
+    assert "[prompt, answer] pairs" in problem({"p": "c", "c": "d", "history": spelt([["a"]])}, ("p", "c"))
+
+
+@pytest.mark.parametrize("absent", [float("nan"), None, ""])
+def test_a_missing_value_is_no_text(absent):
+    assert read({"p": "a", "c": absent}, ("p", "c")) is None
+    assert read({"p": "a", "c": "b", "tools": absent, "system": absent}, ("p", "c")).messages == talk("a", "b")
+
+
+def test_lists_as_python_spells_them():
+    chat = talk("It's", "4")
+    assert (
+        read({"p": repr(chat[:1]), "c": repr(chat[1:])}, ("p", "c")).messages
+        == read({"m": repr(chat)}).messages
+        == chat
+    )
+    assert "as Python or NumPy prints it" in problem({"p": str(objects(chat)), "c": "a"}, ("p", "c"))
+
+
+def test_typed_parts():
+    call = {"name": "weigh", "arguments": {"sack": 3}}
+    kinds = {"reasoning": "Hm.", "text": "Four.", "tool_call": json.dumps(call)}
+    parts = [{"type": kind, "value": value} for kind, value in kinds.items()]
+    (found,) = read({"m": [{"role": "assistant", "content": parts}]}).messages
+    assert (found["content"], found["reasoning_content"]) == ("Four.", "Hm.")
+    assert found["tool_calls"] == [{"type": "function", "function": call}]
+    assert "type 'audio'" in problem({"m": [{"role": "user", "content": [{"type": "audio", "text": "a"}]}]})
+
+
+@pytest.mark.parametrize(
+    "off", [{"weight": 0}, {"loss_weight": 0.0}, {"train": False}, {"training": "False"}, {"masked": True}]
+)
+def test_a_turn_that_is_switched_off(off):
+    chat = talk("a", "b", "c", "d")
+    assert read({"m": [chat[0], chat[1] | off, chat[2], chat[3] | {"loss_weight": 1.0}]}).trained_turns == [False, True]
+    assert "only 0 and 1" in problem({"m": [chat[0], chat[1] | {"loss_weight": 0.5}]})
+
+
+def test_bare_tools_and_arguments_that_were_encoded_twice():
+    call = CALL["function"] | {"arguments": json.dumps(json.dumps({"sack": 3}))}
+    found = read({"m": [{"role": "assistant", "tool_calls": [call]}], "tools": json.dumps([TOOLS[0]["function"]])})
+    assert found.tools == TOOLS
+    assert found.messages[0]["tool_calls"] == [{"type": "function", "function": call | {"arguments": '{"sack": 3}'}}]
+
+
+@pytest.mark.parametrize("as_text", [False, True])
+def test_deep_arguments_are_bad_rows(job, tmp_path, as_text):
+    nested = ['{"a":' * depth + "1" + "}" * depth for depth in (200, 300, 600, 950, 100_000)]
+    rows = [json.dumps({"m": calling(0)}).replace('{"sack": 0}', json.dumps(one) if as_text else one) for one in nested]
+    (file := tmp_path / "a.jsonl").write_text("\n".join(rows))
+    counts = shardmill.curate(job.config({"path": file, "messages": "m", "on_bad_rows": "skip"}))["sources"]["source1"]
+    assert (counts["documents"], counts["skipped"]) == (1, {"bad_row": 4})
 
 
 def test_masking_leaves_json_whole():

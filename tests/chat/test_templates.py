@@ -19,15 +19,12 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from shardmill import ShardmillError
 from shardmill.chat.encoding import ChatEncoder
 from shardmill.chat.sandbox import CLOSE, compile_template
-from shardmill.sources.conversations import CONVERSATION, Conversations
-from shardmill.sources.units import Rows
-from shardmill.sources.values import objects
 from shardmill.storage import locate
 from shardmill.tokenizer.additions import CHATML, loaded_with
 from shardmill.tokenizer.controls import UNTRAINED, ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.loading import load_spec, save_spec
-from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, calling, talk
+from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, calling, composed, talk
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
 TAG = re.compile(r"\{%(-?)\s*(?:end)?generation\s*(-?)%\}")
@@ -67,16 +64,11 @@ class Pair:
         self.ours = ChatEncoder(
             ControlEncoder(Encoder(spec, dtype="<u4")), none, none, datetime.date.today(), None, False
         )
-        self.ours.templates["default"].check(spec.vocabulary)
+        self.ours.templates["default"].check()
 
     def encode(self, chats, tools=None, notes=None):
-        columns = {"messages": objects(chats), "tools": objects([tools] * len(chats))}
-        rows = Conversations(("messages",), "tools", "{}", None)(
-            Rows(None, np.arange(len(chats)), 0, 0, columns=columns)
-        )
-        ids, ends = self.ours.encode(
-            rows.columns[CONVERSATION], rows.texts.view("large_string"), {} if notes is None else notes, False, True
-        )
+        rows = composed(chats, tools)
+        ids, ends = self.ours.encode(rows.conversations, rows.texts, {} if notes is None else notes, False, True)
         return [((one % UNTRAINED).tolist(), (one < UNTRAINED).tolist()) for one in np.split(ids, ends)[:-1]]
 
     def reference(self, chat, tools=None, source=None):
@@ -98,7 +90,9 @@ def pair(tokenizer, tmp_path_factory):
 def test_masks_are_found_with_and_without_tags(pair, name):
     tagged = template(f"{name}_training")
     cases = [(chat, None) for chat in CHATS if name not in ("gemma", "mistral_v3") or chat[0]["role"] != "system"]
-    cases += [(WITH_TOOLS, TOOLS)] * ("tool_calls" in tagged and name != "deepseekv3")
+    cases += [(WITH_TOOLS if name == "qwen3" else with_call({"sack": 3}), TOOLS)] * (
+        "tool_calls" in tagged and name != "deepseekv3"
+    )
     for chat, tools in cases:
         expected = pair(tagged).reference(chat, tools)
         assert pair(tagged).encode([chat], tools) == pair(without_tags(tagged)).encode([chat], tools) == [expected]
@@ -112,7 +106,8 @@ def test_published_tokenizers(pair, base):
     own = pair(source := load_spec(base).chat_templates["default"], base)
     tagged = source if TAG.search(source) else template("smollm2_training")
     assert own.encode(CHATS) == [own.reference(chat, None, tagged) for chat in CHATS]
-    assert own.encode([WITH_TOOLS], TOOLS) == [own.reference(WITH_TOOLS, TOOLS, tagged)]
+    with pytest.raises(ShardmillError, match="leaves out"):
+        own.encode([WITH_TOOLS], TOOLS)
 
 
 @pytest.mark.parametrize("base", ["google-t5/t5-small", "FacebookAI/roberta-base"])
@@ -194,7 +189,7 @@ def test_attributes_are_those_of_jinjas_own_sandbox(name):
     shown = f"{{{{ one.{name} is defined }}}} {{{{ one.{name} is callable or one.{name} }}}}"
     source = f"{{% for message in messages %}}{{% for one in (message, loop) %}}{shown};{{% endfor %}}{{% endfor %}}"
     messages = [{"role": "user", "items": 1, "pop": 2, "__class__": 3}, {"role": "user", "first": 4}]
-    ours = compile_template(source, datetime.date.today()).template.render(messages=messages)
+    ours = compile_template(source, datetime.date.today()).render({"messages": messages})
     assert ours.replace(CLOSE, "") == ImmutableSandboxedEnvironment().from_string(source).render(messages=messages)
 
 
@@ -209,7 +204,7 @@ def test_every_form_of_a_call_is_given_in_the_one_that_the_template_takes(pair, 
     own, arguments = pair(template(name)), {"sack": "third"}
     roles = ["tool"] if name in ("llama3_1", "qwen3_coder") else ["tool", "function"]  # those two write any role
     forms = itertools.product([arguments, json.dumps(arguments)], ["", None], roles)
-    found = own.encode([with_call(*form) for form in forms], TOOLS)
+    found = own.encode([with_call(*form) for form in forms], None if "deepseek" in name else TOOLS)
     right = with_call(json.dumps(arguments), None) if "deepseek" in name else with_call(arguments)
     # The tokenizer's own method would remove a content that is None.
     (expected,), _ = render_jinja_template([right], TOOLS, None, template(name), **own.theirs.special_tokens_map)
@@ -229,17 +224,3 @@ def test_a_developers_message_is_the_systems_only_where_it_would_be_lost(pair):
     first, second = pair(template("qwen2_5")).encode(chats)
     assert first == second
     assert pair(CHATML).encode(chats[:1]) == [pair(CHATML).reference(chats[0])]
-
-
-def test_what_a_template_has_no_place_for_is_counted(pair):
-    source, notes = CHATML.replace("in messages", "in messages if message.role in ('user', 'assistant')"), {}
-    system, thinking = [{"role": "system", "content": "s"}, *talk("a", "b")], [WITH_TOOLS[0], WITH_TOOLS[3]]
-    pair(source).encode([talk("a", "b"), system, calling("c"), thinking], notes=notes)
-    assert notes["partly_left_out_by_template"].tolist() == [0, 1, 1, 1]
-    pair(template("qwen3")).encode([system, calling("c"), thinking], TOOLS, notes)
-    assert not notes["partly_left_out_by_template"].any()
-    pair(template("llama3_1")).encode([with_call({"a": 1}), with_call({"a": 1}, "Let me see.")], notes=notes)
-    assert notes["partly_left_out_by_template"].tolist() == [0, 1]
-    twice = [WITH_TOOLS[0], WITH_TOOLS[1] | {"tool_calls": [CALL, CALL]}]
-    pair(template("gptoss")).encode([system, [*talk("a", "b"), *system], calling("c"), twice], notes=notes)
-    assert notes["partly_left_out_by_template"].tolist() == [0, 1, 0, 1]

@@ -53,13 +53,13 @@ def test_the_text_the_conversations_and_the_ids_are_found(name, init, tmp_path, 
     found = [(one.name, one.text_column, one.messages, one.id_column) for one in config.sources]
     assert found == [("my-pages", odd, None, "doc_id"), ("talk", None, "conversations", None)]
     assert shardmill.run(config)["documents"] == 60
-    assert set(texts) <= set(texts_of("out"))
+    assert {f"{text}<|endoftext|>" for text in texts} <= set(texts_of("out"))
 
 
 def test_questions_are_packed_for_transformers_and_every_hint_holds(init, tmp_path, documents):
     config = init(write(tmp_path / "qa.jsonl", [{"question": text, "answer": "No."} for text in documents[:200]]))
     assert (config.sources[0].completion, config.output.trainer) == ("answer", "transformers")
-    counts = shardmill.run(config)["sources"]["qa"]
+    counts = shardmill.run(config, "output.long_conversations=skip")["sources"]["qa"]
     assert counts["documents"] == 200 - counts["skipped"].get("too_long", 0) > 190
     with pytest.raises(shardmill.ShardmillError, match="exists"):
         init("qa.jsonl")
@@ -85,3 +85,51 @@ def test_the_shipped_schema_is_the_models_and_takes_every_recipe():
     validator.validate(good)
     for bad in ({"ouput": {}}, {"sources": [{"colum": "a"}]}, {"output": {"path": "b", "format": "bin"}}):
         assert not validator.is_valid(good | bad)
+
+
+QUESTION, GOOD, BAD = (
+    {"role": "user", "content": "Is ice cold?"},
+    {"role": "assistant", "content": "Yes."},
+    "No, it is hot.",
+)
+WRONG = GOOD | {"content": BAD}
+
+
+@pytest.mark.parametrize("name", ["a.jsonl", "a.csv"])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [{"instruction": "Is ice", "input": "cold?", "output": "Yes."}],
+        [{"prompt": "Is ice cold?", "chosen": "Yes.", "rejected": BAD}],
+        [{"prompt": "Is ice cold?", "chosen": [QUESTION, GOOD], "rejected": [QUESTION, WRONG]}],
+        [{"prompt": [QUESTION], "rejected": [WRONG], "chosen": [GOOD]}],
+        [{"chosen": "Is ice cold? Yes.", "rejected": f"Is ice cold? {BAD}"}],
+        [{"messages": [QUESTION, WRONG], "label": False}, {"messages": [QUESTION, GOOD], "label": True}],
+    ],
+)
+def test_only_good_answers_are_taken_with_their_whole_questions(init, tmp_path, name, rows):
+    init(write(tmp_path / name, rows))
+    shardmill.run("shardmill.yaml", "tokenizer.train.vocab_size=300", "output.validation_shards=0")
+    (text,) = texts_of("out")
+    assert re.search(r"(?s)Is ice\s+cold\?.*Yes\.", text) and BAD not in text
+
+
+@pytest.mark.parametrize(
+    ("row", "question", "answer"),
+    [
+        (
+            {"question": "Who?", "context": "Ann did.", "answer": "Ann"},
+            "where does 'context' belong",
+            "template={context}",
+        ),
+        ({"english": "Good morning", "french": "Bonjour"}, "which of", "column=french"),
+        ({"prompt": "a", "good": "b", "rejected": "c"}, "rejected answers", "column=good"),
+        ({"messages": [QUESTION, GOOD], "label": 3}, "which values of 'label'", "where=label > 2"),
+        ({"Which of these birds cannot fly?": "Which?", "emu": "tin"}, "looks like data", "column_names=[text, b]"),
+    ],
+)
+def test_it_asks_where_it_cannot_be_sure(init, tmp_path, row, question, answer):
+    file = write(tmp_path / "a.csv", [row])
+    with pytest.raises(shardmill.ShardmillError, match=f"{question}.*Nothing was written.*--set"):
+        init(file)
+    assert answer.partition("=")[0] in init(file, "--set", answer).sources[0].model_fields_set

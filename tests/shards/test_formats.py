@@ -136,7 +136,7 @@ def test_duckdb_queries_the_index(job, documents):
     assert found == (len(documents), manifest["tokens"], len(manifest["shards"]) - 1)
 
 
-@pytest.mark.parametrize("kind", sorted(set(FORMATS) - {"parquet"}))  # which came with version 3
+@pytest.mark.parametrize("kind", [name for name, one in FORMATS.items() if not one.rows_suffix])  # those came later
 def test_stored_outputs_of_version_1_open_whole(kind, tmp_path):
     out = shutil.copytree(STORED / "v1" / kind, tmp_path / "out")
     shutil.copytree(STORED / "v1/tokenizer", out / "tokenizer")

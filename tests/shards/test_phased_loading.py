@@ -155,3 +155,19 @@ def test_an_example_evaluates_by_source_and_resumes(job, run, tmp_path, example)
     early, resumed, straight = losses(10, "a"), losses(20, "a"), losses(20, "b")
     assert resumed == pytest.approx(straight, abs=1e-3)
     assert all(straight[source] < early[source] for source in "ab")
+
+
+def test_the_phases_of_several_outputs_are_joined_by_name(job):
+    outs = {}
+    for key, names in {"a": ["main", "anneal"], "b": ["main", "anneal"], "c": [], "d": ["anneal", "main"]}.items():
+        phases = [{"name": name, "tokens": 2000} for name in names]
+        job.run("output.validation_shards=0", f"seed={ord(key)}", **{"phases": phases} if phases else {})
+        outs[key] = job.out
+    stream = shardmill.open_shards([outs[key] for key in "abc"])
+    parts = [(key, phase) for key, phase in zip("abcab", ["main", "main", None, "anneal", "anneal"], strict=True)]
+    assert stream[:].tolist() == [
+        one for key, phase in parts for one in shardmill.open_shards(outs[key], phase=phase)[:]
+    ]
+    assert [(one.name, one.stop) for one in stream.phases] == [("main", len(stream) - 4000), ("anneal", len(stream))]
+    with pytest.raises(shardmill.ShardmillError, match="do not fit into the order"):
+        shardmill.open_shards([outs["a"], outs["d"]])

@@ -104,15 +104,18 @@ def test_a_split_has_the_rows_that_datasets_gives(job, put, tmp_path, names, con
         assert sum(job.counts.get("files_passed_over", {}).values()) == len(names) - len(rows)
 
 
-def test_evaluation_files_are_warned_of(job, put, caplog):
+def test_evaluation_files_are_trained_on_only_if_asked(job, put):
     from datasets.data_files import SPLIT_KEYWORDS
 
     for split, words in SPLIT_KEYWORDS.items():
         assert all(bool(splits.EVALUATION.search(f"x/{word}.jsonl")) == (split != "train") for word in words)
     put("train.jsonl", lines("a"))
     put("test.jsonl", lines("b"))
-    assert job.read(put.folder) == ["b", "a"]
-    assert "1 file(s) named like test or validation data" in caplog.text
+    for path in (put.folder, put.folder / "*.jsonl"):
+        with pytest.raises(ShardmillError, match=r"test\.jsonl\. Set `split: train`.*`split: all`"):
+            job.read(path)
+    assert (job.read(put.folder, split="all"), job.read(put.folder, split="train")) == (["b", "a"], ["a"])
+    assert len(job.read(put.folder, document_per="file")) == 2  # as in a tree of code
     with pytest.raises(ShardmillError, match=r"no split 'tset'.*Did you mean 'test'"):
         job.read(put.folder, split="tset")
 

@@ -1,6 +1,20 @@
 """Conversations for the tests."""
 
 import itertools
+from types import SimpleNamespace
+
+import numpy as np
+
+from shardmill.sources.conversations import CONVERSATION, Conversations
+from shardmill.sources.units import Rows
+from shardmill.sources.values import objects
+
+
+def composed(chats, tools=None):
+    """As a source gives them to the encoder."""
+    columns = {"messages": objects(chats), "tools": objects([tools] * len(chats))}
+    rows = Conversations(("messages",), ("tools",))(Rows(None, np.arange(len(chats)), 0, 0, columns=columns))
+    return SimpleNamespace(conversations=rows.columns[CONVERSATION], texts=rows.texts.view("large_string"))
 
 
 def talk(*texts):

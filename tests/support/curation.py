@@ -1,6 +1,7 @@
 """Slow, obvious twins of curation's kernels, and text to plant copies in."""
 
 import functools
+import json
 import random
 import re
 import sys
@@ -73,6 +74,11 @@ def _vocabulary():
 def page(seed, length=200):
     """Words that no other page has in that order."""
     return " ".join(random.Random(seed).choices(_vocabulary(), k=length))
+
+
+def write_jsonl(file, rows):
+    file.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    return file
 
 
 def as_texts(texts):

@@ -55,30 +55,11 @@ def _as_text(arguments: Any) -> str:
     return arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False, default=str)
 
 
-def _second_call(messages: list[Message]) -> bool:
-    return any(len(one.get("tool_calls", ())) > 1 for one in messages)
-
-
-def _late_system(messages: list[Message]) -> bool:
-    return any(one["role"] in SYSTEM_ROLES for one in messages[1:])
-
-
-def _reasoning(messages: list[Message]) -> bool:
-    return any(one.get("reasoning_content") for one in messages)
-
-
-OTHER_CALL = CALL | {"id": "jklmnopqr", "function": {"name": "look", "arguments": {"at": THOUGHT}}}
-# What some templates have no place for, in any form. Each comes with a trial, in which it holds THOUGHT.
-LOSSES: dict[Callable[[list[Message]], bool], list[Message]] = {
-    _second_call: [USER, CALLING | {"tool_calls": [CALL, OTHER_CALL]}],
-    _late_system: [USER, ASSISTANT, {"role": "system", "content": THOUGHT}, USER, ASSISTANT],
-    _reasoning: [USER, THINKING],
-}
+LATE_SYSTEM: list[Message] = [USER, ASSISTANT, {"role": "system", "content": THOUGHT}, USER, ASSISTANT]
+OTHER_TEMPLATE = "give tokenizer.chat_template one that writes it"
 
 
 class Adapter:
-    """Its methods also say whether the template leaves something out all the same."""
-
     def __init__(self, render: Callable[[list[Message], Any], str]) -> None:
         """`render` takes messages and tools."""
         self._render = render
@@ -92,40 +73,36 @@ class Adapter:
         return ""
 
     @cached_property
-    def _losses(self) -> list[Callable[[list[Message]], bool]]:
-        texts = {has: self._trial([self._message(one)[0] for one in trial]) for has, trial in LOSSES.items()}
-        return [has for has, text in texts.items() if text and THOUGHT not in text]
+    def _drops_late_system(self) -> bool:
+        return bool(text := self._trial(LATE_SYSTEM)) and THOUGHT not in text
 
-    def _find_form(self, own: CallForm) -> tuple[CallForm, bool]:
+    def _find_form(self, own: CallForm) -> CallForm:
         """The nearest in which a call is written rightly, or else the nearest that is not refused."""
         others = [] if own.content is Content.TEXT else [Content.ABSENT, Content.EMPTY, Content.NULL]
         forms = [CallForm(one, text) for text in (own.as_text, not own.as_text) for one in (own.content, *others)]
         texts = {form: self._trial([USER, form.applied(CALLING | {"content": ANSWERED})]) for form in forms}
         right = [form for form, text in texts.items() if GIVEN in text and f'{GIVEN}\\"' not in text]
-        form = next(iter(right or filter(texts.get, texts)), own)
-        wanted = (GIVEN, ANSWERED) if own.content is Content.TEXT else (GIVEN,)
-        return form, bool(texts[form]) and not all(one in texts[form] for one in wanted)
+        return next(iter(right or filter(texts.get, texts)), own)
 
-    def _find_role(self, own: str) -> tuple[str, bool]:
-        """The first of its kind whose text is written."""
+    def _find_role(self, own: str) -> str | None:
+        """The first of its kind whose text is written, or None if the template passes over them all."""
         if own in SYSTEM_ROLES:
             trials = {role: [{"role": role, "content": RETURNED}, USER, ASSISTANT] for role in (own, *SYSTEM_ROLES)}
         else:
-            calling, _ = self._message(CALLING)
+            calling = self._message(CALLING)
             trials = {role: [USER, calling, RESULT | {"role": role}, ASSISTANT] for role in (own, *TOOL_ROLES)}
         texts = {role: self._trial(messages) for role, messages in trials.items()}
-        role = next((role for role, text in texts.items() if RETURNED in text), own)
-        return role, bool(texts[role]) and RETURNED not in texts[role]
+        return next((role for role, text in texts.items() if RETURNED in text), None if texts[own] else own)
 
-    def _message(self, message: Message) -> tuple[Message, bool]:
-        if message["role"] not in ("user", "assistant"):
-            role, is_left_out = self._role_for(message["role"])
-            return message | {"role": role}, is_left_out
-        if message.get("tool_calls"):
-            form, is_left_out = self._form_for(CallForm.of(message))
-            return form.applied(message), is_left_out
-        return message, False
+    def _message(self, message: Message) -> Message:
+        if (own := message["role"]) not in ("user", "assistant"):
+            if (role := self._role_for(own)) is None:
+                raise Refused(f"the chat template leaves out its {own} message ({OTHER_TEMPLATE})")
+            return message | {"role": role}
+        return self._form_for(CallForm.of(message)).applied(message) if message.get("tool_calls") else message
 
-    def adapt(self, messages: list[Message]) -> tuple[list[Message], bool]:
-        adapted, left_out = zip(*map(self._message, messages), strict=True)
-        return list(adapted), any(left_out) or any(has(messages) for has in self._losses)
+    def adapt(self, messages: list[Message]) -> list[Message]:
+        """Refuses a system's or a tool's message that would be lost, since the answer may depend on it."""
+        if any(one["role"] in SYSTEM_ROLES for one in messages[1:]) and self._drops_late_system:
+            raise Refused(f"the chat template leaves out a system message that is not the first ({OTHER_TEMPLATE})")
+        return list(map(self._message, messages))

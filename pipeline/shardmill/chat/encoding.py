@@ -2,28 +2,34 @@
 
 import datetime
 import operator
-from collections.abc import Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from shardmill.chat.adapting import Refused
+from shardmill.chat.completeness import lost_thoughts
+from shardmill.chat.rendered import Parser
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
-from shardmill.sources.conversations import Conversation
+from shardmill.sources.conversations import Conversation, map_texts
 from shardmill.sources.documents import BAD_ROW
+from shardmill.sources.messages import REASONING
+from shardmill.sources.view import Documents, View
 from shardmill.texts import Texts, starts_of
 from shardmill.tokenizer.controls import ESCAPE, UNTRAINED, ControlEncoder, Marked
 from shardmill.tokenizer.encoder import Encoded, Separators
 from shardmill.tokenizer.failures import TextRefused
-from shardmill.tokenizer.harm import CONTROL_SPELLINGS, PARTLY_LEFT_OUT, UNKNOWN, Notes
+from shardmill.tokenizer.harm import CONTROL_SPELLINGS, LOST_THOUGHTS, UNKNOWN, Notes
+from shardmill.tokenizer.spec import TURN_MARKER
 
 if TYPE_CHECKING:
     from shardmill.chat.template import ChatTemplate
 
 NOTHING_TO_TRAIN, TOO_LONG, CUT = "nothing_to_train", "too_long", "conversations_cut"
+TOO_LONG_TOKENS = "too_long_tokens"
 NO_TEMPLATE = "The tokenizer has no chat template. Set tokenizer.chat_template to chatml, or to a Jinja file."
 SKIP_HINT = "Correct the row, or set `on_bad_rows: skip` to count such rows and go on."
 USUAL_ROLES = frozenset(("user", "assistant"))
@@ -52,6 +58,7 @@ class ChatEncoder:
     date: datetime.date
     longest: int | None  # tokens
     cuts_long: bool
+    trains_prompts: bool = False
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__dataclass_fields__}
@@ -63,8 +70,8 @@ class ChatEncoder:
 
     @cached_property
     def key(self) -> str:
-        settings = (self.frame, str(self.date), self.longest, self.cuts_long)
-        return fingerprint("chat", 1, self.controls.spec.chat_templates, self._tokens, settings)
+        settings = (self.frame, str(self.date), self.longest, self.cuts_long, self.trains_prompts)
+        return fingerprint("chat", 2, self.controls.spec.chat_templates, self._tokens, settings)
 
     @cached_property
     def templates(self) -> dict[str, "ChatTemplate"]:
@@ -72,7 +79,8 @@ class ChatEncoder:
 
         spec = self.controls.spec
         sources = {name: one for name, one in spec.chat_templates.items() if name in ("default", "tool_use")}
-        return {name: ChatTemplate(one, self.date, self._tokens, spec.special_tokens) for name, one in sources.items()}
+        added = {one.content for one in spec.tokenizers.get_added_tokens_decoder().values() if one.content.strip()}
+        return {name: ChatTemplate(one, self.date, self._tokens, added) for name, one in sources.items()}
 
     def _pair(self, conversation: Conversation) -> list[str]:
         """As plain text: the prompt, the completion, and a token that ends it."""
@@ -96,32 +104,53 @@ class ChatEncoder:
         template, spelt = self._template_for(conversation), 0
         has_more = conversation.has_more_than_text
         if template and (has_more or not USUAL_ROLES.issuperset(map(_role, conversation.messages))):
-            conversation, notes[PARTLY_LEFT_OUT][at] = template.adapted(conversation)
+            conversation = template.adapted(conversation)
         if is_suspect or has_more:  # only now, since arguments that were JSON text may hide a spelling
-            conversation, spelt = self._escaped(conversation)
+            conversation, spelt = self._escaped(conversation, template.boundaries if template else ())
         parts = template.parts(conversation) if template else self._pair(conversation)
         if spelt:  # JSON and repr write the escape out
             parts = [part.replace(ascii(ESCAPE)[1:-1], ESCAPE) for part in parts]
             notes[CONTROL_SPELLINGS][at] = spelt
+        if template and (lost := lost_thoughts(conversation, parts)):
+            notes[LOST_THOUGHTS][at] = lost
         return parts
 
-    def _escaped(self, conversation: Conversation) -> tuple[Conversation, int]:
-        """With the number of spellings of special tokens in it."""
-        count = 0
+    def _find_markers(self, boundaries: tuple[str, ...]) -> set[str]:
+        """The special tokens that an assistant may write."""
+        spec = self.controls.spec
+        others = {*boundaries, *self._tokens.values(), *map(spec.token_text, self.separators.ids)}
+        return {
+            token
+            for token in spec.special_tokens
+            if token not in others and (boundaries or not TURN_MARKER.search(token))
+        }
 
-        def escape(text: str) -> str:
+    @cached_property
+    def _markers(self) -> Callable[[tuple[str, ...]], set[str]]:
+        return cache(self._find_markers)
+
+    def _escaped(self, conversation: Conversation, boundaries: tuple[str, ...]) -> tuple[Conversation, int]:
+        """With the number of spellings of special tokens that stay text."""
+        count, markers = 0, self._markers(boundaries)
+
+        def escape(text: str, parsed: Container[str] = ()) -> str:
             nonlocal count
-            count += (text := self.controls.escaped(text)).count(ESCAPE)
+            count += (text := self.controls.escaped(text, parsed)).count(ESCAPE)
             return text
 
-        return conversation.with_texts(escape), count
+        def field(role: str, key: str, value: Any) -> Any:
+            is_said = role == "assistant" and key in ("content", *REASONING) and isinstance(value, str)
+            return escape(value, markers) if is_said else map_texts(value, escape)
+
+        messages = [
+            {escape(key): field(one["role"], key, value) for key, value in one.items()} for one in conversation.messages
+        ]
+        return conversation._replace(messages=[]).with_texts(escape)._replace(messages=messages), count
 
     def render(
         self, conversations: Sequence[Conversation], texts: Texts, notes: Notes, skips_bad: bool
     ) -> list[list[str]]:
-        notes |= {
-            kind: np.zeros(len(conversations), np.int64) for kind in (CONTROL_SPELLINGS, PARTLY_LEFT_OUT, BAD_ROW)
-        }
+        notes |= {kind: np.zeros(len(conversations), np.int64) for kind in (CONTROL_SPELLINGS, LOST_THOUGHTS, BAD_ROW)}
         rendered, suspects = [], self.controls.holding_spellings(texts).tolist()
         for at, conversation in enumerate(conversations):
             try:
@@ -152,13 +181,14 @@ class ChatEncoder:
         edges = np.stack([starts + 1, starts + kept], axis=1)[some].reshape(-1)
         teaches[some] = np.minimum.reduceat(ids, edges[edges < len(ids)])[::2] < UNTRAINED
         notes[TOO_LONG] = is_long & (not self.cuts_long)
+        notes[TOO_LONG_TOKENS] = lengths * notes[TOO_LONG]
         notes[NOTHING_TO_TRAIN] = ~teaches & ~notes[TOO_LONG] & (notes[BAD_ROW] == 0)
         notes[CUT], kept = is_long & teaches, kept * teaches
         if (kept != lengths).any():
             ids = ids[
                 np.repeat(np.tile([True, False], len(kept)), np.stack([kept, lengths - kept], axis=1).reshape(-1))
             ]
-        return Encoded(ids, np.cumsum(kept))
+        return Encoded(ids % UNTRAINED if self.trains_prompts else ids, np.cumsum(kept))
 
     def encode(
         self, conversations: Sequence[Conversation], texts: Texts, notes: Notes, skips_bad: bool, check: bool
@@ -169,9 +199,14 @@ class ChatEncoder:
         self._note_harm(texts, marked, notes)
         return self.finish(marked, notes)
 
-    def encode_rendered(self, texts: Texts, notes: Notes, check: bool) -> Encoded:
+    def parsed_texts(self, batch: Documents, view: View) -> list[str]:
+        return Parser(self.controls, view, self.separators.ids).texts(batch)
+
+    def encode_rendered(self, batch: Documents, view: View, notes: Notes, check: bool) -> Encoded:
         """For `parse_special_tokens`."""
-        marked = self.controls.encode([[text] for text in texts.to_pylist()], check=check)
-        self._note_harm(texts, marked, notes)
+        texts = self.parsed_texts(batch, view)
+        escaped = [at for at, text in enumerate(texts) if ESCAPE in text]
+        marked = self.controls.encode([[text] for text in texts], escaped, check)
+        self._note_harm(batch.texts, marked, notes)
         ids, lengths = framed(marked, self.separators)
         return Encoded((ids % UNTRAINED).astype(self.controls.encoder.dtype), np.cumsum(lengths))

@@ -5,21 +5,27 @@ messages writes. That is read off the one rendering, so it holds for templates t
 """
 
 import datetime
+import itertools
 import json
-from collections.abc import Iterator
+import operator
+from collections.abc import Iterator, Sized
 from typing import Any, NamedTuple, NoReturn
 
 import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import LoopContext
+from jinja2.runtime import Context, LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment
 
 OPEN, CLOSE = "\udbf0", "\udbf1"  # no valid text has a lone surrogate
 CAPTURING = (nodes.Macro, nodes.AssignBlock, nodes.FilterBlock, nodes.CallBlock)
 DICT_ATTRIBUTES = frozenset(dir(dict))
 LOOP_NUMBERS = frozenset(("first", "last", "index", "index0", "length"))
+STEPS = "shardmill_steps"  # the variable that holds a rendering's remaining rounds of loops and calls of macros
+LEAST_STEPS, STEPS_PER_PAIR = 250_000, 20  # the second is for each pair of messages
+MAX_CHARACTERS = 1 << 29
+MAX_REPEATED, MAX_POWER_BITS = 1 << 20, 1 << 12
 
 
 def _mark(name: str, value: nodes.Expr | None = None) -> nodes.Output:
@@ -76,13 +82,34 @@ class _Namespace(jinja2.utils.Namespace):
     def __setitem__(self, name: str, value: Any) -> None:
         if str(name).startswith("_"):  # Python itself looks such names up
             raise jinja2.exceptions.SecurityError(f"a namespace cannot hold {name!r}")
+        if isinstance(value, Sized) and len(value) > MAX_CHARACTERS:
+            _refuse(f"it makes a value of over {MAX_CHARACTERS:,} characters or items")
         super().__setitem__(name, value)
 
 
+def _size(value: Any) -> int:
+    return len(value) if isinstance(value, Sized) else value.bit_length() if isinstance(value, int) else 1
+
+
 class _Sandbox(ImmutableSandboxedEnvironment):
+    intercepted_binops = frozenset(("*", "**"))
+
     def __init__(self) -> None:
         super().__init__(trim_blocks=True, lstrip_blocks=True, extensions=[_Generation, loopcontrols])
         self._verdicts: dict[tuple[type, str], bool] = {}
+
+    def call_binop(self, context: Context, symbol: str, left: Any, right: Any) -> Any:
+        if symbol == "**":
+            is_huge = _size(left) * right > MAX_POWER_BITS
+        elif isinstance(left, Sized) or isinstance(right, Sized):
+            is_huge = (
+                operator.mul(*(len(one) if isinstance(one, Sized) else one for one in (left, right))) > MAX_REPEATED
+            )
+        else:
+            is_huge = _size(left) + _size(right) > MAX_POWER_BITS
+        if is_huge:
+            _refuse(f"it makes a huge value with {symbol}")
+        return super().call_binop(context, symbol, left, right)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
         """Gives what Jinja would for `message.role` and `loop.first`, without its exception and its checks."""
@@ -103,10 +130,22 @@ class Compiled(NamedTuple):
     template: jinja2.Template
     has_tags: bool
 
+    def render(self, names: dict[str, Any]) -> str:
+        """`names` are all of the template's variables, its globals too."""
+        most = LEAST_STEPS + STEPS_PER_PAIR * len(names["messages"]) ** 2
+        names[STEPS] = itertools.chain(range(1, most), map(_refuse, [f"its loops do not end within {most:,} rounds"]))
+        pieces = self.template.root_render_func(Context(self.template.environment, names, None, self.template.blocks))
+        texts, size = [], 0
+        while some := list(itertools.islice(pieces, 1024)):
+            if (size := size + sum(map(len, some))) > MAX_CHARACTERS:
+                _refuse(f"it writes over {MAX_CHARACTERS:,} characters")
+            texts.append("".join(some))
+        return "".join(texts)
+
 
 def compile_template(source: str, date: datetime.date) -> Compiled:
     environment = _Sandbox()
-    environment.filters |= {"tojson": _to_json, "shardmill_turn": _turn}
+    environment.filters |= {"tojson": _to_json, "shardmill_turn": _turn, "shardmill_step": next}
     environment.filters |= {"shardmill_open": lambda _: OPEN, "shardmill_close": lambda _: CLOSE}
     now = datetime.datetime.combine(date, datetime.time())
     environment.globals |= {
@@ -122,5 +161,10 @@ def compile_template(source: str, date: datetime.date) -> Compiled:
         if isinstance(loop.target, nodes.Name):
             loop.body.insert(0, _mark("shardmill_turn", nodes.Name(loop.target.name, "load")))
             siblings.insert(next(at for at, one in enumerate(siblings) if one is loop) + 1, _mark("shardmill_close"))
+    for node in list(tree.find_all((nodes.For, nodes.Macro))):
+        step = nodes.Filter(nodes.Name(STEPS, "load"), "shardmill_step", [], [], None, None)
+        if isinstance(node, nodes.For) and node.test:  # a round that the test passes over counts too
+            node.test = nodes.And(step, node.test)
+        node.body.insert(0, nodes.ExprStmt(step))  # type: ignore[attr-defined]
     tree.set_environment(environment).set_lineno(1)
     return Compiled(environment.from_string(tree), has_tags)

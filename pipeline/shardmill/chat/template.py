@@ -5,10 +5,10 @@ import os
 import re
 from collections.abc import Collection, Mapping
 from contextlib import suppress
+from functools import cache, cached_property
 from typing import Any
 
 import jinja2
-from jinja2.runtime import Context
 
 from shardmill.chat.adapting import (
     ANSWERED,
@@ -18,6 +18,7 @@ from shardmill.chat.adapting import (
     RESULT,
     RETURNED,
     THINKING,
+    TOOLS,
     USER,
     Adapter,
     Refused,
@@ -26,8 +27,10 @@ from shardmill.chat.sandbox import CLOSE, OPEN, compile_template
 from shardmill.errors import ShardmillError, first_line
 from shardmill.sources.conversations import Conversation
 from shardmill.sources.messages import TOOL_ROLES, Message
+from shardmill.tokenizer.spec import TURN_MARKER, usual_roles
 
 TOKEN_LIKE = re.compile(r"<\|[\w ]+\|>|<｜[\w▁]+｜>|<(?:start|end)_of_turn>")
+INNER_MARKER = re.compile(r"think|thought|reason|tool.?call|channel", re.IGNORECASE)
 PLAIN: list[Message] = [USER, ASSISTANT, USER, ASSISTANT]
 WITH_TOOL: list[Message] = [USER, CALLING, RESULT, ASSISTANT]
 
@@ -35,6 +38,10 @@ WITH_TOOL: list[Message] = [USER, CALLING, RESULT, ASSISTANT]
 def _shared_start(one: str, other: str) -> str:
     """It does not end inside a token like <think>."""
     return re.sub(r"<[^<>]*$", "", os.path.commonprefix([one, other]))  # noqa: RUF071
+
+
+def _any_of(tokens: Collection[str]) -> str:
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True))) or "(?!)"
 
 
 def unknown_mask(why: str) -> ShardmillError:
@@ -46,30 +53,46 @@ def unknown_mask(why: str) -> ShardmillError:
 
 
 class ChatTemplate:
-    def __init__(self, source: str, date: datetime.date, tokens: Mapping[str, str], specials: Collection[str]) -> None:
-        """`tokens` are the variables such as `bos_token`."""
+    def __init__(self, source: str, date: datetime.date, tokens: Mapping[str, str], added: Collection[str]) -> None:
+        """`tokens` are the variables such as `bos_token`, and `added` are the tokenizer's added tokens."""
         try:
-            self._template, self._has_tags = compile_template(source, date)
+            self._compiled = compile_template(source, date)
         except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
             line = f", line {error.lineno}" if hasattr(error, "lineno") else ""
             raise ShardmillError(f"The chat template{line}: {first_line(error)}. Correct it.") from None
-        self._shared = {**self._template.globals, **tokens, "documents": None, "add_generation_prompt": False}
-        self._specials = tuple(specials)
-        self._next_special = re.compile(
-            rf"\s*(?:{'|'.join(map(re.escape, sorted(specials, key=len, reverse=True))) or '(?!)'})"
-        )
+        self._shared = {**self._compiled.template.globals, **tokens, "documents": None, "add_generation_prompt": False}
+        self._roles, self._added = set(tokens.values()), added
         self._headers: dict[str, list[str]] = {}
         self._checked_roles: set[str] = set()
+        self._stop_for = cache(self._find_stop)
         self._adapter = Adapter(lambda messages, tools: self._marked(messages, tools, None))
-        self._shows_tools = "tools" in source
 
     def _marked(self, messages: list[Message], tools: Any, variables: Mapping[str, Any] | None) -> str:
         names = {**self._shared, "tools": tools, **(variables or {}), "messages": messages}
-        template = self._template
         try:
-            return "".join(template.root_render_func(Context(template.environment, names, None, template.blocks)))
+            return self._compiled.render(names)
         except Exception as error:  # a template can raise anything
             raise Refused(f"the chat template refuses it: {first_line(error)}") from None
+
+    def _trials(self) -> list[str]:
+        """The renderings of a plain conversation and of one with a tool, as far as the template takes them."""
+        texts = []
+        for messages, tools in ((PLAIN, None), (WITH_TOOL, TOOLS), (WITH_TOOL[:2], TOOLS)):
+            with suppress(Refused):
+                texts.append(self._marked(self._adapter.adapt(messages), tools, None))
+        return texts
+
+    @cached_property
+    def boundaries(self) -> tuple[str, ...]:
+        """The tokens that open or end a turn or a text. The others, such as <think>, are markers inside a turn."""
+        between = "".join(text.partition(ASKED)[2] for text in self._trials())
+        found = {token for token in self._added if token in between or TURN_MARKER.search(token)}
+        found = {token for token in found if not INNER_MARKER.search(token)}
+        return tuple(found.union(self._roles, usual_roles(self._added).values()).intersection(self._added))
+
+    @cached_property
+    def _next_boundary(self) -> re.Pattern[str]:
+        return re.compile(rf"\s*(?:{_any_of(self.boundaries)})")
 
     def _plain(self, messages: list[Message], variables: Mapping[str, Any]) -> str:
         return self._marked(messages, None, variables).replace(OPEN, "").replace(CLOSE, "")
@@ -92,16 +115,16 @@ class ChatTemplate:
         closed, prompted = (self._plain([USER], {**variables, "add_generation_prompt": on}) for on in (False, True))
         shared = _shared_start(closed, prompted)
         prompt, turns = prompted[len(shared) :], list[str]()
-        for messages in (PLAIN, [USER, THINKING], self._adapter.adapt(WITH_TOOL)[0]):
+        for messages in (PLAIN, [USER, THINKING], WITH_TOOL):
             with suppress(Refused):
-                turns += self._turns(self._marked(messages, None, variables))[1::2]
+                turns += self._turns(self._marked(self._adapter.adapt(messages), None, variables))[1::2]
         if not prompt:
             return [header for turn in turns[:1] if (header := turn.partition(ANSWERED)[0].rstrip(" "))]
         found = {_shared_start(prompt, turn) for turn in turns} | {prompt}
         found |= {_shared_start(prompt.lstrip(), turn) for turn in turns}
         headers = sorted((one for one in found if len(one.strip()) > 2), key=len, reverse=True)
         after_tool = turns[-1].partition(ANSWERED)[0] if turns and not turns[-1].startswith(tuple(headers)) else ""
-        return [after_tool] * (after_tool in self._specials) + headers
+        return [after_tool] * (after_tool in self._added) + headers
 
     def _move_headers(self, parts: list[str], variables: Mapping[str, Any] | None) -> None:
         if (headers := self._headers.get(key := repr(variables))) is None:
@@ -117,14 +140,38 @@ class ChatTemplate:
                     before, header, parts[1] = turn.partition(headers[-1])
                     parts[0] += before + header
 
+    def _found_parts(self, messages: list[Message], tools: Any, variables: Mapping[str, Any] | None) -> list[str]:
+        parts = self._turns(self._marked(messages, tools, variables))
+        if not self._compiled.has_tags:
+            self._move_headers(parts, variables)
+        return parts
+
+    def _find_stop(self, after_call: bool) -> str:
+        """For a template whose turns end only where the next begins: the token that begins that."""
+        with suppress(Refused):
+            parts = self._found_parts(self._adapter.adapt(WITH_TOOL if after_call else PLAIN), None, None)
+            if len(parts) > 2 and (found := self._next_boundary.match(parts[2])):
+                return found[0]
+        return ""
+
+    def _end_turns(self, parts: list[str], last: Message) -> None:
+        """Each that is trained on takes a stop token, or the model would never learn to stop."""
+        for at in range(1, len(parts), 2):
+            if not parts[at] or parts[at].rstrip().endswith(self.boundaries):
+                continue
+            if found := self._next_boundary.match(parts[at + 1]):
+                parts[at], parts[at + 1] = parts[at] + found[0], parts[at + 1][found.end() :]
+            elif not "".join(parts[at + 1 :]).strip() and (stop := self._stop_for("tool_calls" in last)):
+                parts[at], parts[at + 1] = parts[at] + parts[at + 1] + stop.lstrip(parts[at + 1]), ""
+            else:
+                raise Refused(
+                    "the chat template ends an assistant's turn with no special token, so a model would not learn to "
+                    "stop (write {{ eos_token }} there, or put its end marker in tokenizer.add_special_tokens)"
+                )
+
     def parts(self, conversation: Conversation) -> list[str]:
         """Its text: by turns a stretch that is not trained on, and one that is."""
-        parts = self._turns(self._marked(conversation.messages, conversation.tools, conversation.variables))
-        if not self._has_tags:
-            self._move_headers(parts, conversation.variables)
-        for at in range(1, len(parts), 2):  # or the model would never learn to stop
-            if not parts[at].rstrip().endswith(self._specials) and (marker := self._next_special.match(parts[at + 1])):
-                parts[at], parts[at + 1] = parts[at] + marker[0], parts[at + 1][marker.end() :]
+        parts = self._found_parts(conversation.messages, conversation.tools, conversation.variables)
         if (conversation.untrained or conversation.has_extras) and not all(trained := conversation.trained_turns):
             if len(trained) != len(parts) // 2:
                 raise unknown_mask(
@@ -132,10 +179,11 @@ class ChatTemplate:
                 )
             for turn in (turn for turn, is_trained in enumerate(trained) if not is_trained):
                 parts[2 * turn], parts[2 * turn + 1] = parts[2 * turn] + parts[2 * turn + 1], ""
+        self._end_turns(parts, conversation.messages[-1])
         return parts
 
     def _check(self, messages: list[Message], what: str) -> str:
-        parts = self.parts(Conversation(messages))
+        parts = self._found_parts(messages, None, None)
         trained, others = "".join(parts[1::2]), "".join(parts[::2])
         if ANSWERED in others or ANSWERED not in trained:
             raise unknown_mask("the assistant's text cannot be told from the rest")
@@ -143,26 +191,25 @@ class ChatTemplate:
             raise unknown_mask(f"it writes {what} inside the assistant's turn")
         return "".join(parts)
 
-    def check(self, vocabulary: Collection[str]) -> None:
+    def check(self) -> None:
         try:
             text = self._check(PLAIN, "the user's text")
+            if lacking := [token for token in dict.fromkeys(TOKEN_LIKE.findall(text)) if token not in self._added]:
+                raise ShardmillError(
+                    f"The chat template writes {lacking[0]}, which is no token of the tokenizer, and would become "
+                    f"plain text. Set tokenizer.add_special_tokens to {lacking}."
+                )
+            self.parts(Conversation(PLAIN))
         except Refused as error:
             raise ShardmillError(
-                f"Even for a plain conversation, {error}. Correct the template, or give another."
+                f"Even for a plain conversation, {error}. Correct tokenizer.chat_template, or give another."
             ) from None
-        if lacking := [token for token in dict.fromkeys(TOKEN_LIKE.findall(text)) if token not in vocabulary]:
-            raise ShardmillError(
-                f"The chat template writes {lacking[0]}, which is no token of the tokenizer, and would become "
-                f"plain text. Set tokenizer.add_special_tokens to {lacking}."
-            )
 
-    def adapted(self, conversation: Conversation) -> tuple[Conversation, bool]:
-        """In the form that the template takes, and whether that leaves out some of it all the same."""
-        messages, is_left_out = self._adapter.adapt(conversation.messages)
+    def adapted(self, conversation: Conversation) -> Conversation:
+        """In the form that the template takes."""
+        messages = self._adapter.adapt(conversation.messages)
         for role in {one["role"] for one in messages}.intersection(TOOL_ROLES) - self._checked_roles:
-            trial, _ = self._adapter.adapt([USER, CALLING, RESULT | {"role": role}, ASSISTANT])
             with suppress(Refused):
-                self._check(trial, "a tool's result")
+                self._check(self._adapter.adapt([USER, CALLING, RESULT | {"role": role}, ASSISTANT]), "a tool's result")
             self._checked_roles.add(role)
-        lacks_tools = bool(conversation.tools) and not self._shows_tools
-        return conversation._replace(messages=messages), is_left_out or lacks_tools
+        return conversation._replace(messages=messages)

@@ -23,6 +23,7 @@ from shardmill.output.index import read_index
 from shardmill.output.manifest import Manifest
 from shardmill.output.work import WorkFolder
 from shardmill.sources.conversations import CONVERSATION
+from shardmill.sources.inputs import view_of
 from shardmill.sources.view import Documents
 from shardmill.stages.runner import Runner
 from shardmill.texts import starts_of
@@ -54,7 +55,7 @@ class _Reference:
         stored = self._manifest.config
         sources = [one | {"path": "-", "hub": None, "revision": None, "dataset": None} for one in stored["sources"]]
         config = Config(sources=sources, tokenizer=stored["tokenizer"], output=stored["output"])
-        return chat_encoder(config, Encoder(self._spec, 1), self._separators)
+        return chat_encoder(config, Encoder(self._spec, 1), self._separators, self._manifest.edition)
 
     def encode(self, document: Documents, source: Source) -> tuple[list[int], list[bool]]:
         """Its ids and its loss mask."""
@@ -66,7 +67,13 @@ class _Reference:
             flagged = self._chat.finish(self._chat.controls.with_library(parts), notes).ids
             return (flagged % UNTRAINED).tolist(), (flagged < UNTRAINED).tolist()
         if source.parse_special_tokens:
-            ids = (framed(self._chat.controls.with_library([text]), self._separators).ids % UNTRAINED).tolist()
+            ids = (
+                framed(
+                    self._chat.controls.with_library(self._chat.parsed_texts(document, view_of(source))),
+                    self._separators,
+                ).ids
+                % UNTRAINED
+            ).tolist()
         else:
             begin, end = ([] if one is None else [one] for one in self._separators)
             ids = [*begin, *self._spec.library_ids([self._spec.steps.apply(text, Counter())])[0], *end]

@@ -16,8 +16,8 @@ from shardmill.mixture.targets import overall_weights
 from shardmill.output.files import File
 from shardmill.output.folder import TOKENIZER, OutputFolder
 from shardmill.sources.documents import read_documents
+from shardmill.sources.holdout import Holdout
 from shardmill.sources.units import Tally, Unit
-from shardmill.sources.view import Holdout
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.runner import take_until
 from shardmill.stages.sample import Seen
@@ -77,9 +77,9 @@ def _texts(catalog: Catalog, samples: Sequence[Seen], size: int) -> list[str]:
     return texts
 
 
-def _held_out_texts(catalog: Catalog, share: float, size: int) -> list[str]:
-    view = replace(catalog.input.view, holdout=Holdout(share, keeps_held_out=True))
-    units = take_until(catalog.spread(size / share, "compare"), lambda unit: unit.size, MOST_READ)
+def _held_out_texts(catalog: Catalog, holdout: Holdout, size: int) -> list[str]:
+    view = replace(catalog.input.view, holdout=holdout).held_out()
+    units = take_until(catalog.spread(size / holdout.share, "compare"), lambda unit: unit.size, MOST_READ)
     texts: list[str] = []
     for number, unit in enumerate(units):
         if (lacking := size - sum(map(len, texts))) > 0:
@@ -92,9 +92,9 @@ def _held_out_texts(catalog: Catalog, share: float, size: int) -> list[str]:
 def _unseen_texts(catalog: Catalog, samples: Sequence[Seen], size: int) -> tuple[list[str], bool | None]:
     """Also whether training did not see them; None if nothing says that any tokenizer was trained on this source."""
     holdout, shares = catalog.input.view.holdout, [sample.holdout or 0 for sample in samples]
-    share = holdout.share if holdout else min(shares, default=0)
-    if share and (texts := _held_out_texts(catalog, share, size)):
-        return texts, min(shares, default=share) >= share
+    used = holdout or Holdout(min(shares, default=0), as_read=any(sample.holdout_rule for sample in samples))
+    if used.share and (texts := _held_out_texts(catalog, used, size)):
+        return texts, all((one.holdout or 0) >= used.share and one.holdout_rule == used.rule for one in samples)
     same_documents = all(sample.curation == catalog.input.curation_key for sample in samples)
     if same_documents and not (holdout or any(shares)) and (texts := _texts(catalog, samples, size)):
         return texts, True if samples else None

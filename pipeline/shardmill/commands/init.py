@@ -5,12 +5,13 @@ import itertools
 import json
 import re
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from shardmill.commands.columns import Columns, Unsure, training_keys
 from shardmill.config.json_schema import SCHEMA_FILE
+from shardmill.config.loading import load_config
 from shardmill.config.source import Source
 from shardmill.errors import ShardmillError
 from shardmill.sources.files import WILDCARD, find_files, format_of
@@ -24,13 +25,12 @@ from shardmill.storage import Entry, Location, locate
 
 OUTPUT = "out"
 ROWS = 200
-PAIRS = (("prompt", "completion"), ("prompt", "response"), ("question", "answer"))
 ID_NAME = re.compile(r"(?i)(.*[._])?(id|uid|uuid|url)")
-Columns = dict[str, list[Any]]
+NO_NAME = re.compile(r"(?s).{60,}|.*\s.*\s.*[.?!]|[-+]?\d*\.\d+")  # a header's cell that looks like data
 
 
 class Guess(NamedTuple):
-    keys: dict[str, str]
+    keys: dict[str, Any]
     comment: str
 
 
@@ -59,7 +59,7 @@ def _leaves(row: dict[str, Any], above: str = "") -> Iterator[tuple[str, Any]]:
 
 def _first_columns(source: Source, entry: Entry, kind: str) -> Columns:
     unit = Unit(view_of(source), kind, (entry,), 0, entry.size)
-    first = _first_header_cell(unit) if kind in ("csv", "tsv") else WHOLE_ROW
+    first = (source.column_names or [_first_header_cell(unit)])[0] if kind in ("csv", "tsv") else WHOLE_ROW
     view = replace(unit.view, reading=replace(unit.reading, column=first), composer=_WholeRows((first, WHOLE_ROW)))
     units, columns = reader(kind).cut(replace(unit, view=view), UNIT_BYTES), Columns()
     batches = (rows for one in units for rows in reader(one.format).read(one) if len(rows.numbers))
@@ -70,45 +70,37 @@ def _first_columns(source: Source, entry: Entry, kind: str) -> Columns:
     return {name: values for name, values in columns.items() if values}
 
 
-def _is_conversation(value: Any) -> bool:
-    with suppress(ValueError, RecursionError):
-        value = json.loads(value) if isinstance(value, str) and value.startswith("[") else value
-    return isinstance(value, list) and any(isinstance(one, dict) and {"role", "from"} & set(one) for one in value)
-
-
-def _text_keys(columns: Columns, entry: Entry) -> dict[str, str]:
-    chats = [name for name, values in columns.items() if _is_conversation(values[0])]
-    texts = {name: values for name, values in columns.items() if all(isinstance(one, str | bytes) for one in values)}
-    if "text" in texts and not chats:
-        return {"column": "text"}
-    if pair := next((pair for pair in PAIRS if set(pair) <= {*chats, *texts} and "messages" not in chats), None):
-        return dict(zip(("prompt", "completion"), pair, strict=True))
-    if chats:
-        return {"messages": "messages" if "messages" in chats else chats[0]}
-    if not texts:
-        raise ShardmillError(
-            f"The first rows of {entry.location} have no column of text or of conversations. Write this source by "
-            "hand, perhaps with `field` or `column_names`; docs/sources.md has examples."
+def _check_header(columns: Columns, entry: Entry) -> None:
+    if odd := next((name for name in columns if NO_NAME.fullmatch(name) or columns[name].count(name) > 1), None):
+        raise Unsure(
+            entry.location,
+            f"its first row looks like data, with {odd[:70]!r}. What are the columns called?",
+            "--set 'column_names=[…]'",
+            "--set column=…",
         )
-    return {"column": max(texts, key=lambda name: sum(map(len, texts[name])))}
 
 
-def _guess(source: Source, entries: Sequence[Entry]) -> Guess:
+def _guess(source: Source, entries: Sequence[Entry], given: dict[str, Any]) -> Guess:
     entry = next((one for one in entries if one.size), entries[0])
     kind = format_of(entry.location.name, source) or "text"
     seen = f"{len(entries):,} file(s) of {kind}"
     if kind == "text":
-        return Guess({"document_per": "line"}, f"{seen}. With `document_per: file`, each file is one document")
-    keys = _text_keys(columns := _first_columns(source, entry, kind), entry)
+        return Guess({"document_per": "line"} | given, f"{seen}. With `document_per: file`, each file is one document")
+    columns = _first_columns(source, entry, kind)
+    if kind in ("csv", "tsv") and not given.keys() & {"column_names", "column", "prompt", "messages", "template"}:
+        _check_header(columns, entry)
+    keys: dict[str, Any] = training_keys(columns, entry.location, list(given)) | given
     ids = [name for name in columns if ID_NAME.fullmatch(name) and name not in keys.values()]
     unique = [name for name in ids if len(set(map(str, columns[name]))) == max(map(len, columns.values()))]
-    keys |= {"id_column": min(unique, key=len)} if unique else {}
-    others = [name for name in columns if name not in keys.values()]
+    keys |= {"id_column": min(unique, key=len)} if unique and "id_column" not in given else {}
+    others = [name for name in columns if name not in keys.values() and f"{{{name}}}" not in keys.get("prompt", "")]
     return Guess(keys, seen + (f". Other columns: {', '.join(map(_scalar, others[:12]))}" if others else ""))
 
 
-def _scalar(text: str) -> str:
+def _scalar(text: Any) -> str:
     """As YAML, on one line."""
+    if not isinstance(text, str):
+        return json.dumps(text)
     is_plain = re.fullmatch(r"[\w./][\w./*-]*", text) and text.lower() != "null"
     return text if is_plain else json.dumps(text, ensure_ascii=not text.isprintable())
 
@@ -138,12 +130,15 @@ def _lines(guesses: dict[str, tuple[str, Guess]]) -> Iterator[str]:
     yield "  trainer: transformers  # packed rows with labels" if all(chats) else "  # trainer: nanotron  # or another"
 
 
-def init(paths: Sequence[str], config: Location) -> dict[str, Any]:
+def init(paths: Sequence[str], config: Location, keys: Sequence[str] = ()) -> dict[str, Any]:
     if config.stat():
         raise ShardmillError(f"{config} exists. Remove it, or give another name with --config.")
     guesses: dict[str, tuple[str, Guess]] = {}
     for path in paths:
-        source = Source(name=_name(path, list(guesses)), path=[path], on_bad_rows="skip")
-        guesses[source.name] = path, _guess(source, find_files(source, locate(OUTPUT)).files)
+        bare = {"sources": [{"name": _name(path, list(guesses)), "path": [path]}], "output": {"path": OUTPUT}}
+        (source,) = load_config(bare, *(f"sources.0.{key}" for key in keys)).sources
+        given = source.model_dump(mode="json", include=source.model_fields_set - {"name", "path"})
+        source = source.model_copy(update={"on_bad_rows": "skip"})
+        guesses[source.name] = path, _guess(source, find_files(source, locate(OUTPUT)).files, given)
     config.write((text := "".join(f"{line}\n" for line in _lines(guesses))).encode())
     return {"path": config.url, "text": text}

@@ -9,7 +9,7 @@ from shardmill.errors import ShardmillError
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.output.index import read_index
 from shardmill.output.manifest import Manifest, Place
-from shardmill.output.trainers import lines_to_paste
+from shardmill.output.pasting import lines_to_paste
 from shardmill.records import to_json
 from shardmill.tokenizer.spec import Spec
 
@@ -42,7 +42,7 @@ def summary(output: Output) -> dict[str, Any]:
         phase["sources"] = {
             name: sum(one.sources[name].tokens for one in own if name in one.sources) for name in phase["target_tokens"]
         }
-    return short | {"splits": splits, "lines_to_paste": lines_to_paste(str(folder), manifest)}
+    return short | {"splits": splits, "lines_to_paste": lines_to_paste(folder, manifest)}
 
 
 def place_in_shard(manifest: Manifest, shard: str, offset: int) -> Place:

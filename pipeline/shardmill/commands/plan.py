@@ -95,7 +95,7 @@ def plan(config: Config) -> dict[str, Any]:
     job.config = fitted(config, tokenizers.vocab_size(config, recipe))
     output = job.config.output
     check_recipe(job, recipe)
-    catalogs = job.open_catalogs()
+    job.check_holdout_column(catalogs := job.open_catalogs())
     if isinstance(recipe, Blueprint) and (saved := tokenizers.saved_tokenizer(job.out)):
         recipe = saved.spec if saved.note.training == tokenizers.train_stage(job, catalogs, recipe).key else recipe
     stand_in = isinstance(recipe, Blueprint)

@@ -13,7 +13,7 @@ from shardmill.output.folder import OutputFolder, index_path
 from shardmill.output.formats import FORMATS
 from shardmill.output.index import read_index
 from shardmill.output.manifest import Shard, TokenizerSummary
-from shardmill.output.rows import edges_between, rows_table
+from shardmill.output.rows import Packed, edges_between, rows_table
 
 STEP_TOKENS = 1 << 21
 Offsets = NDArray[np.int64]
@@ -61,6 +61,7 @@ class CheckShard:
     tokenizer: TokenizerSummary
     pack: int | None
     chat_sources: list[str]
+    edition: int
 
     def _plain_stretches(self, shard: Shard, problems: list[str]) -> Iterator[tuple[int, NDArray[Any]]]:
         file, dtype = shard.tokens_file, np.dtype(self.dtype).newbyteorder("<")
@@ -90,7 +91,8 @@ class CheckShard:
                 stop = start + len(tokens)
                 if marks is not None and stop <= shard.tokens:
                     edges, mask = edges_between(marks.edges, start, stop), self._mask(shard, start, stop)
-                    if table.to_batches() and not table.equals(rows_table(tokens, mask, edges, self.pack or 1)):
+                    expected = rows_table(Packed(tokens, mask, edges, self.pack or 1), self.format, self.edition)
+                    if table.to_batches() and not table.equals(expected):
                         problems.append(f"its rows from offset {start:,} do not follow the mask and the index")
                 yield start, tokens.view(np.uint32)
                 start = stop

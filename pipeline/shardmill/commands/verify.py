@@ -61,7 +61,7 @@ def _check_shards(output: Output, runner: Runner) -> list[Findings]:
     folder, manifest = output
     chat = [one["name"] for one in manifest.config["sources"] if one.get("messages") or one.get("prompt")]
     tokenizer = replace(manifest.tokenizer, training=None)
-    work = CheckShard(folder, manifest.format, manifest.dtype, tokenizer, manifest.pack, chat)
+    work = CheckShard(folder, manifest.format, manifest.dtype, tokenizer, manifest.pack, chat, manifest.edition)
     tasks = [ShardCheck(number, shard) for number, shard in enumerate(manifest.shards)]
     findings = [Findings({})] * len(tasks)
     with (

@@ -8,18 +8,30 @@ from shardmill.config.base import Inert, Path, Positive, Size, Stored, Text
 
 MAX_SHARD_TOKENS = 2**31 - 1  # the llmc header and Megatron's index count in int32
 MAX_ROW_TOKENS = 1 << 22
+ROW_READERS = frozenset(("parquet", "transformers", "axolotl", "llama-factory"))  # formats and trainers
 
 
 class Output(Stored):
     path: Annotated[Path, Inert]
     trainer: (
         Literal[
-            "olmo-core", "llm.c", "llm.c-llama3", "modded-nanogpt", "nanogpt", "megatron", "nanotron", "transformers"
+            "olmo-core",
+            "llm.c",
+            "llm.c-llama3",
+            "modded-nanogpt",
+            "nanogpt",
+            "megatron",
+            "nanotron",
+            "transformers",
+            "axolotl",
+            "llama-factory",
         ]
         | None
     ) = None
     shard_tokens: Annotated[Positive, Field(le=MAX_SHARD_TOKENS)] | None = None  # written `auto`
-    format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo", "parquet"] = "llmc"
+    format: Literal["llmc", "raw", "npy", "megatron", "datatrove", "olmo", "parquet", "axolotl", "llama-factory"] = (
+        "llmc"
+    )
     dtype: Literal["uint32", "uint16"] = "uint32"
     begin_token: Text | None = "auto"
     end_token: Text | None = None
@@ -28,12 +40,13 @@ class Output(Stored):
     total_tokens: Positive | None = None
     drop_last: bool = False
     pack: Annotated[Positive, Field(ge=2, le=MAX_ROW_TOKENS)] | None = None
-    long_conversations: Literal["skip", "cut"] = "skip"
+    long_conversations: Literal["skip", "skip_few", "cut"] = "skip"
+    train_on_prompts: bool = False
 
     @property
     def needs_rows(self) -> bool:
         """Whether documents are packed even without `pack`."""
-        return self.format == "parquet" or self.trainer == "transformers"
+        return not ROW_READERS.isdisjoint((self.format, self.trainer))
 
     @model_validator(mode="after")
     def _rows_fit(self) -> Self:

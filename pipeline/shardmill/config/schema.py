@@ -18,6 +18,7 @@ MAX_PHASES = 1000
 class Holdout(Section):
     share: Annotated[Share, Field(gt=0, lt=1)] = 0.005
     max_tokens: Positive | None = None
+    by: Text | None = None
 
 
 class Phase(Section):

@@ -35,6 +35,17 @@ def _separator(value: Any) -> Any:
     return BLANK_LINE if re.fullmatch(r"((blank|empty)([ _-]lines?)?)?", line) else line
 
 
+def _off(value: Any) -> Any:
+    return False if str(value).lower() == "false" else value
+
+
+def _switch_or_tokens(value: Any) -> Any:
+    return [value] if isinstance(value, str) and not value.isalnum() else value
+
+
+ColumnOrOff = Annotated[Text | Literal[False] | None, BeforeValidator(_off)]
+
+
 class Sample(Section):
     documents: Size | None = None
     bytes: Size | None = None
@@ -52,7 +63,7 @@ class Source(Stored):
     hub: Text | None = None
     dataset: Any = None
     config: Text | None = None
-    split: Text = "train"
+    split: Annotated[Text, Inert] = "train"
     revision: Text | None = None
     column: Text = "text"
     id_column: Text | None = None
@@ -74,10 +85,12 @@ class Source(Stored):
     messages: Text | None = None
     prompt: Text | None = None
     completion: Text | None = None
-    tools: Text | None = None
+    tools: ColumnOrOff = None
+    system: ColumnOrOff = None
+    history: ColumnOrOff = None
     as_chat: bool | None = None
     chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_typed)] = {}
-    parse_special_tokens: bool = False
+    parse_special_tokens: Annotated[bool | list[Text], BeforeValidator(_switch_or_tokens)] = False
     filters: Filters = []
     weight: Share | None = None
     max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1
@@ -143,7 +156,8 @@ class Source(Stored):
         if not self.prompt:
             self._refuse(("as_chat",), "needs `prompt` and `completion`")
         if not self.is_chat:
-            self._refuse(("tools", "chat_template_kwargs"), "needs `messages`, or `prompt` and `completion`")
+            keys = ("tools", "system", "history", "chat_template_kwargs")
+            self._refuse(keys, "needs `messages`, or `prompt` and `completion`")
         elif any(one.c4 for one in self.filters):
             raise ValueError("the filter c4 drops lines, and cannot be used on conversations. Remove it")
         else:

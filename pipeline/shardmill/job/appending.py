@@ -15,6 +15,7 @@ from shardmill.job.production import Production
 from shardmill.job.record import Pending, steps_of
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import Recipe
+from shardmill.job.trainers import check_masks, check_phases
 from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.manifest import Manifest, Shard
@@ -44,6 +45,9 @@ class Appending(Production):
             raise ShardmillError(
                 "OLMo-core needs a mask for every shard, and the old ones have none. Use another output."
             )
+        check_phases(plan.after.config)
+        if not job.config.has_chat:
+            check_masks(plan.after.config)
         self.old_record, self._old_inputs = owner.record, owner.inputs
         job.config, owner.inputs = plan.after.config, [_as_first_seen(one, owner.inputs) for one in plan.after.inputs]
         super().__init__(job, owner, catalogs)
@@ -98,7 +102,7 @@ class Appending(Production):
 
     def lay_out(self, encode: EncodeStage) -> Parts:
         parts = retry_if_corrupt(lambda: self._extended(encode))
-        self._make_room(pending := Pending(self._run_of(parts.layout), parts.layout.shards))
+        self._make_room(pending := Pending(self._run_of(parts.layout), parts.layout.shards, len(self.job.phases)))
         inputs = self.owner.inputs
         self.record = replace(
             self.old_record,

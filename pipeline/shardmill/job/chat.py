@@ -6,10 +6,12 @@ import numpy as np
 
 from shardmill.chat.encoding import NO_TEMPLATE, ChatEncoder
 from shardmill.config.schema import Config
-from shardmill.errors import ShardmillError
+from shardmill.errors import ShardmillError, choices
 from shardmill.hashing import fingerprint
 from shardmill.job.tokenizers import Recipe
 from shardmill.log import log
+from shardmill.output.formats import FOUND_BY_END_TOKEN
+from shardmill.output.manifest import EDITION
 from shardmill.tokenizer.controls import ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.plan import narrowest
@@ -37,16 +39,29 @@ def part_dtype(config: Config, vocab_size: int) -> np.dtype[Any]:
     return np.dtype("<u4") if config.has_chat else narrowest(vocab_size)
 
 
-def chat_encoder(config: Config, encoder: Encoder, separators: Separators) -> ChatEncoder:
-    """A template frames a conversation itself, so that gets only the separators which the config or a trainer asks
-    for."""
+def chat_encoder(config: Config, encoder: Encoder, separators: Separators, edition: int = EDITION) -> ChatEncoder:
+    """A template frames a conversation itself, so that gets only the separators which the config names, or by which
+    the output's reader finds documents."""
     output = config.output
     wants_begin = output.begin_token != "auto" or output.trainer == "modded-nanogpt"
-    frame = Separators(separators.begin if wants_begin else None, separators.end)
-    cuts = output.long_conversations == "cut"
-    chat = ChatEncoder(ControlEncoder(encoder), separators, frame, config.tokenizer.chat_date, output.pack, cuts)
+    wants_end = output.end_token != "auto" or output.format in FOUND_BY_END_TOKEN or edition == 1
+    chat = ChatEncoder(
+        ControlEncoder(encoder),
+        separators,
+        frame=Separators(separators.begin if wants_begin else None, separators.end if wants_end else None),
+        date=config.tokenizer.chat_date,
+        longest=output.pack,
+        cuts_long=output.long_conversations == "cut",
+        trains_prompts=output.train_on_prompts,
+    )
     if any(source.is_chat and source.as_chat is not False for source in config.sources):
-        added = {token.content for token in encoder.spec.tokenizers.get_added_tokens_decoder().values()}
         for template in chat.templates.values():
-            template.check(added)
+            template.check()
+    for source in config.sources:
+        listed = source.parse_special_tokens if isinstance(source.parse_special_tokens, list) else []
+        if unknown := next((token for token in listed if token not in encoder.spec.special_tokens), None):
+            raise ShardmillError(
+                f"Source {source.name}: parse_special_tokens lists {unknown!r}, which is no special token. Put it in "
+                f"tokenizer.add_special_tokens. {choices(unknown, encoder.spec.special_tokens)}"
+            )
     return chat

@@ -13,11 +13,10 @@ from shardmill.config.source import Source
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
-from shardmill.output.manifest import InputFile
+from shardmill.output.manifest import FIRST_PHASE, InputFile
 from shardmill.sources.inputs import Input, entry_of, view_of
 from shardmill.storage import Entry
 
-FIRST_PHASE = "main"  # the name that a job without phases takes, unless the config gives another
 MAY_CHANGE = ("weight", "max_epochs", "max_documents")  # of a source: these decide only what is drawn next
 
 
@@ -123,14 +122,14 @@ def continuation(job: Job, record: Record, tokens: int | None, found: Sequence[I
     given = {source.name: source for source in config.sources}
     stored_sources = {one["name"]: one for one in record.config["sources"]}
 
-    def version(inputs: list[Input], phases: list[Phase] | None, total_tokens: int | None) -> Version:
+    def version(inputs: list[Input], phases: list[Phase] | None, output_keys: dict[str, Any]) -> Version:
         sources = [
             (given.get(one.name) or Source(**stored_sources[one.name])).model_copy(
                 update={key: getattr(one.source, key) for key in MAY_CHANGE}
             )
             for one in inputs
         ]
-        output = config.output.model_copy(update={"total_tokens": total_tokens})
+        output = config.output.model_copy(update=output_keys)
         return Version(config.model_copy(update={"sources": sources, "phases": phases, "output": output}), inputs)
 
     # A phase without weights takes from every source that is listed, and those left out are not.
@@ -139,8 +138,12 @@ def continuation(job: Job, record: Record, tokens: int | None, found: Sequence[I
             raise ShardmillError(
                 f"The config leaves out some of the output's sources. Give phase {phase.name} weights."
             )
+    stored_output = record.config["output"]
+    kept = {"total_tokens": stored_output["total_tokens"]}
+    if not any(one.source.is_chat for one in before):  # so the key has had no say yet
+        kept["train_on_prompts"] = stored_output.get("train_on_prompts", False)
     return Continuation(
-        version(before, old_phases if record.config.get("phases") else None, record.config["output"]["total_tokens"]),
-        version(after, old_phases + new_phases, None),
+        version(before, old_phases if record.config.get("phases") else None, kept),
+        version(after, old_phases + new_phases, {"total_tokens": None}),
         len(new_phases),
     )

@@ -12,8 +12,7 @@ from shardmill.job.record import Record
 from shardmill.job.separators import check_before_training, find_separators, separators_of_release_1
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import Recipe, read_note, saved_tokenizer, vocab_size
-from shardmill.job.trainers import warn_of_bare_format, warn_of_masks
-from shardmill.log import log
+from shardmill.job.trainers import check_masks, check_phases, check_separators, warn_of_bare_format
 from shardmill.mixture.sharding import check_shard_count
 from shardmill.mixture.targets import known_tokens
 from shardmill.output.folder import LAYOUT, OutputFolder
@@ -41,14 +40,18 @@ def refuse_if(differences: Sequence[str], out: OutputFolder, appends: bool = Fal
 def check_recipe(job: Job, recipe: Recipe) -> None:
     name = job.config.name
     if job.config.output.format == "npy" and ("train" in name or "val" in name):
-        log.warning(f"build-nanogpt takes any file with 'train' or 'val' in its name for that split, as {name!r} has.")
+        raise ShardmillError(
+            f"The readers of npy shards take any file with 'train' or 'val' in its name for that split, and `name` is "
+            f"{name!r}. Choose another."
+        )
     check_chat(job.config, recipe)
-    warn_of_masks(job.config)
+    check_masks(job.config)
+    check_phases(job.config)
     warn_of_bare_format(job.config.output, vocab_size(job.config, recipe))
     if job.config.output.shard_tokens:
         check_shard_count(known_tokens(job.phases), job.config.output.shard_tokens)
     if isinstance(recipe, Spec):
-        find_separators(job.config.output, recipe)
+        check_separators(job.config.output, find_separators(job.config.output, recipe), recipe)
     else:
         assert job.config.tokenizer.train is not None
         check_before_training(job.config.output, job.config.tokenizer.train, recipe)

@@ -15,6 +15,7 @@ from shardmill.mixture.sharding import whole_rows
 from shardmill.mixture.targets import Phase
 from shardmill.output.files import File
 from shardmill.output.manifest import Curation, Manifest, Shard
+from shardmill.output.rows import saved_dataset_files
 from shardmill.sources.units import Tally
 from shardmill.stages.assemble import ShardWriter
 from shardmill.stages.catalog import Catalog
@@ -30,6 +31,7 @@ from shardmill.stages.runner import retry_if_corrupt
 from shardmill.stages.write import WriteStage
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
+from shardmill.tokenizer.spec import Spec
 
 
 class Production:
@@ -71,8 +73,11 @@ class Production:
             log.info(f"This tokenizer runs on `{spec.library}`, which is slower, because {encoder.slow_reason}.")
         self.record.separators = self.record.separators or separators.find_separators(self.job.config.output, spec)
         separators.announce(self.record.separators, spec, any(one.is_chat for one in self.job.config.sources))
-        trainers.check_separators(self.job.config.output, self.record.separators, spec)
-        maker = PartMaker(chat_encoder(self.job.config, encoder, self.record.separators), self.job.work.parts)
+        if not isinstance(recipe, Spec) and not self.owner.manifest:  # a loaded one was checked at the start
+            trainers.check_separators(self.job.config.output, self.record.separators, spec)
+        maker = PartMaker(
+            chat_encoder(self.job.config, encoder, self.record.separators, self.job.edition), self.job.work.parts
+        )
         if not self.owner.is_waiting:
             self._install_tokenizer()
         return EncodeStage(self.job.runner, maker, self.catalogs)
@@ -125,6 +130,8 @@ class Production:
         return tokenizers.public_name(self.job) if self.job.config.output.trainer == "nanotron" else None
 
     def _joined_files(self, shards: Sequence[Shard]) -> list[File]:
+        if self.job.config.output.format == "llama-factory":
+            return [File.write(self.out.location, path, [data]) for path, data in saved_dataset_files(shards).items()]
         earlier = self.owner.manifest.joined_files if self.owner.manifest else []
         if earlier and self.damaged.isdisjoint(file.path for file in earlier):
             return earlier
@@ -141,6 +148,8 @@ class Production:
             sources=[source.name for source in config.sources],
             tokenizer=self._tokenizer_name(),
             has_masks=config.has_masks,
+            phases=[phase.name for phase in self.job.phases],
+            edition=self.job.edition,
             pad=separators.pad_token(self.tokenizer.spec),
         )
         kept = {at: one for at, one in enumerate(earlier) if self.damaged.isdisjoint(file.path for file in one.files)}

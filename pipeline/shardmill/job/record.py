@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from shardmill.config.schema import Config
 from shardmill.output.folder import LAYOUT, RECORD, Naming, OutputFolder
-from shardmill.output.manifest import InputFiles, Manifest
+from shardmill.output.manifest import EDITION, InputFiles, Manifest
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.records import from_json
 from shardmill.sources.inputs import Input
@@ -26,6 +26,7 @@ class Pending:
 
     run: str
     shards: int  # with the earlier ones
+    phases: int = 1
 
 
 @dataclass
@@ -45,11 +46,12 @@ class Record:
     steps: dict[str, str | None] = field(default_factory=dict)  # by source, a key of its steps
     template: str | None = None  # a key of the chat template, if the job has conversations
     verdicts: str | None = None  # a key of the duplicates, once they are known
+    edition: int = 1
 
     @classmethod
     def new(cls, config: Config, inputs: Sequence[Input]) -> Self:
         found, steps = {one.name: one.current for one in inputs}, steps_of(inputs)
-        return cls(config.model_dump(mode="json"), found, uuid.uuid4().hex, shards=0, steps=steps)
+        return cls(config.model_dump(mode="json"), found, uuid.uuid4().hex, shards=0, steps=steps, edition=EDITION)
 
     @classmethod
     def read(cls, out: OutputFolder, manifest: Manifest | None) -> "Record | None":
@@ -65,7 +67,7 @@ class Record:
             record = cls(manifest.config, manifest.inputs, record.run, record.tokenizer, appends=manifest.appends)
         if manifest:
             record.separators = Separators(manifest.tokenizer.begin_token, manifest.tokenizer.end_token)
-            record.shards = record.shards or len(manifest.shards)
+            record.shards, record.edition = record.shards or len(manifest.shards), manifest.edition
         return record
 
     def write(self, out: OutputFolder) -> None:
@@ -73,7 +75,8 @@ class Record:
 
     @property
     def naming(self) -> Naming:
-        return Naming.of(self.config, self.pending.shards if self.pending else self.shards)
+        naming = Naming.of(self.config, self.shards)
+        return naming._replace(shards=self.pending.shards, phases=self.pending.phases) if self.pending else naming
 
     @property
     def layout_name(self) -> str:

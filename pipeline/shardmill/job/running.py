@@ -25,7 +25,7 @@ from shardmill.log import log
 from shardmill.mixture.targets import known_tokens
 from shardmill.output.folder import TOKENIZER
 from shardmill.output.manifest import Manifest
-from shardmill.output.trainers import lines_to_paste
+from shardmill.output.pasting import lines_to_paste
 from shardmill.records import to_json
 from shardmill.stages.catalog import Catalog
 from shardmill.tokenizer.warming import compile_ahead
@@ -48,13 +48,18 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
     with Job.started(config) as job:
         earlier = None if overwrite else Record.read(job.out, job.out.find_manifest())
         recipe = tokenizers.read_recipe(job, earlier)
-        job.config = fitted(config, tokenizers.vocab_size(config, recipe))
-        if earlier is None or earlier.may_change:
+        kept = None if earlier is None or earlier.may_change else earlier
+        job.config = fitted(config, tokenizers.vocab_size(config, recipe), kept.config["output"] if kept else None)
+        if kept:
+            job.edition = kept.edition
+        else:
             check_recipe(job, recipe)
         compile_ahead(recipe.document, tokenizers.vocab_size(config, recipe))
         if append:
             job.out.read_manifest()  # there must be a finished job
         with _opened(job, config, recipe, earlier) as catalogs:
+            if not kept:
+                job.check_holdout_column(catalogs)
             keep_parts_local(job, [one.input for one in catalogs])
             plan = _continuation(job, catalogs, append) if append or (earlier and earlier.appends) else None
             job.config, inputs = plan.before if plan else (job.config, [catalog.input for catalog in catalogs])
@@ -112,7 +117,7 @@ def run(config: ConfigLike, *overrides: str, overwrite: bool = False, append: bo
     phases to a finished output. Returns the manifest, as a dict.
     """
     folder, manifest = run_job(load_config(config, *overrides), overwrite, append)
-    if lines := lines_to_paste(str(folder), manifest):
+    if lines := lines_to_paste(folder, manifest):
         log.info("\n".join(lines))
     return to_json(manifest)
 

@@ -8,15 +8,11 @@ from shardmill.config.tokenizer import Train
 from shardmill.errors import ShardmillError, choices
 from shardmill.log import log
 from shardmill.tokenizer.encoder import Separators
-from shardmill.tokenizer.spec import USUAL_NAMES, Spec, usual_roles
+from shardmill.tokenizer.spec import TURN_MARKER, USUAL_NAMES, Spec, usual_roles
 from shardmill.tokenizer.training.blueprint import Blueprint
 
 UINT16_IDS = 1 << 16
 AUTO_ROLES = {"begin_token": ("bos", "eos"), "end_token": ("eos", "bos")}
-TURN_MARKER = re.compile(
-    r"im_(start|end|sep)|\beo[tm](_id)?\b|turn|header_id|\b(user|assistant|system|inst|start|end|return|call)\b(?!▁)",
-    re.IGNORECASE,
-)
 
 
 def _auto(key: str, roles: Mapping[str, str], specials: Collection[str]) -> str:

@@ -6,13 +6,15 @@ from dataclasses import dataclass
 
 from shardmill.config.schema import Config
 from shardmill.engines import Engine, InlineEngine, make_engine
+from shardmill.errors import ShardmillError
 from shardmill.job.steps import StepMaker
 from shardmill.log import log
 from shardmill.mixture.targets import Mixture, Phase
 from shardmill.output.folder import WORK, OutputFolder
+from shardmill.output.manifest import EDITION
 from shardmill.output.work import WorkFolder
+from shardmill.sources.holdout import Holdout
 from shardmill.sources.inputs import resolve
-from shardmill.sources.view import Holdout
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.runner import Runner
 from shardmill.storage import locate
@@ -27,6 +29,7 @@ class Job:
     out: OutputFolder
     work: WorkFolder
     steps: StepMaker
+    edition: int = EDITION
 
     @classmethod
     def of(cls, config: Config, engine: Engine) -> "Job":
@@ -74,7 +77,8 @@ class Job:
 
     @property
     def holdout(self) -> Holdout | None:
-        return Holdout(self.config.holdout.share) if self.config.holdout else None
+        given = self.config.holdout
+        return Holdout(given.share, given.by, as_read=self.edition > 1) if given else None
 
     def open_catalogs(self, commits: Mapping[str, str] | None = None, columns: tuple[str, ...] = ()) -> list[Catalog]:
         """Resolves each source, and opens its first file, so that a wrong path or column is reported at once.
@@ -91,6 +95,10 @@ class Job:
             catalogs.append(Catalog(self.runner, resolved))
             catalogs[-1].check_first_file()
         return catalogs
+
+    def check_holdout_column(self, catalogs: Sequence[Catalog]) -> None:
+        if (by := self.holdout and self.holdout.by) and not any(catalog.opens_with(by) for catalog in catalogs):
+            raise ShardmillError(f"holdout.by is {by!r}, and no source's first rows have that column. Correct it.")
 
     @contextmanager
     def claimed(self, catalogs: Sequence[Catalog], packages: Sequence[str]) -> Iterator[None]:

@@ -1,11 +1,12 @@
 """Puts together a finished job's manifest."""
 
+import itertools
 from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from shardmill import __version__
-from shardmill.chat.encoding import TOO_LONG
+from shardmill.chat.encoding import TOO_LONG, TOO_LONG_TOKENS
 from shardmill.curation.decontamination import CONTAMINATED
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
@@ -61,6 +62,7 @@ def _source(record: Record, resolved: Input, number: int, layout: Layout, shards
     account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
     skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
     skipped.update({kind: noted.pop(kind, 0) for kind in LEFT_OUT})
+    del noted[TOO_LONG_TOKENS]
     skipped.subtract({OTHER_SIDE: account.validated})
     skipped.update(not_needed=account.not_needed, dropped_last=account.dropped_last)
     mended = account.tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
@@ -88,11 +90,13 @@ def _source(record: Record, resolved: Input, number: int, layout: Layout, shards
 
 def _phases(layout: Layout, names: Sequence[str]) -> Iterator[PhaseSummary]:
     first = 0
-    for section in layout.sections:
-        if section.phase is not None:
-            targets = {name: tokens for name, tokens in zip(names, section.targets, strict=False) if tokens}
-            yield PhaseSummary(section.phase, section.tokens, first, layout.shards_in(section), targets)
-        first += layout.shards_in(section)
+    for phase, group in itertools.groupby(layout.sections, lambda section: section.phase):
+        sections = list(group)  # a packed phase's validation rows are a section of their own
+        shards = sum(map(layout.shards_in, sections))
+        if phase is not None:
+            targets = {name: tokens for name, tokens in zip(names, sections[0].targets, strict=False) if tokens}
+            yield PhaseSummary(phase, sum(section.tokens for section in sections), first, shards, targets)
+        first += shards
 
 
 def warn_of_harm(manifest: Manifest) -> None:
@@ -168,6 +172,7 @@ def summarize(
         shards=shards,
         phases=list(_phases(layout, [one.name for one in inputs])),
         appends=record.appends,
+        edition=record.edition,
         pack=layout.pack,
         padding_tokens=sum(shard.padding for shard in shards),
         trained_tokens=sum(one.trained_tokens or 0 if one.mask else one.tokens for one in shards)

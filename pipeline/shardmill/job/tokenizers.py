@@ -22,11 +22,11 @@ from shardmill.tokenizer.additions import loaded_with, read_template, trained_wi
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.loading import TIKTOKEN_NAME, is_named, load_spec, read_spec, save_spec
-from shardmill.tokenizer.spec import CHAT_TEMPLATE, CONFIG, FILE_NAMES, NOTES, RANKS, Spec
+from shardmill.tokenizer.spec import CONFIG, FILE_NAMES, NOTES, RANKS, TEMPLATE_FILES, Spec
 from shardmill.tokenizer.training.blueprint import Blueprint, check_room, make_blueprint
 
 Recipe = Spec | Blueprint  # a loaded tokenizer, or one to be trained
-SETTINGS_FILES = (CONFIG, CHAT_TEMPLATE)  # those that people edit
+SETTINGS_FILES = (CONFIG, *TEMPLATE_FILES.values())  # those that people edit
 
 
 @dataclass(frozen=True)
@@ -79,7 +79,7 @@ def vocab_size(config: Config, recipe: Recipe) -> int:
 
 def public_name(job: Job) -> str:
     """One that `AutoTokenizer` loads the job's tokenizer by."""
-    name = job.config.tokenizer.load
+    name = None if job.config.tokenizer.add_special_tokens else job.config.tokenizer.load
     return name if name and is_named(name) and not TIKTOKEN_NAME.fullmatch(name) else (job.out / TOKENIZER).url
 
 

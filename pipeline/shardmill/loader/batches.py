@@ -28,7 +28,7 @@ def _windows(
     if not isinstance(data, Windows):
         stream = data if isinstance(data, TokenStream) else open_shards(data, **opening)
         if (length := stream.row_length if length is None else length) is not None:
-            return Windows(stream, length, **{"labels": True, "position_ids": stream.has_masks, **cutting})
+            return Windows(stream, length, **{"labels": True, **cutting})
     raise ShardmillError("Give data_loader either Windows, or a path or stream together with a `length`.")
 
 

@@ -17,7 +17,8 @@ def collate_with_lengths(items: list[dict[str, Any]]) -> dict[str, Any]:
     positions = batch["position_ids"].flatten()
     edges = torch.cat([(positions == 0).nonzero().flatten(), torch.tensor([len(positions)])]).to(torch.int32)
     longest = int(edges.diff().max())
-    return batch | {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
+    lengths = {"cu_seq_lens_q": edges, "cu_seq_lens_k": edges, "max_length_q": longest, "max_length_k": longest}
+    return batch | lengths | {"use_cache": False}  # with its cache, a model of transformers attends across documents
 
 
 class ResumableLoader(DataLoader):

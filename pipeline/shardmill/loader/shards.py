@@ -17,7 +17,7 @@ from shardmill.hashing import fingerprint
 from shardmill.loader.shard_files import PADDING, ShardFiles, damaged, mapped, runs_of, stretches_of
 from shardmill.loader.stream import Phase, TokenStream
 from shardmill.output.folder import TOKENIZER, OutputFolder
-from shardmill.output.manifest import Manifest
+from shardmill.output.manifest import FIRST_PHASE, Manifest
 from shardmill.records import to_json
 from shardmill.storage import Access, locate
 
@@ -40,18 +40,43 @@ class Range(NamedTuple):
     stop: int
 
 
+def _by_phase(shards: list[ShardFiles]) -> tuple[list[ShardFiles], list[str | None]]:
+    """Joins the phases of one name from several outputs. Also gives each shard's phase."""
+    names = [one.entry.phase for one in shards]
+    orders: dict[OutputFolder, dict[str, None]] = {}
+    for one in shards:
+        if one.entry.split == "train" or one.entry.phase:
+            orders.setdefault(one.folder, {})[one.entry.phase or FIRST_PHASE] = None
+    if len(orders) < 2 or not any(names):
+        return shards, names
+    order = max([list(own) for own in orders.values()], key=len)
+    if len(order) == 1:  # no output says which comes first, so the list does
+        order = list({name: None for own in orders.values() for name in own})
+    for folder, own in orders.items():
+        if list(own) != [name for name in order if name in own]:
+            raise ShardmillError(
+                f"{folder} has the phases {list(own)}, which do not fit into the order {order} of another output. "
+                "Open one phase at a time, with `phase=`."
+            )
+    names = [one.entry.phase or (FIRST_PHASE if one.entry.split == "train" else None) for one in shards]
+    ranks = {name: rank for rank, name in enumerate([None, *order])}
+    places = sorted(range(len(shards)), key=lambda at: ranks[names[at]])
+    return [shards[at] for at in places], [names[at] for at in places]
+
+
 class ShardStream(TokenStream):
     def __init__(
         self, outputs: Sequence[Output], split: str, source: str | None = None, phase: str | None = None
     ) -> None:
         """Use `open_shards`."""
         self._outputs, self._source = outputs, source
-        self._shards = [
+        shards = [
             ShardFiles(folder, manifest, number)
             for folder, manifest in outputs
             for number in manifest.shards_of(split)
             if phase in (None, manifest.shards[number].phase) and source in (None, *manifest.shards[number].sources)
         ]
+        self._shards, self._phase_names = _by_phase(shards)
         sizes = (one.entry.sources[source].tokens if source else one.entry.tokens for one in self._shards)
         self._starts = list(itertools.accumulate(sizes, initial=0))
         self._length = self._starts[-1]
@@ -62,6 +87,9 @@ class ShardStream(TokenStream):
         self._is_plain = self._is_local and not source and all(one.dtype == self.dtype for one in self._shards)
         self._is_plain &= all(manifest.format != "parquet" for _, manifest in outputs)
         self.has_masks = any(one.entry.mask for one in self._shards)
+        marks, sources = outputs[0].manifest.tokenizer, outputs[0].manifest.config["sources"]
+        if marks.end_token is None and not all(one.get("messages") or one.get("prompt") for one in sources):
+            self.lacking_stop = marks.begin_token
         packs = {manifest.pack for _, manifest in outputs}
         self.row_length = packs.pop() if len(packs) == 1 and not source else None
 
@@ -92,7 +120,7 @@ class ShardStream(TokenStream):
     @property
     def phases(self) -> list[Phase]:
         phases = []
-        for name, group in itertools.groupby(range(len(self._shards)), lambda at: self._shards[at].entry.phase):
+        for name, group in itertools.groupby(range(len(self._shards)), self._phase_names.__getitem__):
             numbers = list(group)
             identity = fingerprint([self._shards[at].entry.tokens_file.sha256 for at in numbers], self._source)
             phases.append(Phase(name, self._starts[numbers[0]], self._starts[numbers[-1] + 1], identity))
@@ -227,7 +255,7 @@ def open_shards(
     phase: str | None = None,
     storage: Mapping[str, Any] | None = None,
 ) -> ShardStream:
-    """The tokens of a finished job, local or on s3://, or of several that share a tokenizer, one after another.
+    """The tokens of a finished job, local or on s3://, or of several that share a tokenizer, phase by phase.
 
     `split` is "train", "val" or "all". With `source` or `phase`, only its tokens. `storage` is as in a config.
     """

@@ -57,6 +57,7 @@ class TokenStream(_Sliceable):
     vocab_size: int
     has_masks = False
     row_length: int | None = None  # if it is packed
+    lacking_stop: int | None = None  # if plain documents have no end token: the id that is their last label instead
 
     @property
     def loss_mask(self) -> _LossMask:

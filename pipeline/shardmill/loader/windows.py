@@ -61,7 +61,7 @@ class Windows:
     those of transformers do. `origins` adds the window's "position" in the stream, and the "source" there.
 
     A label is -100 where the stream's loss mask is off. With `separate_documents`, which is the default for a stream
-    with masks, so is that of each document's first token.
+    with masks, so is that of each document's first token. `position_ids` are the default for such a stream too.
     """
 
     def __init__(
@@ -75,7 +75,7 @@ class Windows:
         labels: bool | Literal["unshifted"] = False,
         attention_mask: bool = False,
         masked_ids: Collection[int] = (),
-        position_ids: bool = False,
+        position_ids: bool | None = None,
         scores: str | Sequence[str] = (),
         origins: bool = False,
         separate_documents: bool | None = None,
@@ -93,8 +93,10 @@ class Windows:
         self.stream, self.length, self.stride = stream, operator.index(length), operator.index(stride)
         if labels not in (True, False, "unshifted"):
             raise ShardmillError(f"`labels` is True, False or 'unshifted', not {labels!r}.")
-        self._labels, self.has_position_ids, self._origins = labels, position_ids, origins
+        self._labels, self._origins = labels, origins
+        self.has_position_ids = stream.has_masks if position_ids is None else position_ids
         self._separates = stream.has_masks if separate_documents is None else separate_documents
+        self._stop = stream.lacking_stop if separate_documents is None else None
         if stream.row_length and (self.length % stream.row_length or self.stride % stream.row_length):
             log.warning(f"The output has rows of {stream.row_length:,} tokens, and these windows cut through them.")
         self._reach = self.length + (bool(labels) and labels != "unshifted")
@@ -181,6 +183,8 @@ class Windows:
             labels[~self.stream.read_mask(start, start + len(tokens))] = IGNORED
         if self._separates:
             labels[starts] = IGNORED
+        if self._separates and self._stop is not None and starts is not None:
+            labels[starts[(start + starts) % (self.stream.row_length or 1 << 62) > 0]] = self._stop
         return labels
 
     def _padded(self, values: NDArray[Any], filler: Any) -> NDArray[np.int64]:

@@ -1,6 +1,7 @@
 """The output folder: the names of its files, the states that it can be in, and what may be deleted there."""
 
 import itertools
+import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -25,6 +26,8 @@ TOKENIZER_NOTE = "_tokenizer.json"  # the hashes of the tokenizer's files, and w
 COUNTS = "_counts"
 DAMAGE_NOTE = "_damaged.json"  # left by a failed `verify` for the next run
 WORK = "_work"
+SAVED_SPLITS = {"train": "train", "val": "validation"}  # the folders of a `save_to_disk` dataset, and its files:
+SAVED_INDEX, SAVED_STATE, SAVED_INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
 # For readers of folders that may hold an output: one of these marks it, and the pattern fits what any job leaves.
 MARKS = (RECORD, TOKENIZER_NOTE, CURATED)
@@ -32,7 +35,7 @@ CURATION_FILE = re.compile(rf"({REMOVED}|{DEDUP})/\d{{6}}\.parquet")
 DOCUMENTS_FILE = re.compile(rf"{DOCUMENTS}/[^/]+/\d{{6}}\.parquet")
 ANY_JOBS_FILE = re.compile(
     rf"_\w+\.json|_claim|{LAYOUT}(\.\d+)?|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
-    rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|((train|val)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
+    rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|((train(-\d+)?|val|validation)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
     rf"|{CURATION_FILE.pattern}"
 )
 
@@ -73,28 +76,43 @@ class Naming(NamedTuple):
     shards: int | None = None  # how many there are, if that is known
     trainer: str | None = None
     curates: bool = False
+    phases: int = 1
 
     @classmethod
     def of(cls, config: Mapping[str, Any], shards: int | None = None) -> Self:
-        return cls(config["name"], config["output"]["format"], shards, config["output"].get("trainer"), curates(config))
+        output, phases = config["output"], len(config.get("phases") or [None])
+        return cls(config["name"], output["format"], shards, output.get("trainer"), curates(config), phases)
+
+    def _folder(self, split: str, phase: int) -> str:
+        """nanotron reads all of a folder, so there each split and each phase has its own."""
+        if self.trainer == "nanotron":
+            return f"{split}-{phase + 1}" if phase and split == "train" else split
+        return SAVED_SPLITS[split] if self.format == "llama-factory" else ""
 
     @property
-    def folders(self) -> tuple[str, ...]:
-        """nanotron reads all of a folder, so there each split has its own."""
-        return ("train", "val") if self.trainer == "nanotron" else ()
+    def folders(self) -> list[str]:
+        names = [self._folder("val", 0), *(self._folder("train", phase) for phase in range(self.phases))]
+        return list(dict.fromkeys(filter(None, names)))
 
     @property
     def joined(self) -> Mapping[str, str]:
         """By split: the file that holds all of it."""
         return JOINED if self.trainer == "nanogpt" else {}
 
-    def stem(self, number: int, split: str) -> str:
-        return f"{split}/" * bool(self.folders) + f"{self.name}_{split}_{number:06}"
+    @property
+    def _whole_files(self) -> list[str]:
+        """Those that are about all shards of a split."""
+        if self.format == "llama-factory":
+            return [SAVED_INDEX, *(f"{one}/{name}" for one in self.folders for name in (SAVED_STATE, SAVED_INFO))]
+        return list(self.joined.values())
+
+    def stem(self, number: int, split: str, phase: int = 0) -> str:
+        return posixpath.join(self._folder(split, phase), f"{self.name}_{split}_{number:06}")
 
     def fits(self, path: str) -> bool:
-        if path in self.joined.values() or (self.curates and CURATION_FILE.fullmatch(path)):
+        if path in self._whole_files or (self.curates and CURATION_FILE.fullmatch(path)):
             return self.shards != 0
-        folder = "(?:train|val)/" if self.folders else ""
+        folder = r"(?:train(?:-\d+)?|val|validation)/" if self._folder("train", 0) else ""
         suffixes = "|".join(map(re.escape, FORMATS[self.format].suffixes))
         found = re.fullmatch(
             rf"{folder}{re.escape(self.name)}_(?:train|val)_(\d{{6}})(?:{suffixes})|{INDEX}/(\d{{6}})\.parquet", path

@@ -34,10 +34,12 @@ class Format(NamedTuple):
     header: Callable[[int, int], bytes] = lambda tokens, width: b""
     sidecars: Mapping[str, Callable[[Contents], Iterable[Any]]] = {}
     mask_suffix: str = ".mask"  # a byte for each token: 1 if it is trained on
+    rows_suffix: str | None = None  # of the file with labelled rows, which rows.py writes
+    reads_masks: bool = True  # the program that the format is for
 
     @property
     def suffixes(self) -> list[str]:
-        return [self.suffix, *self.sidecars, self.mask_suffix]
+        return [self.suffix, *self.sidecars, self.mask_suffix, self.rows_suffix or self.suffix]
 
 
 def _llmc_header(tokens: int, width: int) -> bytes:
@@ -78,8 +80,8 @@ def _olmo_table(contents: Contents) -> Iterator[bytes]:
 FORMATS = {
     "llmc": Format(".bin", _llmc_header),
     "raw": Format(".bin"),
-    "npy": Format(".npy", _npy_header),
-    "megatron": Format(".bin", sidecars={".idx": _megatron_index}),
+    "npy": Format(".npy", _npy_header, reads_masks=False),
+    "megatron": Format(".bin", sidecars={".idx": _megatron_index}, reads_masks=False),
     "datatrove": Format(
         ".ds",
         sidecars={
@@ -87,7 +89,11 @@ FORMATS = {
             ".ds.metadata": _datatrove_metadata,
         },
         mask_suffix=".ds.loss",
+        reads_masks=False,
     ),
     "olmo": Format(".npy", sidecars={".csv.gz": _olmo_table}),
-    "parquet": Format(".parquet"),  # see rows.py
+    "parquet": Format(".parquet", rows_suffix=".parquet"),
+    "axolotl": Format(".bin", rows_suffix=".parquet"),
+    "llama-factory": Format(".bin", rows_suffix=".arrow"),
 }
+FOUND_BY_END_TOKEN = ("megatron", "datatrove", "olmo")  # their readers find documents so

@@ -23,7 +23,7 @@ SCHEMA = pa.schema(
 PACKED_SCHEMA = SCHEMA.append(pa.field("start", pa.int64())).with_metadata({b"shardmill.format_version": b"2"})
 
 
-class _Outlet(io.BytesIO):
+class Outlet(io.BytesIO):
     def drain(self) -> bytes:
         data = self.getvalue()
         self.seek(0)
@@ -33,7 +33,7 @@ class _Outlet(io.BytesIO):
 
 def parquet_chunks(schema: Any, tables: Iterable[Any], **options: Any) -> Iterator[bytes]:
     """The bytes of a parquet file with a row group for each table."""
-    outlet = _Outlet()
+    outlet = Outlet()
     with pq.ParquetWriter(outlet, schema, **{"compression": "zstd", **options}) as writer:
         for table in tables:
             writer.write_table(table)

@@ -11,6 +11,10 @@ from shardmill.errors import ShardmillError, choices
 from shardmill.output.files import File
 
 SPLITS = ("train", "val", "all")
+FIRST_PHASE = "main"  # the name that a job without phases takes, beside others
+# An output keeps the edition that it began with. Edition 1 holds out by the text that the filters leave, has no
+# position_ids in its parquet rows, and gives nanotron all phases in one folder.
+EDITION = 2
 
 
 @dataclass(frozen=True, slots=True)
@@ -174,13 +178,14 @@ class Manifest:
     config: dict[str, Any]
     inputs: dict[str, InputFiles]
     shards: list[Shard]
-    joined_files: list[File] = field(default_factory=list)  # each split in one file, for a trainer that needs it
+    joined_files: list[File] = field(default_factory=list)  # about whole splits, for a trainer that needs them
     phases: list[PhaseSummary] = field(default_factory=list)
     appends: int = 0
     pack: int | None = None  # the tokens in a row
     padding_tokens: int = 0  # which are among `tokens`
     trained_tokens: int | None = None  # if not all are
     curation: Curation | None = None
+    edition: int = 1
 
     def files(self) -> Iterator[File]:
         yield from self.tokenizer.files

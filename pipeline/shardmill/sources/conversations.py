@@ -1,10 +1,9 @@
 """A source's `messages`, or its `prompt` and `completion`, as conversations. Steps see each one as its text."""
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 
 import numpy as np
 import pyarrow as pa
@@ -13,20 +12,32 @@ from shardmill.sources.messages import (
     Malformed,
     Message,
     as_object,
+    check_depth,
+    from_parts,
     function_of,
-    joined_content,
+    history_of,
+    is_missing,
     messages_of,
     parsed,
     spells_messages,
+    wrapped,
 )
 from shardmill.sources.nested import is_json, restored, restorer
+from shardmill.sources.template import Template
 from shardmill.sources.units import Rows
 from shardmill.sources.values import Column, IfPresent, as_bytes, objects
 from shardmill.texts import from_bytes
 
+if TYPE_CHECKING:
+    from shardmill.config.source import Source
+
 CONVERSATION = "shardmill conversation"  # the column that holds them
 NOT_UTF8 = b"\xff"  # in place of a value. No conversation can be parsed from it
 PLAIN_KEYS = frozenset(("role", "content"))
+# By key: the columns that are read without being named, where a file has them.
+USUAL_COLUMNS = {"tools": ("tools", "functions"), "system": ("system", "system_prompt"), "history": ("history",)}
+VARIABLES = IfPresent("chat_template_kwargs")
+ALPACA = Template((("", "instruction"), ("\n\n", IfPresent("input"))))
 
 
 class Conversation(NamedTuple):
@@ -56,8 +67,12 @@ class Conversation(NamedTuple):
     def has_more_than_text(self) -> bool:
         return bool(self.tools or self.variables) or self.has_extras
 
+    @property
+    def first_prompt(self) -> str:
+        return next((one.get("content") for one in self.messages if one["role"] == "user"), None) or self.text
+
     def with_texts(self, change: Callable[[str], str]) -> "Conversation":
-        messages, tools, variables = (_map_texts(one, change) for one in (self.messages, self.tools, self.variables))
+        messages, tools, variables = (map_texts(one, change) for one in (self.messages, self.tools, self.variables))
         return self._replace(messages=messages, tools=tools, variables=variables)
 
     @property
@@ -90,87 +105,128 @@ def _call_text(call: dict[str, Any]) -> str:
     return _json({key: as_object(value) for key, value in function.items() if key not in ("id", "type")})
 
 
-def _map_texts(value: Any, change: Callable[[str], str]) -> Any:
+def map_texts(value: Any, change: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {change(key) if isinstance(key, str) else key: _map_texts(item, change) for key, item in value.items()}
+        return {change(key) if isinstance(key, str) else key: map_texts(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_texts(item, change) for item in value]
+        return [map_texts(item, change) for item in value]
     return change(value) if isinstance(value, str) else value
 
 
-def _older_tools(functions: Any) -> list[Any] | None:
+def _tools(name: str, given: Any) -> list[Any] | None:
     """OpenAI's older format has them in a column `functions`. Other data may have something else there."""
-    with suppress(Malformed):
-        if all(isinstance(one, dict) and "name" in one for one in parsed(functions, list, "")):
-            return [{"type": "function", "function": one} for one in parsed(functions, list, "")]
-    return None
+    try:
+        tools = [wrapped(one, "a tool") for one in parsed(given, list, repr(name))]
+    except Malformed:
+        if isinstance(name, IfPresent) and name == "functions":
+            return None
+        raise
+    check_depth(tools)
+    return tools
+
+
+def _side(given: str, source: "Source") -> str | Template:
+    if "{" in given:
+        return Template.parse(given, source.name)
+    return ALPACA if given == source.prompt == "instruction" else given
+
+
+def _optional_columns(source: "Source", key: str) -> tuple[str, ...]:
+    if (named := getattr(source, key)) is not None:
+        return (named,) if named else ()
+    if key == "history" and source.messages:
+        return ()
+    return tuple(IfPresent(name) for name in USUAL_COLUMNS[key] if name not in (source.prompt, source.completion))
 
 
 @dataclass(frozen=True, slots=True)
 class Conversations:
-    names: tuple[str, ...]  # of the messages, or of the prompt and the completion
-    tools: str
-    variables: str  # as JSON
-    as_chat: bool | None
+    sides: tuple[str | Template, ...]  # the column of messages; or the prompt and the completion
+    tools: tuple[str, ...] = ()  # here and in the next two, a row gives the first column that it fills
+    system: tuple[str, ...] = ()
+    history: tuple[str, ...] = ()
+    variables: str = "{}"  # as JSON
+    as_chat: bool | None = None
+
+    @classmethod
+    def of(cls, source: "Source") -> Self:
+        pair = [_side(one, source) for one in (source.prompt, source.completion) if one]
+        tools, system, history = (_optional_columns(source, key) for key in USUAL_COLUMNS)
+        sides = (source.messages,) if source.messages else tuple(pair)
+        return cls(sides, tools, system, history, json.dumps(source.chat_template_kwargs), source.as_chat)
+
+    @property
+    def _side_columns(self) -> list[str]:
+        return [name for side in self.sides for name in (side.columns if isinstance(side, Template) else [side])]
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return *self.names, self.tools, *map(IfPresent, ("functions", "system", "chat_template_kwargs"))
+        return tuple(dict.fromkeys([*self._side_columns, *self.tools, *self.system, *self.history, VARIABLES]))
 
     @property
     def key(self) -> str:
-        return f"conversations 2 {self.columns} {self.variables} {self.as_chat}"
+        return f"conversations 3 {self!r}"
 
     def _is_text(self, side: Any) -> bool:
         return isinstance(side, str) and (self.as_chat is False or not spells_messages(side))
 
-    def _conversation(self, values: Sequence[Any], shared: dict[str, Any]) -> Conversation | None:
-        *given, tools, functions, system, variables = values
+    def _pair(self, row: dict[str, Any]) -> tuple[list[Message], list[Message], bool | None]:
+        """The prompt's and the completion's messages, and the conversation's `as_chat`. No messages if one lacks."""
+        given = [side.filled(row) if isinstance(side, Template) else row.get(side) for side in self.sides]
+        if None in given or given[1] == "":
+            return [], [], None
+        given = [json.dumps(side) if isinstance(side, int | float) else side for side in given]
+        names = [side.columns[0] if isinstance(side, Template) else side for side in self.sides]
+        prompt, completion = (
+            [{"role": role, "content": side}] if self._is_text(side) else messages_of(side, name)
+            for side, name, role in zip(given, names, ("user", "assistant"), strict=True)
+        )
+        if completion[: len(prompt)] == prompt:  # as in preference data, whose `chosen` repeats the prompt
+            completion = completion[len(prompt) :]
+        return prompt, completion, self.as_chat if all(map(self._is_text, given)) else True
+
+    def _conversation(self, row: dict[str, Any], variables: dict[str, Any]) -> Conversation | None:
+        """`row` has only the values that are there."""
         as_chat: bool | None = True
-        if len(given) == 1:
-            sides = [[], messages_of(given[0], self.names[0]) if given[0] else []]
-        elif None in given:
-            return None
+        if len(self.sides) == 2:
+            prompt, completion, as_chat = self._pair(row)
         else:
-            given = [json.dumps(side) if isinstance(side, int | float) else side for side in given]
-            as_chat = self.as_chat if all(map(self._is_text, given)) else True
-            sides = [
-                [{"role": role, "content": side}] if self._is_text(side) else messages_of(side, name)
-                for side, name, role in zip(given, self.names, ("user", "assistant"), strict=True)
-            ]
-            if sides[1][: len(sides[0])] == sides[0]:  # as in preference data, whose `chosen` repeats the prompt
-                sides[1] = sides[1][len(sides[0]) :]
-        if not (messages := sides[0] + sides[1]):
+            prompt, completion = [], messages_of(row.get(name := str(self.sides[0])) or [], name)
+        if not (messages := prompt + completion):
             return None
-        if isinstance(system, list):
-            system = joined_content(system, "'system'")
-        if system and isinstance(system, str) and messages[0]["role"] != "system":
-            messages = [{"role": "system", "content": system}, *messages]
-        if tools:
-            tools = [parsed(one, dict, "a tool") for one in parsed(tools, list, repr(self.tools))]
-        elif functions:
-            tools = _older_tools(functions)
-        if variables:
-            own = parsed(variables, dict, "'chat_template_kwargs'")
-            shared = shared | {name: value for name, value in own.items() if value is not None}
-        untrained = len(messages) - len(sides[1]) if sides[0] else 0
-        return Conversation(messages, untrained, tools or None, shared or None, as_chat)
+        untrained, tools = len(prompt), None
+        if len(row) > 1:
+            if name := next(filter(row.get, self.history), ""):
+                history = history_of(row[name], name)
+                opening = int(messages[0]["role"] == "system")
+                messages = [*messages[:opening], *history, *messages[opening:]]
+                untrained = untrained + len(history) if len(prompt) > 1 + opening else 0
+            if (name := next(filter(row.get, self.system), "")) and messages[0]["role"] != "system":
+                parts = row[name] if isinstance(row[name], list) else [row[name]]
+                messages = [{"role": "system", "content": from_parts(parts, repr(name))["content"]}, *messages]
+                untrained += bool(untrained)
+            if name := next(filter(row.get, self.tools), ""):
+                tools = _tools(name, row[name])
+            if row.get(VARIABLES):
+                check_depth(own := parsed(row[VARIABLES], dict, repr(VARIABLES)))
+                variables = variables | {name: value for name, value in own.items() if value is not None}
+        return Conversation(messages, untrained, tools or None, variables or None, as_chat)
 
     def __call__(self, rows: Rows) -> Rows:
-        broken, shared, count = dict(rows.broken), json.loads(self.variables), len(rows.numbers)
-        given = [rows.columns.get(name) for name in self.columns]
-        if len(self.names) == 2:  # a prompt and a completion are mostly text, and text may spell messages
-            given[:2] = [
-                as_bytes(one).view(pa.large_string()) if is_json(getattr(one, "type", None)) else one
-                for one in given[:2]
-            ]
-        columns = [[None] * count if column is None else _values(column) for column in given]
-        restorers = [restorer(column) if isinstance(column, pa.Array) else None for column in given]
+        broken, variables = dict(rows.broken), json.loads(self.variables)
+        given = {name: rows.columns[name] for name in self.columns if name in rows.columns}
+        for name in self._side_columns if len(self.sides) == 2 else ():  # mostly text, and text may spell messages
+            if is_json(getattr(given.get(name), "type", None)):
+                given[name] = as_bytes(given[name]).view(pa.large_string())
+        restorers = [restorer(column) if isinstance(column, pa.Array) else None for column in given.values()]
         conversations, texts = list[Conversation | None](), list[bytes | None]()
-        for place, values in enumerate(zip(*columns, strict=True)):
+        for place, values in enumerate(zip(*map(_values, given.values()), strict=True)):
             try:
-                own = list(map(restored, restorers, values)) if any(restorers) and NOT_UTF8 not in values else values
-                conversation = self._conversation(own, shared)
+                if NOT_UTF8 in values:
+                    raise UnicodeError
+                own = map(restored, restorers, values) if any(restorers) else values
+                row = {name: value for name, value in zip(given, own, strict=True) if not is_missing(value)}
+                conversation = self._conversation(row, variables)
                 text = conversation and conversation.text.encode()
             except (Malformed, RecursionError, UnicodeError) as problem:
                 conversation = text = None

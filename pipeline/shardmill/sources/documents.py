@@ -138,6 +138,8 @@ class _Digest:
 
 
 def _after_steps(batch: Documents, unit: Unit, ledger: Ledger) -> Documents:
+    if unit.view.holdout and len(batch.rows):
+        batch = unit.view.holdout.marked(batch)
     try:
         for step in unit.view.all_steps:
             batch = step(batch, ledger) if len(batch.rows) else batch

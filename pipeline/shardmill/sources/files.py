@@ -10,12 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from wcmatch import glob
 
 from shardmill import signatures
-from shardmill.errors import ShardmillError, choices
+from shardmill.errors import ShardmillError
 from shardmill.log import log
 from shardmill.output.folder import ANY_JOBS_FILE, MARKS
 from shardmill.sources import compression
 from shardmill.sources.cards import follow_card
-from shardmill.sources.splits import choose_split
+from shardmill.sources.splits import choose_split, chosen_splits
 from shardmill.sources.streams import check_content
 from shardmill.sources.tables import check_is_plain
 from shardmill.storage import Entry, Location, locate
@@ -122,17 +122,16 @@ def _listing_of(place: Location) -> _Listing:
     return listing
 
 
-def _saved_dataset(folder: Location, split: str) -> list[Entry] | None:
+def _saved_dataset(folder: Location, source: "Source") -> list[Entry] | None:
     """The files of a `save_to_disk` folder, in its own order. Those of its cache lie beside them."""
     try:
+        folders = [folder]
         if (index := folder / "dataset_dict.json").stat():
-            splits = json.loads(index.read())["splits"]
-            if split not in splits:
-                raise ShardmillError(f"{folder} has no split {split!r}. Set `split`. {choices(split, splits)}")
-            folder /= split
-        if not (state := folder / "state.json").stat():
+            folders = [folder / split for split in chosen_splits(source, json.loads(index.read())["splits"], folder)]
+        if not all((one / "state.json").stat() for one in folders):
             return None
-        files = [folder / one["filename"] for one in json.loads(state.read())["_data_files"]]
+        states = [(one, json.loads((one / "state.json").read())) for one in folders]
+        files = [one / file["filename"] for one, state in states for file in state["_data_files"]]
     except (ValueError, KeyError, TypeError):
         return None
     return [file.stat() or Entry(file, -1, "missing") for file in files]
@@ -187,7 +186,7 @@ def _expand(path: str, source: "Source", output: Location, found: Found) -> list
         if format_of(place.name, source) is None:
             raise _unknown_format(entry)
         return [entry]
-    if (saved := _saved_dataset(place, source.split)) is not None:
+    if (saved := _saved_dataset(place, source)) is not None:
         listed = {entry.location.url for entry in saved}
         found.keep(place.walk(), lambda entry: entry.location.url in listed, "not_in_the_split")
         return saved

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from shardmill.errors import ShardmillError, choices, first_line
 from shardmill.sources.cards import follow_card
 from shardmill.sources.files import Found, format_of
+from shardmill.sources.splits import chosen_splits
 from shardmill.storage import Entry
 from shardmill.storage.hub import HubLocation, ask_hub
 
@@ -59,11 +60,9 @@ def resolve_hub(source: "Source", pinned: str | None) -> Found:
     settings = follow_card(source, _options(config), what)
     source = source.model_copy(update=settings)
     splits = {str(name): files for name, files in (config.data_files or {}).items()}
-    if source.split not in splits:
-        raise ShardmillError(f"{what} has no split {source.split!r}. Set `split`. {choices(source.split, splits)}")
-
-    paths = [url.partition(f"@{commit}/")[2] for url in splits[source.split]]
-    for url, path in zip(splits[source.split], paths, strict=True):
+    urls = [url for split in chosen_splits(source, splits, what) for url in splits[split]]
+    paths = [url.partition(f"@{commit}/")[2] for url in urls]
+    for url, path in zip(urls, paths, strict=True):
         if not path or format_of(path, source) is None:
             raise ShardmillError(
                 f"{what} has the file {url}, which shardmill cannot stream. Set `format` if it is text."

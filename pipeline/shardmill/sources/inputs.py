@@ -1,6 +1,5 @@
 """A source resolved to its files."""
 
-import json
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, fields, replace
@@ -17,11 +16,11 @@ from shardmill.records import to_json
 from shardmill.sources.conversations import Conversations
 from shardmill.sources.files import Found, find_files, format_of
 from shardmill.sources.formats.whole_files import group, group_ranges
+from shardmill.sources.holdout import Holdout
 from shardmill.sources.template import Template
 from shardmill.sources.units import UNIT_BYTES, Unit
-from shardmill.sources.values import IfPresent
 from shardmill.sources.verdicts import SourceVerdicts
-from shardmill.sources.view import Composer, Holdout, Reading, Step, View
+from shardmill.sources.view import Composer, Reading, Step, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 
@@ -123,19 +122,19 @@ def entry_of(source: "Source", file: InputFile) -> Entry:
 
 
 def _composer(source: "Source") -> Composer | None:
-    if names := tuple(filter(None, (source.messages, source.prompt, source.completion))):
-        variables = json.dumps(source.chat_template_kwargs)
-        return Conversations(names, source.tools or IfPresent("tools"), variables, source.as_chat)
+    if source.is_chat:
+        return Conversations.of(source)
     return Template.parse(source.template, source.name, source.is_evaluation) if source.template else None
 
 
 def view_of(source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | None = None) -> View:
-    composer = _composer(source)
+    composer, parsed = _composer(source), source.parse_special_tokens
     reading = replace(
         Reading(**{one.name: getattr(source, one.name) for one in fields(Reading)}),
         column=composer.columns[0] if composer else source.column,
         column_names=tuple(source.column_names) if source.column_names else None,
         document_separator=source.separating_line,
+        parse_special_tokens=tuple(parsed) if isinstance(parsed, list) else parsed,
     )
     return View(reading, steps, holdout, composer)
 
@@ -172,7 +171,7 @@ def resolve(
     steps: tuple[Step, ...] = (),
     extra_columns: tuple[str, ...] = (),
 ) -> Input:
-    found = _found(source, replace(view_of(source, steps), extra_columns=extra_columns), work, commit)
+    found = _found(source, replace(view_of(source, steps, holdout), extra_columns=extra_columns), work, commit)
     source = source.model_copy(update=found.settings)
     view = replace(view_of(source, steps, holdout), extra_columns=extra_columns if source.dataset is not None else ())
     if source.dataset is not None:

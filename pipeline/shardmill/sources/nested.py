@@ -9,7 +9,9 @@ from typing import Any
 import pyarrow as pa
 
 Restore = Callable[[Any], Any]
-PART_KIND = re.compile(r"(input_|output_)?(text|image|audio|video|file)(_url)?|document|thinking|tool_(use|result)")
+PART_KIND = re.compile(
+    r"(input_|output_)?(text|image|audio|video|file)(_url)?|document|thinking|reasoning|tool_(use|call|result)"
+)
 LISTS = (pa.ListType, pa.LargeListType, pa.FixedSizeListType, pa.ListViewType, pa.LargeListViewType)
 
 

@@ -1,14 +1,13 @@
 """The splits of a dataset that was downloaded from the Hub, told by its card or by `datasets`' own file patterns."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import yaml
 from wcmatch import glob
 
 from shardmill.errors import ShardmillError, choices, first_line
-from shardmill.log import log
 from shardmill.storage import Location
 
 if TYPE_CHECKING:
@@ -19,6 +18,9 @@ MAX_CARD_BYTES = 16 << 20
 FRONT_MATTER = re.compile(r"\s*---\s*\n(.*?)\n---", re.DOTALL)
 # As `datasets` names them. It is slow to import, and this is asked of every folder.
 EVALUATION = re.compile(r"(^|[-._ 0-9/])(validation|valid|dev|val|test|testing|eval|evaluation)[-._ 0-9/]")
+TRAINING = re.compile(r"(^|[-._ 0-9/])train(ing)?[-._ 0-9/]")
+SPLIT_NAME = re.compile(r"(data/)?(validation|valid|dev|val|test|eval)(/|\.|-\d+-of-)")
+ALL = "all"
 
 
 class Split(NamedTuple):
@@ -35,6 +37,19 @@ def _configs(folder: Location) -> dict[str, dict[str, Any]]:
         return {str(one["config_name"]): one for one in yaml.safe_load(found[1])["configs"]}
     except (yaml.YAMLError, KeyError, TypeError, RecursionError) as error:
         raise ShardmillError(f"{card}: its `configs` cannot be read ({first_line(error)}). Correct them.") from error
+
+
+def chosen_splits(source: "Source", splits: Collection[str], what: object) -> list[str]:
+    """Of those that a dataset has. Unless it names one, an evaluation set is all that is not for training."""
+    if source.split == ALL and ALL not in splits:
+        return list(splits)
+    if source.is_evaluation and "split" not in source.model_fields_set:
+        return [name for name in splits if not TRAINING.search(f"{name}/")] or list(splits)
+    if source.split not in splits:
+        raise ShardmillError(
+            f"{what} has no split {source.split!r}. Set `split`. {choices(source.split, [*splits, ALL])}"
+        )
+    return [source.split]
 
 
 def _chosen_config(folder: Location, wanted: str | None) -> dict[str, Any]:
@@ -74,26 +89,42 @@ def _split(source: "Source", folder: Location, names: Sequence[str]) -> Split:
     else:
         found = dict(_by_usual_patterns(inner))
     splits = {str(split): own for split, own in found.items()}
-    if not splits and source.split != "train":
-        log.warning(f"Source {source.name}: {folder} has no splits, so all of it is read for {source.split!r}.")
-    elif splits and source.split not in splits:
-        raise ShardmillError(f"{folder} has no split {source.split!r}. Set `split`. {choices(source.split, splits)}")
-    return Split([prefix + name for name in splits.get(source.split, inner)], config)
+    if not splits and source.split not in ("train", ALL) and not source.is_evaluation:
+        raise ShardmillError(
+            f"Source {source.name}: {folder} has no splits, and so no {source.split!r}. Remove `split`."
+        )
+    chosen = [name for split in chosen_splits(source, splits, folder) for name in splits[split]] if splits else inner
+    return Split([prefix + name for name in chosen], config)
+
+
+def _check_is_one_split(source: "Source", folder: Location, names: Sequence[str]) -> None:
+    if source.document_per == "file":  # in a tree of code, only the folders at the top can be splits
+        names = [f"{name.partition('/')[0]}/" for name in names if "/" in name]
+    suspects = [name for name in names if EVALUATION.search(name)]
+    has_training = any(TRAINING.search(name) for name in set(names).difference(suspects))
+    is_named = source.document_per != "file" and any(map(SPLIT_NAME.match, suspects))
+    if suspects and len(suspects) < len(names) and (has_training or is_named):
+        raise ShardmillError(
+            f"Source {source.name} would train on test or validation data, such as {folder / suspects[0]}. "
+            f"{'Set `split: train`' if has_training else 'Narrow `path`'} to leave that out, or set `split: all` to "
+            "take everything."
+        )
 
 
 def choose_split(source: "Source", folder: Location, names: Sequence[str]) -> Split:
-    """`names` are of the data files below `folder`. Without a `split` or a `config`, all are read."""
+    """`names` are of the data files below `folder`."""
+    if source.split == ALL and not source.config:
+        return Split(list(names), {})
     if "split" in source.model_fields_set or source.config:
         return _split(source, folder, names)
-    if suspects := [name for name in names if EVALUATION.search(name)]:
-        log.warning(
-            f"Source {source.name} takes in {len(suspects):,} file(s) named like test or validation data, such as "
-            f"{folder / suspects[0]}. Set `split: train` to leave them out."
-        )
     configs = _configs(folder)
     if len(configs) > 1 or any(one.keys() - {"config_name", "data_files", "default"} for one in configs.values()):
-        log.warning(
-            f"Source {source.name} reads all files in {folder}, whatever its {CARD} says. To follow that, set "
-            f"`config`. {choices('', configs)}"
+        raise ShardmillError(
+            f"Source {source.name}: the {CARD} of {folder} says how its files are read. Set `config` to follow it, or "
+            f"`split: all` to take every file as it is. {choices('', configs)}"
         )
+    if source.is_evaluation:
+        tests = [name for name in names if EVALUATION.search(name) or not TRAINING.search(name)]
+        return Split(tests or list(names), {})
+    _check_is_one_split(source, folder, names)
     return Split(list(names), {})

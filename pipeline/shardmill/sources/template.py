@@ -1,15 +1,16 @@
 """A source's `template`: its text, joined from columns."""
 
 import string
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import pyarrow as pa
 
 from shardmill.errors import ShardmillError
 from shardmill.sources.units import Rows
-from shardmill.sources.values import as_bytes, as_lines
+from shardmill.sources.values import as_bytes, as_lines, spelt
 from shardmill.texts import nulls, sizes
 
 
@@ -38,6 +39,18 @@ class Template:
     @property
     def key(self) -> str:
         return f"template {self.parts!r}" + " flat" * self.flattens
+
+    def filled(self, row: Mapping[str, Any]) -> str | None:
+        """For one row, or None if it fills no field. An empty field takes the white space around it along."""
+        values = [name and (spelt(row.get(name)) or b"").decode() for _, name in self.parts]
+        text, is_after_gap = "", False
+        for (literal, name), value in zip(self.parts, values, strict=True):
+            if is_after_gap and not text:
+                literal = literal.lstrip()
+            elif is_after_gap and literal[:1].isspace():
+                text = text.rstrip()
+            text, is_after_gap = text + literal + (value or ""), bool(name and not value)
+        return (text.rstrip() if is_after_gap else text) if any(values) else None
 
     def __call__(self, rows: Rows) -> Rows:
         """A null is left out. A row whose columns are all null or empty is null."""

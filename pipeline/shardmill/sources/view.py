@@ -3,22 +3,21 @@
 Sampling, encoding, `plan`, `compare` and `verify` all see a source through its view, with `read_documents`.
 """
 
-import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from types import MappingProxyType
-from typing import TYPE_CHECKING, ClassVar, NamedTuple, Protocol
+from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
-from xxhash import xxh3_64_intdigest
 
 from shardmill.hashing import fingerprint
 from shardmill.records import to_json
 from shardmill.sources.values import Column, IfPresent, take_values
-from shardmill.texts import Texts, buffers, take
+from shardmill.texts import Texts, take
 
 if TYPE_CHECKING:
+    from shardmill.sources.holdout import Holdout
     from shardmill.sources.ledger import Ledger
     from shardmill.sources.units import Rows
     from shardmill.sources.verdicts import UnitVerdicts
@@ -42,7 +41,7 @@ class Reading:
     skip_rows: int = 0
     field: str | None = None
     document_separator: str | None = None  # a line's text, which is empty for a blank line
-    parse_special_tokens: bool = False
+    parse_special_tokens: bool | tuple[str, ...] = False
 
 
 class Documents(NamedTuple):
@@ -92,30 +91,10 @@ class Composer(Protocol):
 
 
 @dataclass(frozen=True, slots=True)
-class Holdout:
-    """The last step. A hash of its text alone decides a document's side, in every job and every release."""
-
-    share: float
-    keeps_held_out: bool = False
-    columns: ClassVar[tuple[str, ...]] = ()
-    rewrites: ClassVar[bool] = False
-
-    @property
-    def key(self) -> str:
-        return f"holdout {self.share!r} {self.keeps_held_out}"
-
-    def __call__(self, batch: Documents, ledger: "Ledger") -> Documents:
-        data, offsets = buffers(batch.texts)
-        text, bounds = data.data, itertools.pairwise(offsets.tolist())
-        hashes = np.fromiter((xxh3_64_intdigest(text[start:stop]) for start, stop in bounds), np.uint64)
-        return ledger.remove(batch, (hashes < np.uint64(self.share * 2**64)) != self.keeps_held_out, OTHER_SIDE)
-
-
-@dataclass(frozen=True, slots=True)
 class View:
     reading: Reading = Reading()
     steps: tuple[Step, ...] = ()
-    holdout: Holdout | None = None
+    holdout: "Holdout | None" = None
     composer: Composer | None = None  # `reading.column` is then the first of its columns, and need not hold text
     verdicts: "UnitVerdicts | None" = None
     extra_columns: tuple[str, ...] = ()  # that the reader itself wants

@@ -13,11 +13,12 @@ from shardmill.output.files import File
 from shardmill.output.folder import Naming, index_path
 from shardmill.output.formats import FORMATS, Contents
 from shardmill.output.index import index_chunks
-from shardmill.output.manifest import Shard
+from shardmill.output.manifest import EDITION, Shard
 from shardmill.output.rows import group_tokens, rows_chunks
 from shardmill.records import to_json
 from shardmill.stages.arrangement import Arrangement, arrange
 from shardmill.stages.fragments import Describe, Fragments, ShardTask
+from shardmill.stages.layout import ShardPlan
 from shardmill.storage import Location
 
 PROCESS_BYTES = 400 << 20
@@ -46,6 +47,8 @@ class ShardWriter:
     tokenizer: str | None = None  # its name, for a format that records one
     has_masks: bool = False
     pad: int = 0
+    phases: Sequence[str | None] = ()
+    edition: int = EDITION
 
     def __call__(self, task: ShardTask) -> list[Shard]:
         """Returns the shards' entries in the manifest, and leaves copies as receipts for a resumed run."""
@@ -60,9 +63,13 @@ class ShardWriter:
             for shard, files in zip(shards, indexes, strict=True)
         ]
 
+    def _stem(self, plan: ShardPlan) -> str:
+        is_apart = self.edition > 1 and plan.phase in self.phases
+        return self.naming.stem(plan.number, plan.split, self.phases.index(plan.phase) if is_apart else 0)
+
     def _write_indexes(self, shard: Arrangement, describe: Describe, pack: int | None) -> list[File]:
         """The format's own files, and then our index."""
-        stem, width = self.naming.stem(shard.plan.number, shard.plan.split), np.dtype(self.dtype).itemsize
+        stem, width = self._stem(shard.plan), np.dtype(self.dtype).itemsize
         contents = Contents(shard.bounds, width, lambda: shard.index_tables(describe, 0), self.tokenizer)
         sidecars = FORMATS[self.naming.format].sidecars
         files = [File.write(self.out, stem + suffix, make(contents)) for suffix, make in sidecars.items()]
@@ -73,15 +80,19 @@ class ShardWriter:
         self, shard: Arrangement, tokens: NDArray[Any], mask: NDArray[Any] | None, indexes: list[File], pack: int | None
     ) -> Shard:
         kind, plan, (*others, index), counts = FORMATS[self.naming.format], shard.plan, indexes, list[int]()
-        stem, dtype = self.naming.stem(plan.number, plan.split), np.dtype(self.dtype).newbyteorder("<")
+        stem, dtype = self._stem(plan), np.dtype(self.dtype).newbyteorder("<")
         chunks: Iterable[Any] = itertools.chain([kind.header(plan.tokens, dtype.itemsize)], shard.chunks(tokens, dtype))
         if mask is not None:
             others.append(File.write(self.out, stem + kind.mask_suffix, _counted(shard.chunks(mask, np.uint8), counts)))
-        if self.naming.format == "parquet":
+        if kind.rows_suffix:
             assert mask is not None and pack is not None
             size = group_tokens(pack)
             pairs = zip(shard.chunks(tokens, np.uint32, size), shard.chunks(mask, np.uint8, size), strict=True)
-            chunks = rows_chunks(pairs, shard.placed, pack)
+            rows = rows_chunks(pairs, shard.placed, pack, self.naming.format, self.edition)
+            if kind.rows_suffix == kind.suffix:
+                chunks = rows
+            else:
+                others.append(File.write(self.out, stem + kind.rows_suffix, rows))
         entry = Shard(
             split=plan.split,
             tokens=plan.tokens,

@@ -14,6 +14,7 @@ from shardmill.sources import units as unit_sizes
 from shardmill.sources.formats import reader
 from shardmill.sources.formats.small_files import grouped
 from shardmill.sources.units import Place, Tally, Unit
+from shardmill.sources.values import as_python
 from shardmill.stages.numbering import Numbering
 from shardmill.stages.runner import Runner, UnitTask, Waves, ask, ask_despite_errors, take_until
 
@@ -91,6 +92,12 @@ class Catalog:
     def check_first_file(self) -> None:
         """So that a wrong column or format is reported before any work starts."""
         self.cut(self.wholes[:1])
+
+    def opens_with(self, column: str) -> bool:
+        """Whether some of its first rows have a value there. It is one of the view's columns."""
+        batches = (rows for unit in self.in_order() for rows in reader(unit.format).read(unit) if len(rows.numbers))
+        columns = (rows.columns[column] for rows in itertools.islice(batches, 1) if column in rows.columns)
+        return any(value is not None for values in columns for value in as_python(values))
 
     def estimated_bytes(self) -> float:
         """Of text. For a source of many files, it is scaled up from some of them."""

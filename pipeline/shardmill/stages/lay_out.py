@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from shardmill.chat.encoding import TOO_LONG_TOKENS
 from shardmill.engines import Load
 from shardmill.errors import ShardmillError
 from shardmill.log import log
@@ -36,6 +37,7 @@ if TYPE_CHECKING:
     from shardmill.config.schema import Holdout
 
 MUCH_SPELT = 0.25
+MOST_TOO_LONG = 0.01
 
 
 def count_dropped(section: Section, parts: Parts) -> None:
@@ -50,6 +52,20 @@ def count_dropped(section: Section, parts: Parts) -> None:
     counts[0] = np.count_nonzero(starts[:-1] >= section.tokens)
     for use, count in zip(np.searchsorted(use_starts, dropped["first"], "right") - 1, counts.tolist(), strict=True):
         layout.accounts[layout.uses[use].source].dropped_last += count
+
+
+def _check_few_are_long(source: str, parts: Sequence[Part], row: int) -> None:
+    long = [part.noted[TOO_LONG_TOKENS].documents for part in parts if TOO_LONG_TOKENS in part.noted]
+    documents = sum(long) + sum(part.documents for part in parts)
+    if sum(long) <= (allowed := int(MOST_TOO_LONG * documents)):
+        return
+    lengths = np.concatenate([part.notes(TOO_LONG_TOKENS)[:, 1] for part in parts if TOO_LONG_TOKENS in part.noted])
+    most, every = (-(-int(length) // 128) * 128 for length in np.sort(lengths)[[-1 - allowed, -1]])
+    raise ShardmillError(
+        f"{sum(long):,} of the {documents:,} conversations of source {source} do not fit in a row of {row:,} tokens. "
+        f"Set output.pack to {every} to hold them all{f', or to {most} to hold 99%' * (most < every)}; or set "
+        "output.long_conversations to skip or cut."
+    )
 
 
 class LayoutBuilder:
@@ -72,9 +88,7 @@ class LayoutBuilder:
         if not layout.shard_tokens and all(phase.mixture.tokens for phase in phases):
             layout.shard_tokens = self._shard_tokens(known_tokens(phases))
         for phase in phases:
-            layout.sections.append(
-                self._phase(phase, 0 if holdout or layout.sections else self.output.validation_shards)
-            )
+            layout.sections += self._phase(phase, 0 if holdout or layout.sections else self.output.validation_shards)
         if holdout and (section := self._held_out(holdout)):
             layout.sections.insert(place, section)
         layout.reads = list(dict.fromkeys(layout.reads))
@@ -82,7 +96,7 @@ class LayoutBuilder:
     def _shard_tokens(self, tokens: int) -> int:
         return whole_rows(auto_shard_tokens(tokens, least_auto_shard_tokens(self.output.trainer)), self.output.pack)
 
-    def _phase(self, phase: Phase, validation_shards: int) -> Section:
+    def _phase(self, phase: Phase, validation_shards: int) -> list[Section]:
         mixture = phase.mixture
         exact = mixture.tokens is not None and not self.output.pack  # packing cuts no document to meet a total
         drawers = [
@@ -97,11 +111,12 @@ class LayoutBuilder:
         seed = (self.seed, phase.name or "") if self.layout.sections else (self.seed,)
         with self.runner.meter("layout") as meter:
             meter.note = f"phase {phase.name}" if phase.name else ""
-            section = self._order(draws, seed, validation_shards, exact)
-        section.phase = phase.name
-        self._drop_last(section)
-        self._warn_of_absent_sources(mixture, section)
-        return section
+            sections = self._order(draws, seed, validation_shards, exact)
+        for section in sections:
+            section.phase = phase.name
+        self._drop_last(sections[-1])
+        self._warn_of_absent_sources(mixture, sections)
+        return sections
 
     def _usage(self, source: int) -> Usage:
         account = self.layout.accounts[source]
@@ -135,7 +150,7 @@ class LayoutBuilder:
         ]
         if not any(draw.target for draw in draws):
             return None
-        section = self._order(draws, (self.seed, "held out"), 0, exact=False)
+        (section,) = self._order(draws, (self.seed, "held out"), 0, exact=False)
         if section.tokens > self.layout.shard_tokens:
             self._drop_last(section)
         section.validation_shards, section.is_held_out = self.layout.shards_in(section), True
@@ -157,6 +172,8 @@ class LayoutBuilder:
         if refused := account.noted[BAD_ROW]:
             skipped = account.tally.skipped + Counter({BAD_ROW: refused})
             check_bad_share(settings.name, replace(account.tally, skipped=skipped), settings.max_bad_share)
+        if self.output.long_conversations == "skip_few":
+            _check_few_are_long(settings.name, [taken.part for taken in first_pass.taken], self.layout.pack or 0)
         if is_new and first_pass.taken and np.mean([one.part.spelt_share for one in first_pass.taken]) >= MUCH_SPELT:
             log.warning(
                 f"Many documents of source {settings.name} spell out special tokens, and those stay text. If it "
@@ -199,7 +216,7 @@ class LayoutBuilder:
             shares.append(Share(catalog.source.name, passes, draw.target, spare_slices, max_epochs))
         return shares
 
-    def _order(self, draws: Sequence[Draw], seed: Seed, validation_shards: int, exact: bool) -> Section:
+    def _order(self, draws: Sequence[Draw], seed: Seed, validation_shards: int, exact: bool) -> list[Section]:
         layout, targets = self.layout, [draw.target for draw in draws]
         layout.shard_tokens = layout.shard_tokens or self._shard_tokens(sum(targets))
         check_shard_count(sum(targets), layout.shard_tokens, layout.shards)
@@ -220,9 +237,7 @@ class LayoutBuilder:
             elif stream.spares_used[source] and (spare := draw.passes[0].spare):
                 account.count_first_use(spare.part, is_held_out=False)
         section = Section(stream.slices, stream.tokens, 0, validation_shards, targets)
-        if layout.pack and section.tokens:
-            pack_section(section, self.parts)
-        return section
+        return pack_section(section, self.parts) if layout.pack and section.tokens else [section]
 
     def _drop_last(self, section: Section) -> None:
         dropped = section.tokens % self.layout.shard_tokens if self.output.drop_last else 0
@@ -237,15 +252,18 @@ class LayoutBuilder:
         else:
             count_dropped(section, self.parts)
 
-    def _warn_of_absent_sources(self, mixture: Mixture, section: Section) -> None:
+    def _warn_of_absent_sources(self, mixture: Mixture, sections: Sequence[Section]) -> None:
         if mixture.weights is None:
             return
-        written = section.slices["first"][: np.searchsorted(section.slice_starts, section.tokens)]
+        written = np.concatenate(
+            [one.slices["first"][: np.searchsorted(one.slice_starts, one.tokens)] for one in sections]
+        )
         uses = np.unique(np.searchsorted(self.layout.use_starts(), written, "right") - 1)
         present = {self.layout.uses[use].source for use in uses}
         for source, weight in enumerate(mixture.weights):
             if weight and source not in present:
                 log.warning(
                     f"Source {self.catalogs[source].source.name} has a weight but gets no tokens: its share, "
-                    f"{section.targets[source]:,} tokens, holds none of its documents. Raise its weight or the total."
+                    f"{sections[0].targets[source]:,} tokens, holds none of its documents. Raise its weight or the "
+                    "total."
                 )

@@ -4,6 +4,7 @@ The layout keeps only how many rows each group fills. A shard packs its groups a
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -70,12 +71,10 @@ class _Group(NamedTuple):
         return f"packing {self.fragments[0][0].location}"
 
 
-def _group_edges(section: Section, length: int, edge: int) -> Numbers:
-    """One lies where the validation shards' documents end, so that no row holds both kinds."""
+def _group_edges(section: Section, length: int) -> Numbers:
     size, starts = min(MOST_GROUP_TOKENS, max(LEAST_GROUP_TOKENS, GROUP_ROWS * length)), section.slice_starts
-    total, edge = int(starts[-1]), min(edge, int(starts[-1]))
-    cuts = [np.linspace(low, high, max(1, round((high - low) / size)) + 1) for low, high in ((0, edge), (edge, total))]
-    return np.unique(np.searchsorted(starts, np.concatenate(cuts).round().astype(np.int64)))
+    cuts = np.linspace(0, starts[-1], max(1, round(int(starts[-1]) / size)) + 1)
+    return np.unique(np.searchsorted(starts, cuts.round().astype(np.int64)))
 
 
 def _groups(section: Section, parts: Parts, edges: Numbers) -> Iterator[tuple[_Group, Numbers]]:
@@ -88,18 +87,33 @@ def _groups(section: Section, parts: Parts, edges: Numbers) -> Iterator[tuple[_G
         )
 
 
-def pack_section(section: Section, parts: Parts) -> None:
-    """From now on, its `tokens` include the padding."""
+def _packed(section: Section, parts: Parts) -> Section:
+    """Its `tokens` include the padding."""
     layout, runner = parts.layout, parts.encode.runner
     assert layout.pack is not None
-    edges = _group_edges(section, layout.pack, section.validation_shards * layout.shard_tokens)
+    edges = _group_edges(section, layout.pack)
     tasks, rows = (group for group, _ in _groups(section, parts, edges)), np.zeros(len(edges) - 1, np.int64)
     for number, outcome in runner.outcomes(
         _Group.rows, tasks, len(rows), Load(parts.encode.maker.folder.remote, light=True)
     ):
         rows[number] = raise_if_error(outcome)
-    section.groups = np.stack([edges, starts_of(rows)], axis=1)
-    section.tokens = int(rows.sum()) * layout.pack
+    return replace(section, groups=np.stack([edges, starts_of(rows)], axis=1), tokens=int(rows.sum()) * layout.pack)
+
+
+def pack_section(section: Section, parts: Parts) -> list[Section]:
+    """The documents for validation are packed apart, so that no piece of one is trained on."""
+    if not (room := section.validation_shards * parts.layout.shard_tokens):
+        return [_packed(section, parts)]
+    tokens, starts = room, section.slice_starts
+    while True:
+        count = max(1, int(np.searchsorted(starts, tokens, "right")) - 1)
+        head = _packed(replace(section, slices=section.slices[:count]), parts)
+        if head.tokens <= room or count == 1:
+            break
+        tokens = int(starts[count]) * room // head.tokens
+    head.validation_shards = parts.layout.shards_in(head)
+    rest = replace(section, slices=section.slices[count:], validation_shards=0, targets=[])
+    return [head, _packed(rest, parts)] if len(rest.slices) else [head]
 
 
 def count_dropped_rows(section: Section, parts: Parts, seed: int | None) -> None:

@@ -117,7 +117,8 @@ class PartMaker:
         self.key = fingerprint(parts.FORMAT_VERSION, spec.identity, spec.versions, self.separators, *wide)
 
     def unit_key(self, task: PartTask) -> tuple[str, str]:
-        chat = [self.chat.key] if isinstance(task.unit.view.composer, Conversations) else []
+        is_chat = isinstance(task.unit.view.composer, Conversations) or task.unit.reading.parse_special_tokens
+        chat = [self.chat.key] if is_chat else []
         return fingerprint(self.key, task.unit.shape_key, task.opening, *chat), task.unit.files_key
 
     def location(self, task: PartTask, choice: Choice) -> Location:
@@ -171,7 +172,7 @@ class PartMaker:
             skips_bad = task.unit.reading.on_bad_rows == "skip"
             ids, ends = self.chat.encode(batch.columns[CONVERSATION], batch.texts, notes, skips_bad, check)
         elif task.unit.reading.parse_special_tokens:
-            ids, ends = self.chat.encode_rendered(batch.texts, notes, check)
+            ids, ends = self.chat.encode_rendered(batch, task.unit.view, notes, check)
             notes[NO_TOKENS] = np.diff(ends, prepend=0) == 0
         else:
             ids, ends = self.encoder.encode(batch.texts, self.separators, notes, check)

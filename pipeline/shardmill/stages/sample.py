@@ -62,6 +62,7 @@ class Seen(NamedTuple):
     end: tuple[int, int, int | None] | None  # of `max_documents`: a file's number, a unit's start, and its documents
     holdout: float | None = None  # the share that was held out
     curation: str | None = None  # a key of the steps, after which the documents were numbered
+    holdout_rule: str | None = None
 
     @classmethod
     def of(cls, catalog: Catalog, sampled: Sequence[Sampled]) -> "Seen":
@@ -78,6 +79,7 @@ class Seen(NamedTuple):
             end,
             holdout.share if holdout else None,
             catalog.input.curation_key,
+            holdout.rule if holdout else None,
         )
 
     def excludes(self, unit: Unit, first: int, count: int) -> NDArray[np.bool_]:

@@ -72,7 +72,8 @@ def loaded_with(spec: Spec, tokens: Sequence[str], template: str | None) -> Spec
             )
     if template and template != spec.chat_templates.get("default"):
         config = {key: value for key, value in spec.config.items() if key != "chat_template"}
-        spec = Spec(spec.files | {names.CONFIG: json_file(config), names.CHAT_TEMPLATE: template.encode()}, spec.origin)
+        files = {name: data for name, data in spec.files.items() if name not in names.TEMPLATE_FILES.values()}
+        spec = Spec(files | {names.CONFIG: json_file(config), names.CHAT_TEMPLATE: template.encode()}, spec.origin)
     return spec
 
 

@@ -1,7 +1,7 @@
 """Encodes text with special tokens spelt out, as a chat template leaves it, and says which tokens are trained on."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -52,12 +52,15 @@ class ControlEncoder:
         segments = self._finder.cut(Segments.of(texts))
         return np.bincount(segments.owners[segments.tokens != TEXT], minlength=len(texts)) > 0
 
-    def escaped(self, text: str) -> str:
-        return self._openings.sub(rf"\g<0>{ESCAPE}", text) if self.spelling.search(text) else text
+    def escaped(self, text: str, parsed: Container[str] = ()) -> str:
+        """In which only the spellings of the `parsed` tokens are still those tokens."""
+        if not self.spelling.search(text):
+            return text
+        return self._openings.sub(lambda found: found[0] + ESCAPE * (found[1] not in parsed), text)
 
     @cached_property
     def _openings(self) -> re.Pattern[str]:
-        return re.compile(f"(?s)(?={self.spelling.pattern}).")
+        return re.compile(f"(?s)(?=({self.spelling.pattern})).")
 
     @cached_property
     def _library(self) -> tuple[Any, NDArray[np.uint32]]:

@@ -16,9 +16,8 @@ UNKNOWN = "unknown_tokens"
 SPECIAL_INSIDE = "special_tokens_inside_documents"
 SEPARATOR_INSIDE = "separator_inside_document"
 CONTROL_SPELLINGS = "control_tokens_spelt_in_messages"
-PARTLY_LEFT_OUT = "partly_left_out_by_template"
+LOST_THOUGHTS = "earlier_reasoning_left_out"
 WARNINGS = {
-    PARTLY_LEFT_OUT: "conversation(s) have tools, calls, reasoning or messages that the chat template leaves out",
     DROPPED: "character(s) have no token, and were dropped",
     UNKNOWN: "stretch(es) of text became the unknown token",
     SPECIAL_INSIDE: "special token(s) arose from ordinary text",

@@ -69,8 +69,7 @@ def _settings(read: Reader, origin: str) -> dict[str, Any]:
 def _completed(spec: Spec, read: Reader, settings: dict[str, Any]) -> Spec:
     """With the files that shardmill adds."""
     spec.files[names.CONFIG] = _completed_config(spec, settings)
-    if (template := read(names.CHAT_TEMPLATE)) is not None:
-        spec.files[names.CHAT_TEMPLATE] = template
+    spec.files |= {path: data for path in names.TEMPLATE_FILES.values() if (data := read(path)) is not None}
     return spec
 
 

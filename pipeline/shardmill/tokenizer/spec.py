@@ -3,6 +3,7 @@
 import base64
 import hashlib
 import json
+import re
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from importlib.metadata import version
@@ -30,8 +31,9 @@ SENTENCEPIECE = "tokenizer.model"
 WORDS = "words.tsv"
 EXTENSION = "extension.json"
 CHAT_TEMPLATE = "chat_template.jinja"
+TEMPLATE_FILES = {"default": CHAT_TEMPLATE, "tool_use": "additional_chat_templates/tool_use.jinja"}
 # They are written in this order, so NOTES marks a whole set.
-FILE_NAMES = (DOCUMENT, CONFIG, CHAT_TEMPLATE, RANKS, RANKS_NOTES, SENTENCEPIECE, WORDS, EXTENSION, NOTES)
+FILE_NAMES = (DOCUMENT, CONFIG, *TEMPLATE_FILES.values(), RANKS, RANKS_NOTES, SENTENCEPIECE, WORDS, EXTENSION, NOTES)
 DECIDING = {"tokenizers": (DOCUMENT,), "tiktoken": (RANKS, RANKS_NOTES), "sentencepiece": (SENTENCEPIECE, DOCUMENT)}
 
 USUAL_NAMES = {
@@ -40,6 +42,11 @@ USUAL_NAMES = {
     "pad": ["<|pad|>", "<pad>", "[pad]", "<|padding|>"],
     "unk": ["<|unk|>", "<unk>", "[unk]"],
 }
+
+TURN_MARKER = re.compile(
+    r"im_(start|end|sep)|\beo[tm](_id)?\b|turn|header_id|\b(user|assistant|system|inst|start|end|return|call)\b(?!▁)",
+    re.IGNORECASE,
+)
 
 Library = Literal["tokenizers", "tiktoken", "sentencepiece"]
 Document = dict[str, Any]  # a parsed tokenizer.json
@@ -136,9 +143,8 @@ class Spec:
     @property
     def chat_templates(self) -> dict[str, str]:
         """By name. Most tokenizers have only a "default"."""
-        if CHAT_TEMPLATE in self.files:
-            return {"default": self.files[CHAT_TEMPLATE].decode("utf-8-sig", "replace")}
-        return templates_in(self.config)
+        files = {name: self.files[path] for name, path in TEMPLATE_FILES.items() if path in self.files}
+        return {name: data.decode("utf-8-sig", "replace") for name, data in files.items()} or templates_in(self.config)
 
     @cached_property
     def identity(self) -> str:

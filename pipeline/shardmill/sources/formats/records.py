@@ -20,6 +20,7 @@ ABSENT = object()
 SURROGATE = re.compile("[\ud800-\udfff]")
 BYTES_BEFORE_GIVING_UP = 64 << 20  # a file may start with rows that lack the column, but not with more than this
 MAX_KEYS_REMEMBERED = 200
+TOO_DEEP = "the JSON is nested too deeply"
 
 # Numbers stay as they are spelt, so that an id is not rounded. Raw control characters in a string are let through.
 DECODER = json.JSONDecoder(parse_int=str.encode, parse_float=str.encode, strict=False)
@@ -135,7 +136,7 @@ class JsonGatherer(Gatherer):
                 number, line, f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
             )
         except RecursionError:
-            return self.add_broken(number, line, "the JSON is nested too deeply")
+            return self.add_broken(number, line, TOO_DEEP)
         return self.add_value(number, line, value)
 
     def add_value(self, number: int, line: int, record: Any) -> None:
@@ -154,8 +155,11 @@ class JsonGatherer(Gatherer):
             if isinstance(text, list) and text and isinstance(text[0], dict):
                 fix = f"; for conversations, set `messages: {reading.column}`"
             return self.add_broken(number, line, f"{reading.column!r} is {_kind(text)}, not text{fix}")
-        name = _id_text(value_at(record, reading.id_column)) if reading.id_column else None
-        others = [_with_numbers(value_at(record, column), self._whole) for column in self.others]
+        try:
+            name = _id_text(value_at(record, reading.id_column)) if reading.id_column else None
+            others = [_with_numbers(value_at(record, column), self._whole) for column in self.others]
+        except RecursionError:
+            return self.add_broken(number, line, TOO_DEEP)
         return self.add(number, line, self._utf8(text) if isinstance(text, str) else None, name, others)
 
     def _utf8(self, text: str) -> bytes:

@@ -98,7 +98,10 @@ class Blueprint:
 
 def _inherited_settings(spec: Spec) -> dict[str, Any]:
     settings = {key: value for key, value in spec.config.items() if key in ("tokenizer_class", *USUAL_SETTINGS)}
-    return settings | ({"chat_template": spec.chat_templates["default"]} if names.CHAT_TEMPLATE in spec.files else {})
+    if names.CHAT_TEMPLATE in spec.files:
+        named = [{"name": name, "template": text} for name, text in spec.chat_templates.items()]
+        settings["chat_template"] = named if len(named) > 1 else named[0]["template"]
+    return settings
 
 
 def _extending(name: str, access: Access | None) -> Blueprint:

@@ -1,0 +1,61 @@
+"""Which documents are held out. A hash of what was read decides, so that no filter moves one to the other side."""
+
+import itertools
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
+
+from shardmill.sources.conversations import CONVERSATION
+from shardmill.sources.ledger import Ledger
+from shardmill.sources.messages import is_missing
+from shardmill.sources.values import IfPresent, as_python, spelt
+from shardmill.sources.view import OTHER_SIDE, Documents
+from shardmill.texts import buffers
+
+HASHES = "shardmill holdout"  # the column that carries them through the steps
+
+
+@dataclass(frozen=True, slots=True)
+class Holdout:
+    """The last step."""
+
+    share: float
+    by: str | None = None  # a column. A row without it goes by its text
+    as_read: bool = True  # else by the whole text that the steps leave, as the outputs of edition 1 do
+    keeps_held_out: bool = False
+    rewrites: ClassVar[bool] = False
+
+    @property
+    def columns(self) -> tuple[str, ...]:
+        return (IfPresent(self.by),) if self.by else ()
+
+    @property
+    def rule(self) -> str | None:
+        """Under one rule, a larger share contains a smaller."""
+        return f"as read, by {self.by or 'text'}" if self.as_read else None
+
+    @property
+    def key(self) -> str:
+        return " ".join(filter(None, [f"holdout {self.share!r} {self.keeps_held_out}", self.rule]))
+
+    def _hashes(self, batch: Documents) -> NDArray[np.uint64]:
+        if self.as_read and CONVERSATION in batch.columns:
+            keys = [one.first_prompt.encode() for one in batch.columns[CONVERSATION]]
+        else:
+            data, offsets = buffers(batch.texts)
+            keys = [data.data[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
+        if self.by and self.by in batch.columns:
+            values = [None if is_missing(one) else spelt(one) for one in as_python(batch.columns[self.by])]
+            keys = [value or key for value, key in zip(values, keys, strict=True)]
+        return np.fromiter(map(xxh3_64_intdigest, keys), np.uint64)
+
+    def marked(self, batch: Documents) -> Documents:
+        """Before the first step."""
+        return batch._replace(columns={**batch.columns, HASHES: self._hashes(batch)}) if self.as_read else batch
+
+    def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
+        hashes = batch.columns[HASHES] if self.as_read else self._hashes(batch)
+        return ledger.remove(batch, (hashes < np.uint64(self.share * 2**64)) != self.keeps_held_out, OTHER_SIDE)
