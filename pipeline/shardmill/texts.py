@@ -102,3 +102,13 @@ def spans(offsets: NDArray[np.int64], most: int) -> Iterator[tuple[int, int]]:
         last = max(first + 1, int(np.searchsorted(offsets, offsets[first] + most, "right")) - 1)
         yield first, last
         first = last
+
+
+def with_line_feeds(texts: Texts) -> Texts:
+    """In place of CRLF, and of a lone CR."""
+    data, offsets = buffers(texts)
+    if not (data[offsets[0] : offsets[-1]] == ord("\r")).any():
+        return texts
+    import pyarrow.compute as pc
+
+    return pc.replace_substring(pc.replace_substring(texts, "\r\n", "\n"), "\r", "\n")

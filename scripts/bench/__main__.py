@@ -4,7 +4,7 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import chat, curation, encoding, jobs, loading, memory, routes, scale, script, shuffling, training
+from bench import chat, curation, encoding, jobs, languages, loading, memory, routes, scale, script, shuffling, training
 from bench.common import DOCS, Bench
 
 SECTIONS = {
@@ -15,6 +15,7 @@ SECTIONS = {
     "job": jobs.against_datatrove,
     "curation": curation.measure,
     "dedup": curation.growth,
+    "languages": languages.measure,
     "chat": chat.measure,
     "formats": routes.formats,
     "small": routes.small_files,

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import re
 import sys
 import time
 from collections.abc import Callable, Sequence
@@ -14,7 +15,14 @@ import pyarrow.parquet as pq
 
 from bench.common import ROUNDS, Bench, median, table, timed
 from bench.script import local_tokenizer
+from shardmill.config.filters import GopherQuality, GopherRepetition
+from shardmill.curation.minhash import minhash_signatures
+from shardmill.curation.rules import Rules
+from shardmill.sources.ledger import Ledger
+from shardmill.sources.units import Tally
+from shardmill.sources.view import Documents
 
+PAGE = re.compile(r"(?s).{3000}[^\n]*\n?|.+")
 SAMPLE_BYTES = 4e6
 PEERS_SHARE = 16  # datatrove's whole job gets one document in so many
 FILTERS = ["gopher_repetition", "gopher_quality"]
@@ -22,6 +30,31 @@ FILTERS = ["gopher_repetition", "gopher_quality"]
 
 def _prose(corpus: Path) -> Any:
     return pq.read_table(corpus / "prose")
+
+
+def _steps() -> list[Rules]:
+    return [Rules.of(FILTERS[0], GopherRepetition()), Rules.of(FILTERS[1], GopherQuality())]
+
+
+def kept_by(steps: Sequence[Rules], texts: Any) -> Any:
+    batch = Documents(texts, np.arange(len(texts)), None)
+    for step in steps:
+        batch = step(batch, Ledger(Tally()))
+    return np.isin(np.arange(len(texts)), batch.rows)
+
+
+def _write_mostly_good(corpus: Path, folder: Path) -> None:
+    """Pages of 3 kB: all that the filters keep, and evenly spaced others that make up a fifth."""
+    texts = (
+        text
+        for kind in ("prose", "multilingual", "math", "py")
+        for text in pq.read_table(corpus / kind)["text"].to_pylist()
+    )
+    pages = pa.array([page for text in texts for page in PAGE.findall(text)], pa.large_string())
+    good, bad = (np.flatnonzero(kept_by(_steps(), pages) == side) for side in (True, False))
+    chosen = np.sort(np.append(good, bad[np.linspace(0, len(bad) - 1, len(good) // 4).astype(int)]))
+    (folder / "prose").mkdir(parents=True)
+    pq.write_table(pa.table({"text": pages.take(chosen)}), folder / "prose/pages.parquet", row_group_size=1000)
 
 
 def _contenders() -> dict[str, Callable[[Any, list[str]], Any]]:
@@ -32,36 +65,20 @@ def _contenders() -> dict[str, Callable[[Any, list[str]], Any]]:
     from datatrove.utils.hashing import HashConfig
     from rensa import RMinHash
 
-    from shardmill.config.filters import GopherQuality, GopherRepetition
-    from shardmill.curation.minhash import minhash_signatures
-    from shardmill.curation.rules import Rules
-    from shardmill.sources.ledger import Ledger
-    from shardmill.sources.units import Tally
-    from shardmill.sources.view import Documents
-
-    steps = [
-        Rules(FILTERS[0], GopherRepetition().model_dump_json()),
-        Rules(FILTERS[1], GopherQuality().model_dump_json()),
-    ]
+    steps = _steps()
     theirs = [GopherRepetitionFilter(), GopherQualityFilter()]
     signer = MinhashDedupSignature("/tmp", MinhashConfig(hash_config=HashConfig(hash_fc="sha1")))
-
-    def our_filters(array: Any, _: list[str]) -> list[bool]:
-        batch = Documents(array, np.arange(len(array)), None)
-        for step in steps:
-            batch = step(batch, Ledger(Tally()))
-        return np.isin(np.arange(len(array)), batch.rows).tolist()
 
     def shingles(text: str) -> list[str]:
         words = text.lower().split()
         return list(map(" ".join, zip(*(words[at:] for at in range(5)), strict=False))) or [text]
 
     return {
-        "our filters": our_filters,
+        "our filters": lambda array, _: kept_by(steps, array).tolist(),
         "datatrove's filters": lambda _, texts: [
             all(one.filter(Document(text, "")) is True for one in theirs) for text in texts
         ],
-        "our signatures": lambda array, _: minhash_signatures(array),
+        "our signatures": lambda array, _: minhash_signatures(Documents(array, np.arange(len(array)), None)),
         "datatrove's signatures": lambda _, texts: [
             signer.get_signature(found) for text in texts if (found := signer.get_shingles(text)).size
         ],
@@ -107,6 +124,8 @@ def _whole_jobs(bench: Bench) -> tuple[float, float]:
 
 
 def measure(bench: Bench) -> str:
+    _write_mostly_good(bench.corpus, bench.scratch / "good")
+    bench = Bench(bench.scratch / "good", bench.scratch)
     found = json.loads(timed("-m", "bench.curation", bench.corpus, cores=1).output)
     races = {
         "Both Gopher filters, against datatrove": (found["our filters"], found["datatrove's filters"]),
@@ -116,31 +135,39 @@ def measure(bench: Bench) -> str:
     }
     rows = [(name, f"{ours:.0f}", f"{theirs:.3g}", f"{ours / theirs:.0f}×") for name, (ours, theirs) in races.items()]
     agreement = (
-        f"With its own words, datatrove gave the filters' verdict for {found['agreement']:.1%} of the documents."
+        f"The pages hold {_prose(bench.corpus)['text'].nbytes / 1e6:.0f} MB. With its own words, datatrove gave the "
+        f"filters' verdict for {found['agreement']:.1%} of them."
     )
     return f"{table(['MB/s on one core', 'shardmill', 'the peer', 'our lead'], rows)}\n\n{agreement}"
 
 
-def _write_pages(folder: Path, words: Sequence[str], count: int, pages: int) -> None:
-    """Documents of 80 words, of `pages` kinds. Each has a number of its own at its end, so no two are the same."""
+def _write_pages(folder: Path, words: Sequence[str], count: int, pages: int, shared: int) -> None:
+    """`shared` words, 80 of `pages` kinds, and a number of its own, so that no two documents are the same."""
     folder.mkdir()
     draw, stride = np.random.default_rng(0), 100_000
     for first in range(0, count, stride):
         kinds = draw.integers(pages, size=stride).tolist()
         starts = [(kind * 7919 % (len(words) - 40), kind * 104_729 % (len(words) - 41)) for kind in kinds]
         texts = [
-            " ".join([*words[a : a + 40], *words[b : b + 40], str(first + at)]) for at, (a, b) in enumerate(starts)
+            " ".join([*words[:shared], *words[a : a + 40], *words[b : b + 40], str(first + at)])
+            for at, (a, b) in enumerate(starts)
         ]
         pq.write_table(pa.table({"text": texts}), folder / f"{first:08}.parquet", row_group_size=10_000)
 
 
 def growth(bench: Bench) -> str:
     words = " ".join(_prose(bench.corpus)["text"].to_pylist()).split()
-    cases = {"mixed": (600_000, 600_000), "ten times that": (6_000_000, 6_000_000), "one page": (1_000_000, 1)}
+    cases = {
+        "mixed": (300_000, 300_000, 0),
+        "ten times that": (3_000_000, 3_000_000, 0),
+        "one page": (1_000_000, 1, 0),
+        "under 320 shared words": (100_000, 1 << 30, 320),
+        "eight times that": (800_000, 1 << 30, 320),
+    }
     rows, tokenizer = [], str(local_tokenizer(bench))
-    for name, (count, pages) in cases.items():
-        _write_pages(folder := bench.scratch / name, words, count, pages)
-        config = bench.config(sources=[{"path": str(folder)}], dedup={}, tokenizer=tokenizer)
+    for name, (count, pages, shared) in cases.items():
+        _write_pages(folder := bench.scratch / name, words, count, pages, shared)
+        config = bench.config(sources=[{"path": str(folder), "max_removed_share": 1}], dedup={}, tokenizer=tokenizer)
         if not rows:
             bench.shardmill("run", config)  # compiles
         run, manifest = bench.shardmill("run", config)

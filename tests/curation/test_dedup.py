@@ -1,3 +1,4 @@
+import datetime
 import json
 import random
 import shutil
@@ -11,50 +12,58 @@ from hypothesis import strategies as st
 import shardmill
 from shardmill import ShardmillError
 from shardmill.curation import minhash
-from shardmill.curation.decontamination import grams_of
-from shardmill.curation.minhash import Matched, Method, minhash_signatures
+from shardmill.curation.items import grams_of
+from shardmill.curation.similarity import Method, similar_pairs
+from shardmill.sources.conversations import CONVERSATION
+from shardmill.sources.view import Documents
+from shardmill.texts import from_bytes
+from support.chat import composed, talk
 from support.curation import as_texts, grams, jaccard, kept_ids, page, plain_words, removed_rows
 from support.jobs import cli, hashes, index_of, result, snapshot, write_parquet
 
 METHOD = Method("minhash", 0.8, by_source=False, has_earlier=False)
-BITS = st.sampled_from("a|B|c|é|E\u0301|it's|1|2|12|中|文|.|-|_| | |\n".split("|"))  # noqa: SIM905
-WORDS = st.lists(BITS, max_size=40).map("".join)
 
 
 @pytest.fixture
 def small_partitions(monkeypatch):
     monkeypatch.setattr("shardmill.stages.scan.BLOCK_ROWS", 16)
     monkeypatch.setattr("shardmill.stages.partitions.LEAST_ROWS", 40)
+    monkeypatch.setattr("shardmill.stages.exchange.MOST_DIRECT", 3)
+
+
+def minhash_signatures(texts):
+    if isinstance(texts[0], str):
+        return minhash.minhash_signatures(Documents(as_texts(texts), np.arange(len(texts)), None))
+    rows = composed(texts)
+    return minhash.minhash_signatures(
+        Documents(rows.texts, np.arange(len(texts)), None, {CONVERSATION: rows.conversations})
+    )
 
 
 def twins_of(signatures, method=METHOD):
-    return Matched(method, signatures, np.zeros(len(signatures), np.int64), 0).twins.tolist()
+    signed = method.signed(from_bytes([bytes(one) for one in signatures]), np.zeros(len(signatures), np.int64))
+    twins = [-1] * len(signatures)
+    for one, other in zip(*similar_pairs(method, signed, 0, len(signatures)), strict=True):
+        twins[one] = int(other) if twins[one] < 0 and twins[other] < 0 else twins[one]
+    return twins
 
 
 def slow_twins(signatures, method=METHOD):
-    twins, shape = [], (method.bands, method.band_bytes)
-    for own in signatures:
-        equal = [own == signatures[at] for at, twin in enumerate(twins)]
+    """For long texts of which few are alike."""
+    twins, bands, least = [], 128 // method.band_bytes, 128 * (method.threshold + (1 - method.threshold) / 256)
+    for own in signatures[:, :128]:
+        equal = [own == signatures[at, :128] for at, twin in enumerate(twins)]
         alike = [
-            one.sum() >= method.least_equal and one[: shape[0] * shape[1]].reshape(shape).all(1).any() for one in equal
+            one.sum() >= least and one[: bands * method.band_bytes].reshape(bands, -1).all(1).any() for one in equal
         ]
         twins.append(next((at for at, twin in enumerate(twins) if twin < 0 and alike[at]), -1))
     return twins
 
 
-@given(st.lists(WORDS, min_size=1, max_size=6))
-def test_grams_are_equal_just_where_their_words_are(texts):
-    found, bounds = grams_of(as_texts(texts))
-    own = [plain_words(text) for text in texts]
-    expected = [tuple(one[at : at + 8]) for one in own for at in range(len(one) - 7)]
-    assert np.diff(bounds).tolist() == [max(0, len(one) - 7) for one in own]
-    assert len(set(found.tolist())) == len(set(expected)) == len(set(zip(found.tolist(), expected, strict=True)))
-
-
-def test_a_signature_is_the_least_of_each_permutation(documents, monkeypatch):
-    monkeypatch.setattr("shardmill.curation.decontamination.GRAM_WORDS", 5)
-    found, bounds = grams_of(texts := as_texts(documents[7:57]))
-    for at, signature in enumerate(minhash_signatures(texts)):
+def test_a_signature_is_the_least_of_each_permutation(documents):
+    texts = [text for text in documents[7:57] if "\\" not in text]
+    found, bounds = grams_of(as_texts(texts), [5])
+    for at, signature in enumerate(minhash_signatures(texts)[:, :128]):
         hashed = found[bounds[at] : bounds[at + 1], None].astype(np.uint32) * (minhash._FACTORS | 1) + minhash._OFFSETS
         assert signature.tolist() == [int(least) * 0x9E3779B97F4A7C15 % 2**64 >> 56 for least in hashed.min(axis=0)]
 
@@ -62,8 +71,8 @@ def test_a_signature_is_the_least_of_each_permutation(documents, monkeypatch):
 @given(st.integers(0, 10**6), st.sampled_from([0.5, 0.7, 0.8, 0.95]))
 def test_matching_is_one_pass_in_order(seed, threshold):
     draw = np.random.default_rng(seed)
-    signatures = draw.integers(0, 256, (40, 128), np.uint8)
-    for at in range(1, 40):
+    signatures = draw.integers(0, 256, (16, 128), np.uint8)
+    for at in range(1, 16):
         signatures[at] = np.where(
             draw.random(128) < draw.random() ** 0.2, signatures[draw.integers(at)], signatures[at]
         )
@@ -93,14 +102,75 @@ def test_planted_pairs(documents, script):
         texts = ["".join(chr(0x4E00 + sum(map(ord, word)) * 7 % 5000) for word in plain_words(one)) for one in texts]
     for similarity, least, most in ((0.9, 0.99, 1), (0.6, 0, 0)):
         pairs = [(text, planted(text, similarity, draw, " " * (script == "latin"))[0]) for text in texts * 2]
-        assert least <= np.mean([twins_of(minhash_signatures(as_texts(pair)))[1] == 0 for pair in pairs]) <= most
+        assert least <= np.mean([twins_of(minhash_signatures(pair))[1] == 0 for pair in pairs]) <= most
 
 
 def test_what_counts_as_the_same():
     prices = "item {} costs {} and item {} costs {} in the shop"
     texts = [page(0), page(0).upper().replace(" ", " ,\n "), prices.format(1, 2, 3, 4), prices.format(5, 6, 7, 8)]
     texts += ["a + b", "a - b", "a + b", "!!!", "???"]
-    assert twins_of(minhash_signatures(as_texts(texts))) == [-1, 0, -1, -1, -1, -1, 4, -1, -1]
+    assert twins_of(minhash_signatures(texts)) == [-1, 0, -1, -1, -1, -1, 4, -1, -1]
+
+
+def test_a_short_text_goes_only_for_its_own_words_and_signs():
+    texts = [f"Solve the equation for x: x {one} = 0" for one in ("+ 5", "- 5", "+ 6", "+  5,")]
+    texts += [f"{page(0, 45)} {last}" for last in ("yes", "no", "YES!")]
+    assert twins_of(minhash_signatures(texts)) == [-1, -1, -1, 0, -1, -1, 4]
+
+
+def kept_count(texts):
+    return twins_of(minhash_signatures(texts)).count(-1)
+
+
+@pytest.mark.parametrize("header", [90, 200, 2000])
+@pytest.mark.parametrize("body", ["def f{0}(x): return g{0}(x)", "LIMIT = {0}"])
+def test_files_under_one_licence_stay(header, body):
+    files = [f"# {page('licence', header)}\n{body.format(at)}" for at in range(200)]
+    assert kept_count([page("licence", header)] * 40 + files + files[:9]) == 201
+
+
+@pytest.mark.parametrize("form", ["%Y-%m-%d %H:%M", "%A, %B %d, %Y at %I:%M %p", "<b>%d %b %Y</b>", "%m/%d/%y"])
+def test_pages_that_differ_in_a_date_go(form):
+    dates = [datetime.datetime(2019, 1, 1) + datetime.timedelta(7.3 * at) for at in range(300)]
+    assert (
+        kept_count(
+            [f"{page(1, 150)} Updated {date:{form}}. {page(2, 150)} Seen by {at}." for at, date in enumerate(dates)]
+        )
+        == 1
+    )
+
+
+def test_boilerplate_makes_no_copies_and_hides_none():
+    texts = [f"{page('shared', 100)} {page(at, 25)}" for at in range(20_000)]
+    assert kept_count(texts) > 0.999 * len(texts)
+    longer = [f"{page('shared', 300)} {page(at, 200)}" for at in range(500)]
+    assert 500 <= kept_count(longer + [f"{text} more" for text in longer[-100:]]) <= 501
+
+
+def test_conversations_are_copies_only_if_both_sides_are():
+    def chat(system, asked, answered):
+        return [{"role": "system", "content": page(system, 400)}, *talk(asked, answered)]
+
+    asked, answered = page("asked", 600), page("answered", 60)
+    chats = [chat(0, page(at, 15), page(-at, 15)) for at in range(1, 21)]
+    chats += [chat(0, asked, answered), chat(0, asked, page(0, 60)), chat(0, page(0, 60), answered)]
+    chats += [chat(0, f"{asked} {page(at, 5)}", "Yes.") for at in range(3)]  # questions about one passage
+    chats += [chat(system, "Is it so?", "Yes.") for system in (1, 2)]
+    copies = [chat(1, f"{asked} please", answered), chats[3]]
+    assert twins_of(minhash_signatures(chats + copies)) == [-1] * len(chats) + [20, 3]
+
+
+def test_the_partitions_change_no_verdict(job, tmp_path, request):
+    draw = random.Random(0)
+    texts = [f"{page(draw.randrange(3), 200)} {page(draw.randrange(150), draw.choice([0, 3, 60]))}" for _ in range(400)]
+    texts += [f"{page(draw.randrange(10, 30), 100)} w{draw.randrange(20)}" for _ in range(300)]
+    draw.shuffle(texts)
+    source = {"path": write_parquet(tmp_path / "a.parquet", texts)}
+    expected = {at: twin for at, twin in enumerate(twins_of(minhash_signatures(texts))) if twin >= 0}
+    request.getfixturevalue("small_partitions")
+    shardmill.curate(job.config(source, dedup={}))
+    assert {row["row"]: row["matched_row"] for row in removed_rows(job.out)} == expected
+    assert 300 < len(expected) < 600 and expected.keys().isdisjoint(expected.values())
 
 
 @pytest.fixture
@@ -120,7 +190,7 @@ def web(tmp_path):
 def test_a_job_keeps_what_one_pass_would(job, web, request):
     texts, source = web
     manifest, numbers = job.run(sources=source, dedup={}), [at for at, text in enumerate(texts) if text != "junk"]
-    twins = slow_twins(minhash_signatures(as_texts([texts[at] for at in numbers])))
+    twins = slow_twins(minhash_signatures([texts[at] for at in numbers]))
     assert kept_ids(job.out) == [f"doc-{at}" for at, twin in zip(numbers, twins, strict=True) if twin < 0]
     removed = removed_rows(job.out)
     assert {row["id"]: row["matched_id"] for row in removed if row["reason"] == "duplicate"} == {

@@ -1,5 +1,7 @@
 """The rule filters against datatrove's own code, given our words."""
 
+import re
+
 import numpy as np
 import pytest
 from datatrove.data import Document
@@ -12,13 +14,15 @@ from datatrove.pipeline.filters import (
 from hypothesis import given
 from hypothesis import strategies as st
 
+import shardmill
+from shardmill import ShardmillError
 from shardmill.config import filters
-from shardmill.curation.pii import MaskPii
 from shardmill.curation.rules import Rules
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.units import Tally
 from shardmill.sources.view import Documents
-from support.curation import as_texts, sentences, words
+from support.curation import as_texts, page, sentences, words
+from support.jobs import texts_of, write_parquet
 
 WORDS = "the to of and a b ab I Mr cat cats Größe 3 14 ½ 中 文 ที่ नमस्ते e\u0301 _ 🌾 a_word_of_more_than_thirty_two_bytes"
 MARKS = ". . .. ... … , : / - -- • # ' ’ \" ? ! 。 ( ) [ ] [1] [edit] { = « JavaScript"
@@ -101,7 +105,7 @@ def our_words():
 
 def ours(name, texts, settings):
     """For each text: its reason, or what is left of it."""
-    tables, step = [], Rules(name, FILTERS[name][1](**settings).model_dump_json())
+    tables, step = [], Rules.of(name, FILTERS[name][1](**settings))
     kept = step(Documents(as_texts(texts), np.arange(len(texts)), None), ledger := Ledger(Tally(), tables.append))
     ledger.end_batch()
     found = {row["row"]: row["reason"] for table in tables for row in table.to_pylist()}
@@ -112,9 +116,12 @@ def ours(name, texts, settings):
 def theirs(name, texts, settings):
     kind, _, keys = FILTERS[name]
     judge = kind(**{keys[key][0]: one.items() if isinstance(one, dict) else one for key, one in settings.items()})
-    documents = [Document(text, "0") for text in texts]
+    documents = [Document(re.sub("\r\n?", "\n", text), "0") for text in texts]
     verdicts = [judge.filter(one) for one in documents]
-    return [one.text if got is True else f"{name}:{got[1]}" for one, got in zip(documents, verdicts, strict=True)]
+    return [
+        (one.text if name == "c4" else text) if got is True else f"{name}:{got[1]}"
+        for text, one, got in zip(texts, documents, verdicts, strict=True)
+    ]
 
 
 @pytest.mark.parametrize("name", FILTERS)
@@ -137,20 +144,55 @@ def test_a_document_larger_than_the_usual_room():
     assert ours("gopher_repetition", [text, "a b"], {}) == ["gopher_repetition:top_2_gram"] * 2
 
 
-@pytest.mark.parametrize(
-    ("text", "masked"),
-    [
-        ("Write to jo.o'neil+x@mail.uni-köln.de.", "Write to email@example.com."),
-        ("<a@b.org>,c@d.io", "<email@example.com>,email@example.com"),
-        ("x" * 100 + "@host.com", "email@example.com"),
-        ("at 8.8.8.8:53, 2606:4700::1111 or 1.1.1.1.", "at 192.0.2.1:53, 192.0.2.1 or 192.0.2.1."),
-        *(
-            (same, same)
-            for same in ["10.0.0.1 127.0.0.1 fe80::1", "v1.2.3.4 1.2.3.4.5 999.1.1.1", "@me a@b 2024:10:11"]
-        ),
-        ("a." * 200_000 + " x@y", "a." * 200_000 + " x@y"),
-    ],
-    ids=range(8),
-)
-def test_what_is_masked(text, masked):
-    assert MaskPii("email@example.com", "192.0.2.1").masked(as_texts(["plain", text])).to_pylist() == ["plain", masked]
+@pytest.mark.parametrize("name", FILTERS)
+@pytest.mark.parametrize("end", ["\r\n", "\r"])
+def test_line_ends_change_no_verdict(name, end, documents):
+    texts = [text for text in documents[::3] if "\r" not in text]
+    assert [one.replace(end, "\n") for one in ours(name, [text.replace("\n", end) for text in texts], {})] == ours(
+        name, texts, {}
+    )
+
+
+PASSAGES = {
+    "de": "Die Mühle steht seit dreihundert Jahren am Fluss. Jeden Herbst bringen die Bauern ihr Getreide dorthin. "
+    "Der Müller wiegt jeden Sack und schreibt das Gewicht in ein Buch. Dann treibt das Wasser die schweren Steine an. "
+    "Am Abend liegt feines Mehl auf allen Balken. Kinder aus dem Dorf schauen oft zu, wie sich das große Rad dreht.",
+    "zh": "这座磨坊在河边已经有三百年了。每到秋天，农民们都把粮食运到这里。磨坊主称过每一袋，再把重量记在本子上。"
+    "随后河水推动沉重的石磨。傍晚时分，梁上落满细细的面粉。村里的孩子常来看我们转动大轮子。",
+    "hi": "यह चक्की तीन सौ साल से नदी के किनारे खड़ी है। हर पतझड़ में किसान अपना अनाज यहाँ लाते हैं। चक्कीवाला हर बोरी को "
+    "तौलता है और वज़न एक किताब में लिखता है। फिर पानी भारी पत्थरों को घुमाता है। शाम तक छत पर बारीक आटा जम जाता है। "
+    "गाँव के बच्चे अक्सर बड़े पहिये को देखने आते हैं।",
+}
+
+
+def test_the_rules_take_the_language_that_was_found(job, tmp_path):
+    source = {"path": write_parquet(tmp_path / "a.parquet", [*PASSAGES.values(), "Der Hund. " * 30])}
+    source["filters"] = [{"language": {"keep": list(PASSAGES)}}, *FILTERS]
+    for dedup in (None, "exact"):
+        job.run("output.shuffle=false", sources=source, dedup=dedup)
+        assert texts_of(job.out) == list(PASSAGES.values())
+    with pytest.raises(ShardmillError, match="comes before the filter `language`"):
+        job.run(sources=source | {"filters": source["filters"][::-1]})
+
+
+def test_a_language_that_is_named_and_limits_that_are_given():
+    assert ours("gopher_quality", [PASSAGES["de"]], {}) == ["gopher_quality:gopher_enough_stop_words"]
+    for label in ("de", "deu_Latn", "other"):
+        assert ours("gopher_quality", [PASSAGES["de"]], {"language": label}) == [PASSAGES["de"]]
+    assert "alpha" in ours("gopher_quality", [PASSAGES["de"]], {"language": "de", "min_alphabetic_words": 0.99})[0]
+    for stop_words, is_kept in ((["我们", "粮食"], True), (["我们", "粮仓"], False)):
+        found = ours("gopher_quality", [PASSAGES["zh"]], {"language": "zh", "stop_words": stop_words})
+        assert (found == [PASSAGES["zh"]]) is is_kept
+    with pytest.raises(ShardmillError, match="no limits for 'german'"):
+        ours("c4", ["a"], {"language": "german"})
+
+
+@pytest.mark.parametrize("command", [shardmill.run, shardmill.curate])
+@pytest.mark.parametrize(("keys", "dedup"), [({"filters": ["gopher_quality"]}, None), ({}, "minhash")])
+def test_removing_nearly_all_of_a_source_needs_leave(job, tmp_path, command, keys, dedup):
+    good = [f"the {page(at, 60)} of and" for at in range(99)]
+    source = {"path": write_parquet(tmp_path / "a.parquet", good + [PASSAGES["de"]] * 902, row_group_size=999), **keys}
+    with pytest.raises(ShardmillError, match=r"(?s)removes 90\d of 1,001.*max_removed_share.*row 100.*Die Mühle"):
+        command(job.config(source, dedup=dedup))
+    allowed = command(job.config(source | {"max_removed_share": 0.95}, out=job.out, dedup=dedup))
+    assert 90 < allowed["sources"]["source1"]["documents"] <= 100

@@ -109,6 +109,39 @@ def test_a_functions_source_is_part_of_the_job(job, tmp_path, monkeypatch):
     assert job.run(f"execution.work_dir={tmp_path}/work", sources=source)["documents"] == 3
 
 
+@pytest.mark.parametrize("declared", [{}, {"files": ["blocked.txt"]}])
+def test_verdicts_are_not_reused_after_a_block_list_changed(job, tmp_path, monkeypatch, caplog, declared):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "block.py").write_text("def keep(row):\n    return row['id'] not in open('blocked.txt').read().split()")
+    source = source_of(tmp_path, "parquet") | {"filters": [{"python": {"function": "block.py:keep", **declared}}]}
+    for blocked, is_new in (("doc-1", True), ("doc-1", False), ("doc-2", True)):
+        (tmp_path / "blocked.txt").write_text(blocked)
+        caplog.clear()
+        job.run("execution.work_dir=work", sources=source, out=tmp_path / "out", overwrite=True)
+        assert [row["id"] for row in removed_rows(job.out)] == [blocked]
+        assert ("1 reused" in caplog.text) is (bool(declared) and not is_new)
+
+
+@pytest.mark.parametrize("quantized", [False, True])
+def test_fasttext_reads_all_of_a_text_and_no_model_that_is_cut_short(job, tmp_path, quantized):
+    noise = " ".join(f"w{at}" for at in range(300))
+    (tmp_path / "t.txt").write_text(
+        f"__label__hq {noise}\n" + "__label__hq alpha beta\n__label__lq spam casino\n" * 400
+    )
+    model = fasttext.train_supervised(str(tmp_path / "t.txt"), dim=8, epoch=25, lr=1, thread=1, verbose=0)
+    if quantized:
+        model.quantize(qnorm=True, cutoff=280)
+    model.save_model(str(file := tmp_path / "model.bin"))
+    source = {"path": write_parquet(tmp_path / "a.parquet", ["alpha", "alpha </s> " + "spam casino " * 9])}
+    source["filters"] = [{"classifier": {"model": file, "label": "hq", "min_score": 0.5}}]
+    assert job.run(sources=source)["documents"] == 1
+    whole = file.read_bytes()
+    for size in (len(whole) - 1, len(whole) // 2, 120, 30):
+        file.write_bytes(whole[:size])
+        with pytest.raises(ShardmillError, match="cut short"):
+            job.run(sources=source)
+
+
 def test_overrides_reach_a_filter():
     config = {"sources": [{"path": "a", "filters": ["c4", "fineweb"]}], "dedup": "exact", "output": {"path": "b"}}
     overrides = ("sources.0.filters.fineweb.max_short_lines=null", "dedup.scope=source", "sources.0.template={a} {b}")
@@ -163,7 +196,7 @@ def test_decontamination(job, tmp_path, dedup):
         source, decontaminate=[{"name": "quiz", "path": tmp_path / "set.jsonl", "column": "q"}], dedup=dedup
     )
     assert result("plan", config)["sources"]["source1"]["funnel"] == {"contaminated": 0.5}
-    assert "quiz                5          1      3" in cli("run", config)
+    assert "quiz                5          1      3                  0" in cli("run", config)
     found = [(row["id"], row["reason"], row["matched_row"], row["score"]) for row in removed_rows(job.out)]
     assert found == [("doc-0", "contaminated:quiz", 0, 1), ("doc-1", "contaminated:quiz", 1, 0.5)]
     assert f"    {' '.join(items[1])}" in cli("inspect", job.out, "--removed")

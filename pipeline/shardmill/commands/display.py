@@ -77,10 +77,12 @@ def _curation(summary: dict[str, Any]) -> list[str]:
     ]
     lines = [table(("source", "step", "removed", "left", "share", "reasons"), rows, left=(0, 1, 5)), ""] if rows else []
     sets = [
-        (name, one["items"], one["too_short"], one["found"])
+        (name, one["items"], one["too_short"], one["found"], one.get("without_text", 0))
         for name, one in summary.get("curation", {}).get("evaluations", {}).items()
     ]
-    return lines + ([table(("evaluation set", "items", "too short", "found"), sets), ""] if sets else [])
+    return lines + (
+        [table(("evaluation set", "items", "too short", "found", "rows without text"), sets), ""] if sets else []
+    )
 
 
 def funnel_rows(source: dict[str, Any]) -> Iterator[dict[str, Any]]:

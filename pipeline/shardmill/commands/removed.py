@@ -7,6 +7,7 @@ from typing import Any
 
 from shardmill.commands.rereading import documents_at, present_entry, stored_source
 from shardmill.curation.decontamination import CONTAMINATED
+from shardmill.curation.pii import MaskPii
 from shardmill.engines import InlineEngine
 from shardmill.errors import ShardmillError, choices
 from shardmill.job.record import Record
@@ -55,12 +56,15 @@ class _Texts:
         self._now = {name: record.last_seen(name) if record else files for name, files in result.inputs.items()}
 
     def _of(self, settings: dict[str, Any], first: InputFiles, now: InputFiles, path: str, row: int) -> str | None:
-        with suppress(ShardmillError, ValueError, StopIteration):
+        with suppress(ShardmillError, ValueError, KeyError, StopIteration):
             source = stored_source(settings, first)
             file = next(new for old, new in zip(first.files, now.files, strict=False) if old.path == path)
             if entry := present_entry(source, file):
                 found = documents_at(Runner(InlineEngine()), source, entry, [row])
-                return found[row].texts[0].as_py()[:SHOWN_CHARACTERS] if found else None
+                texts = found[row].texts
+                for one in (one.mask_pii for one in source.filters if one.mask_pii):  # the report is part of the output
+                    texts = MaskPii(one.email, one.ip).masked(texts)
+                return texts[0].as_py()[:SHOWN_CHARACTERS]
         return None
 
     def of_source(self, name: str, path: str, row: int) -> str | None:

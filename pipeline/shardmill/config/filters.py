@@ -14,7 +14,17 @@ Texts = Annotated[list[Text], Field(min_length=1), BeforeValidator(listed)]
 ByLength = dict[Annotated[int, Field(ge=1, le=100)], Share]
 
 
-class GopherQuality(Section):
+class Rules(Section):
+    """Only the keys that are given are stored, since the others' values depend on the language."""
+
+    language: Text | None = None
+
+    @model_serializer(mode="wrap")
+    def _only_given(self, dump: Any) -> dict[str, Any]:
+        return {key: value for key, value in dump(self).items() if key in self.model_fields_set}
+
+
+class GopherQuality(Rules):
     min_words: Size | None = 50
     max_words: Positive | None = 100_000
     min_mean_word_length: Share | None = 3
@@ -33,7 +43,7 @@ class GopherQuality(Section):
         return self
 
 
-class GopherRepetition(Section):
+class GopherRepetition(Rules):
     max_repeated_paragraphs: Fraction | None = 0.3
     max_repeated_paragraph_characters: Fraction | None = 0.2
     max_repeated_lines: Fraction | None = 0.3
@@ -42,7 +52,7 @@ class GopherRepetition(Section):
     max_repeated_ngrams: ByLength | None = {5: 0.15, 6: 0.14, 7: 0.13, 8: 0.12, 9: 0.11, 10: 0.1}
 
 
-class C4(Section):
+class C4(Rules):
     max_word_length: Positive | None = 1000
     remove_citations: bool = True
     require_end_punctuation: bool = True
@@ -54,7 +64,7 @@ class C4(Section):
     min_sentences: Size | None = 5
 
 
-class FineWeb(Section):
+class FineWeb(Rules):
     min_punctuated_lines: Fraction | None = 0.12
     short_line_length: Size = 30
     max_short_lines: Fraction | None = 0.67
@@ -83,6 +93,7 @@ class MaskPii(Section):
 class Python(Section):
     function: Any
     columns: Annotated[list[Text], BeforeValidator(listed)] | None = None
+    files: Annotated[list[Path] | None, BeforeValidator(listed), Inert] = None
 
     @model_validator(mode="before")
     @classmethod

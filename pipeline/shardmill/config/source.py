@@ -80,6 +80,7 @@ class Source(Stored):
     on_invalid_text: Literal["fail", "replace", "drop"] = "fail"
     on_bad_rows: Literal["fail", "skip"] = "fail"
     max_bad_share: Annotated[Share, Field(le=1), Inert] = 0.05
+    max_removed_share: Annotated[Share, Field(le=1), Inert] = 0.9
     where: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
     template: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
     messages: Text | None = None

@@ -8,7 +8,7 @@ import runpy
 import sys
 import threading
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -16,6 +16,7 @@ from types import ModuleType
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
+from xxhash import xxh3_128
 
 from shardmill.curation.assets import Asset, pickled_asset
 from shardmill.errors import ShardmillError, first_line
@@ -23,8 +24,9 @@ from shardmill.hashing import fingerprint
 from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.ledger import Ledger, RowFault
 from shardmill.sources.values import WHOLE_ROW, as_python
-from shardmill.sources.view import Documents
-from shardmill.storage import Location
+from shardmill.sources.view import ONLY_FOR_WORK, Documents
+from shardmill.storage import Access, Location, locate
+from shardmill.storage.checked import STEP
 from shardmill.texts import from_bytes
 
 Function = Callable[[dict[str, Any]], Any]
@@ -114,16 +116,33 @@ def function_asset(function: str | Function, folder: Location) -> Asset:
     return pickled_asset(fingerprint(values, _source_of(function)), folder, function)
 
 
+def files_key(paths: Sequence[str], access: Access) -> str:
+    """Of the content of some files and folders."""
+    digest = xxh3_128()
+    for place in (locate(path, access) for path in paths):
+        if not (
+            entries := [entry] if (entry := place.stat()) else sorted(place.walk(), key=lambda one: one.location.url)
+        ):
+            raise ShardmillError(f"{place} is in the `files` of a python filter, and is not there. Correct the path.")
+        for one in entries:
+            digest.update(f"{one.size} ".encode())
+            for start in range(0, one.size, STEP):
+                digest.update(one.location.read(start, start + STEP))
+    return digest.hexdigest() if paths else ""
+
+
 @dataclass(frozen=True, slots=True)
 class PythonFilter:
     function: Asset
     text_key: str
     columns: tuple[str, ...]
+    files: str = ""  # a key of those that it says it reads
+    run: str = ""  # if it does not say, its verdicts serve only this job
     rewrites: ClassVar[bool] = True
 
     @property
     def key(self) -> str:
-        return f"python {self.function.key} {self.text_key!r} {self.columns}"
+        return f"python {self.function.key} {self.text_key!r} {self.columns}{self.files}{ONLY_FOR_WORK}{self.run}"
 
     def _rows(self, batch: Documents) -> list[dict[str, Any]]:
         columns = {name: as_python(batch.columns[name]) for name in self.columns if name in batch.columns}

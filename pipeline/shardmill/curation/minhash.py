@@ -1,8 +1,11 @@
-"""Signatures of documents, and the matching of some that fit in memory. Outputs store signatures, so they are fixed."""
+"""Signatures of documents. Outputs store them, so they are fixed.
+
+A MinHash signature is 128 bytes of hashes, an 8-byte digest of the whole text's hashes, and 8 bytes for its wording.
+Older outputs have only the first part.
+"""
 
 import hashlib
-import math
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,18 +13,22 @@ from xxhash import xxh3_64_intdigest, xxh3_128_digest
 
 from shardmill.curation.room import Room
 from shardmill.hashing import random_keys
-from shardmill.texts import Texts, buffers, padded
+from shardmill.sources.conversations import CONVERSATION, Conversation
+from shardmill.sources.messages import SYSTEM_ROLES
+from shardmill.sources.view import Documents
+from shardmill.texts import Texts, buffers, from_bytes, padded
 
 SHINGLE_WORDS = 5
 HASHES = 128  # of each, a signature keeps one byte
-CHANCE = 1 / 256  # that two unrelated bytes are equal
-LEAST_RECALL = 0.9  # of pairs just at the threshold
-ANY_SCOPE = 0
+SHORT_WORDS = 50  # a text with fewer is like another only if their wordings are the same
+SELF_CONTAINED_WORDS = 12  # in a conversation that asks with fewer, the system's text is part of the question
 
 Signatures = NDArray[np.uint8]  # a row for each document
+Numbers = NDArray[np.int64]
+Digests = NDArray[np.uint64]
 
 
-def _bytes_of(texts: Texts, places: NDArray[np.int64]) -> list[memoryview]:
+def _bytes_of(texts: Texts, places: Numbers) -> list[memoryview]:
     data, offsets = buffers(texts)
     view = data.data
     return [
@@ -29,16 +36,11 @@ def _bytes_of(texts: Texts, places: NDArray[np.int64]) -> list[memoryview]:
     ]
 
 
-def exact_signatures(texts: Texts) -> Signatures:
-    digests = map(xxh3_128_digest, _bytes_of(texts, np.arange(len(texts))))
-    return np.frombuffer(bytearray().join(digests), np.uint8).reshape(-1, 16)
-
-
 _FACTORS, _OFFSETS = (random_keys(np.arange(HASHES), "minhash", name).astype(np.uint32) for name in "ab")
 
 
-def minhash_signatures(texts: Texts) -> Signatures:
-    """A text too short for one shingle gets a hash of its bytes, which only the same text shares."""
+def least_hashes(texts: Texts) -> tuple[Signatures, Numbers]:
+    """With each text's number of words, or 0 if it is too short for one shingle. That gets a hash of its bytes."""
     from shardmill.curation.kernels.characters import folds
     from shardmill.curation.kernels.shingles import Permutations, sign
 
@@ -48,72 +50,74 @@ def minhash_signatures(texts: Texts) -> Signatures:
     short = np.flatnonzero(counts == 0)
     digests = bytearray().join(hashlib.shake_128(text).digest(HASHES) for text in _bytes_of(texts, short))
     signatures[short] = np.frombuffer(digests, np.uint8).reshape(-1, HASHES)
-    return signatures
+    return signatures, (counts + SHINGLE_WORDS - 1) * (counts > 0)
 
 
-class Method(NamedTuple):
-    name: str  # minhash or exact
-    threshold: float
-    by_source: bool
-    has_earlier: bool  # whether there are other outputs' documents, which every source is compared with
+def _wordings(texts: Texts, words: Numbers, keeps_numbers: NDArray[np.bool_]) -> Digests:
+    from shardmill.curation.kernels.characters import folds, kinds
+    from shardmill.curation.kernels.wording import hash_wording
 
-    def signatures(self, texts: Texts) -> Signatures:
-        return exact_signatures(texts) if self.name == "exact" else minhash_signatures(texts)
-
-    @property
-    def size(self) -> int:
-        """Of a signature."""
-        return 16 if self.name == "exact" else HASHES
-
-    @property
-    def band_bytes(self) -> int:
-        """The most with which two documents at the threshold are still likely to share a band."""
-        sizes = (size for size in range(8, 4, -1) if (1 - self.threshold**size) ** (HASHES // size) < 1 - LEAST_RECALL)
-        return 8 if self.name == "exact" else next(sizes, 4)
-
-    @property
-    def bands(self) -> int:
-        return 1 if self.name == "exact" else HASHES // self.band_bytes
-
-    @property
-    def least_equal(self) -> int:
-        return (
-            self.size if self.name == "exact" else math.ceil(HASHES * (self.threshold + (1 - self.threshold) * CHANCE))
-        )
-
-    def similarity(self, equal: NDArray[np.int64]) -> NDArray[np.float64]:
-        return np.round((equal / self.size - CHANCE) / (1 - CHANCE), 3)
-
-    def scope(self, source: str) -> int:
-        return xxh3_64_intdigest(source.encode(errors="replace")) >> 1 if self.by_source else ANY_SCOPE
-
-    def keys(self, signatures: Signatures, scopes: NDArray[np.int64]) -> NDArray[np.uint64]:
-        """A row for each document: its bands in its own scope, and then, if that is needed, in the scope of all."""
-        from shardmill.curation.kernels.match import band_keys
-
-        sets = [scopes, np.full_like(scopes, ANY_SCOPE)][: 1 + (self.by_source and self.has_earlier)]
-        keys = np.empty((len(sets), len(signatures), self.bands), np.uint64)
-        for salts, own in zip(sets, keys, strict=True):
-            band_keys(signatures, salts.astype(np.uint64), self.band_bytes, own)
-        return np.concatenate(keys, axis=1) if len(sets) > 1 else keys[0]
+    found, short = np.empty(len(texts), np.uint64), np.flatnonzero(words == 0)
+    hash_wording(*padded(texts), folds(), kinds(), keeps_numbers, Room.of(texts).seen.hashes, found)
+    found[short] = np.fromiter(map(xxh3_64_intdigest, _bytes_of(texts, short)), np.uint64)
+    return found
 
 
-class Matched:
-    """Documents in their order, of which the first `settled` are known to be kept."""
+def whole_digests(hashes: Signatures) -> Digests:
+    from shardmill.curation.kernels.match import band_keys
 
-    def __init__(self, method: Method, signatures: Signatures, scopes: NDArray[np.int64], settled: int) -> None:
-        from shardmill.curation.kernels.match import Kept, match
+    band_keys(hashes, np.zeros(len(hashes), np.uint64), 0, HASHES, digests := np.empty(len(hashes), np.uint64))
+    return digests
 
-        keys, count = method.keys(signatures, scopes), len(signatures)
-        slots = np.zeros(1 << (3 * count * method.bands // 2).bit_length(), np.int32)
-        self._kept, self._width = Kept(slots, np.zeros(keys.size + 1, np.int32), keys.reshape(-1)), keys.shape[1]
-        self._met, self._found = np.zeros(count, bool), np.empty(count, np.int64)
-        self.twins, self.equal = np.empty(count, np.int64), np.zeros(count, np.int64)
-        if count:
-            match(signatures, self._kept, method.bands, settled, method.least_equal, self.twins, self.equal)
 
-    def kept_under(self, keys: NDArray[np.uint64]) -> NDArray[np.int64]:
-        """The documents that a later one with these keys has to be compared with."""
-        from shardmill.curation.kernels.match import find_kept
+def _joined(hashes: Signatures, wholes: Digests, wordings: Digests, flags: NDArray[np.int64]) -> Signatures:
+    marks = np.stack([wholes, wordings << np.uint64(3) | np.uint64(4) | flags.astype(np.uint64)], axis=1)
+    return np.concatenate([hashes, marks.astype("<u8").view(np.uint8)], axis=1)
 
-        return np.sort(self._found[: find_kept(self._kept, self._width, keys, self._met, self._found)])
+
+def _salts(texts: Sequence[str], size: int) -> Signatures:
+    """Zeros for an empty text."""
+    digests = (hashlib.shake_128(one.encode(errors="replace")).digest(size) if one else bytes(size) for one in texts)
+    return np.frombuffer(b"".join(digests), np.uint8).reshape(-1, size)
+
+
+def _said_by(conversations: Sequence[Conversation], is_speaker: Callable[[str], object]) -> list[str]:
+    return [Conversation([one for one in chat.messages if is_speaker(one["role"])]).text for chat in conversations]
+
+
+def _chat_signatures(batch: Documents) -> Signatures:
+    """Half of the hashes are of what is asked, and half of what is answered."""
+    from shardmill.curation.kernels.match import IS_CHAT, IS_STRICT
+
+    chats, half = batch.columns[CONVERSATION], HASHES // 2
+    sides = (lambda role: role not in ("assistant", *SYSTEM_ROLES), "assistant".__eq__)
+    asked, answered = (from_bytes([text.encode() for text in _said_by(chats, side)]) for side in sides)
+    (asked_hashes, asked_words), (answered_hashes, answered_words) = least_hashes(asked), least_hashes(answered)
+    systems = zip(_said_by(chats, SYSTEM_ROLES.__contains__), asked_words < SELF_CONTAINED_WORDS, strict=True)
+    salts = _salts([one.setting for one in chats], HASHES)
+    every = np.ones(len(chats), bool)
+    wordings = [_wordings(asked, asked_words, every), _wordings(answered, answered_words, every) * np.uint64(3)]
+    wordings += [whole_digests(salts), _salts([text * bool(counts) for text, counts in systems], 8).view("<u8")[:, 0]]
+    return _joined(
+        np.concatenate([asked_hashes[:, :half], answered_hashes[:, half:]], axis=1) ^ salts,
+        whole_digests(least_hashes(batch.texts)[0] ^ salts),
+        np.sum(wordings, axis=0, dtype=np.uint64),
+        IS_CHAT + IS_STRICT * (np.minimum(asked_words, answered_words) < SHORT_WORDS),
+    )
+
+
+def minhash_signatures(batch: Documents) -> Signatures:
+    from shardmill.curation.kernels.match import IS_STRICT
+
+    if CONVERSATION in batch.columns:
+        return _chat_signatures(batch)
+    hashes, words = least_hashes(batch.texts)
+    is_short = words < SHORT_WORDS
+    return _joined(hashes, whole_digests(hashes), _wordings(batch.texts, words, is_short), IS_STRICT * is_short)
+
+
+def exact_signatures(batch: Documents) -> Signatures:
+    digests = map(xxh3_128_digest, _bytes_of(batch.texts, np.arange(len(batch.rows))))
+    signatures = np.frombuffer(b"".join(digests), np.uint8).reshape(-1, 16)
+    chats = batch.columns.get(CONVERSATION)
+    return signatures if chats is None else signatures ^ _salts([one.setting for one in chats], 16)

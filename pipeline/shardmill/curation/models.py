@@ -2,9 +2,12 @@
 
 import functools
 import hashlib
+import mmap
 import re
+import struct
 import tempfile
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -15,12 +18,15 @@ import numpy as np
 import pyarrow as pa
 
 from shardmill.curation.assets import Asset, make_asset
+from shardmill.curation.languages import LANGUAGE
 from shardmill.errors import ShardmillError, choices, first_line
 from shardmill.sources.ledger import Ledger
-from shardmill.sources.view import Documents
+from shardmill.sources.values import objects
+from shardmill.sources.view import ONLY_FOR_WORK, Documents
 from shardmill.storage import Access, Location, locate
 from shardmill.storage.checked import STEP
 from shardmill.storage.hub import ask_hub
+from shardmill.texts import with_line_feeds
 
 LABEL = "__label__"
 FASTTEXT_MAGIC = (793712314).to_bytes(4, "little")
@@ -35,10 +41,36 @@ def _need(module: str) -> None:
         )
 
 
+def _past_matrix(data: Any, at: int, is_quantized: bool) -> int:
+    if not is_quantized:
+        rows, columns = struct.unpack_from("<2q", data, at)
+        return at + 16 + 4 * rows * columns
+    has_norms, rows, _, codes = struct.unpack_from("<?2qi", data, at)
+    at += 21
+    for size in (codes, rows)[: 1 + has_norms]:  # each is followed by 256 centroids
+        at += size + 16 + 4 * 256 * struct.unpack_from("<i", data, at + size)[0]
+    return at
+
+
+def _is_whole(path: str) -> bool:
+    """fastText reads past the end of a file without noticing."""
+    with open(path, "rb") as file, mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data, suppress(struct.error):
+        (entries, _, _, _, pruned), at = struct.unpack_from("<3i2q", data, 64), 92
+        for _ in range(entries):
+            if (at := data.find(b"\0", at) + 10) < 10:
+                return False
+        (is_quantized,) = struct.unpack_from("?", data, at := at + 8 * max(0, pruned))
+        (output_too,) = struct.unpack_from("?", data, at := _past_matrix(data, at + 1, is_quantized))
+        return _past_matrix(data, at + 1, is_quantized and output_too) <= len(data)
+    return False
+
+
 def _load_fasttext(path: str) -> Any:
     _need("fasttext")
     import fasttext
 
+    if not _is_whole(path):
+        raise ValueError("it is cut short")
     return fasttext.load_model(path)
 
 
@@ -95,7 +127,9 @@ def _scores(model: Asset | None, text: str) -> dict[str, float]:
     """By label."""
     if model is None:
         return dict(_identifier().rank(_excerpt(text)))
-    labels, scores = model.value.predict(text.replace("\n", " "), k=-1)
+    labels, scores = model.value.predict(
+        text.replace("\n", " ").replace("</s>", "< /s>"), k=-1
+    )  # at which it would stop
     return {label.removeprefix(LABEL): min(1.0, score) for label, score in zip(labels, scores.tolist(), strict=True)}
 
 
@@ -117,18 +151,23 @@ class ModelFilter:
     least: float | None
     most: float | None
     columns: ClassVar[tuple[str, ...]] = ()
-    rewrites: ClassVar[bool] = False
+    rewrites: bool = False  # true if a step that does so needs the language
 
     @property
     def key(self) -> str:
         model = self.model.key if self.model else version("py3langid")
-        return f"{self.name} {model} {self.labels} {self.least} {self.most}"
+        return f"{self.name} {model} {self.labels} {self.least} {self.most}{ONLY_FOR_WORK}2"
 
     def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
         scores, best = np.zeros((2, len(batch.rows)))
-        for at, text in enumerate(batch.texts.to_pylist()):
+        labels = []
+        for at, text in enumerate(with_line_feeds(batch.texts).to_pylist()):
             found = _scores(self.model, text)
-            scores[at], best[at] = max(found.get(label, 0) for label in self.labels), max(found.values(), default=1)
+            scores[at], label = max((found.get(label, 0), label) for label in self.labels)
+            best[at] = max(found.values(), default=1)
+            labels.append(label)
+        if self.name == "language":
+            batch = batch._replace(columns={**batch.columns, LANGUAGE: objects(labels)})
         if self.least is None and self.most is None:
             gone = scores < best
         else:

@@ -1,18 +1,23 @@
 """The filters that are fixed rules: Gopher's two, FineWeb's and C4's. Their reasons have datatrove's names."""
 
+import functools
 import json
 import unicodedata
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
+import pydantic_core
 from numpy.typing import NDArray
 
+from shardmill.curation.languages import LANGUAGE, checked_language, limits_of
 from shardmill.curation.room import Room
+from shardmill.errors import ShardmillError
 from shardmill.sources.ledger import Ledger
-from shardmill.sources.view import Documents
-from shardmill.texts import Texts, from_buffers, padded, take
+from shardmill.sources.view import ONLY_FOR_WORK, Documents
+from shardmill.texts import Texts, from_buffers, padded, take, with_line_feeds
 from shardmill.tokenizer.tables import lexicon
 
 VERSION = f"1 {unicodedata.unidata_version}"
@@ -111,7 +116,7 @@ def gopher_repetition(texts: Texts, settings: Settings) -> Failures:
     limits = {f"top_{n}_gram": most for n, most in tops.items()}
     limits |= {f"duplicated_{n}_n_grams": most for n, most in repeats.items()}
     lengths = np.where(np.any(list(by_lines.values()), axis=0), 0, has.characters)  # n-grams cost the most
-    ns = (np.array(list(one), np.int64) for one in (tops, repeats))
+    ns = (np.array(list(one), np.int64) * settings.get("characters_per_word", 1) for one in (tops, repeats))
     found = _measured(measure_grams, text, len(limits), lengths, *ns, np.array([*limits.values()], float), *room)
     for (reason, most), characters in zip(limits.items(), found, strict=True):
         yield reason, _above(characters, has.characters, most)
@@ -129,6 +134,15 @@ def fineweb(texts: Texts, settings: Settings) -> Failures:
     most = settings["max_repeated_line_characters"]
     yield "char_dup_ratio", _above(has.repeated_characters, has.characters - has.newlines, most)
     yield "list_ratio", _above(has.newlines, has.words, settings["max_newlines_per_word"])
+
+
+@functools.cache
+def _endings(any_end: bool, is_english: bool) -> NDArray[np.bool_]:
+    from shardmill.curation.kernels.characters import TERMINAL, kinds
+
+    endings = (kinds() & TERMINAL > 0) & (not is_english) | any_end
+    endings[list(map(ord, ".?!\"'" if is_english else "\"'»«”“’」』"))] = True
+    return endings
 
 
 def c4(texts: Texts, settings: Settings) -> tuple[Texts, Failures]:
@@ -149,7 +163,7 @@ def c4(texts: Texts, settings: Settings) -> tuple[Texts, Failures]:
         min_sentences=settings["min_sentences"] or 0,
         removes_citations=settings["remove_citations"],
         citations=lexicon({b"[edit]": 0, b"[citation needed]": 0}),
-        endings=np.isin(np.arange(256), list(b".?!\"'")) | any_end,
+        endings=_endings(any_end, settings.get("is_english", True)),
         allows_dots=any_end,
         phrases=lexicon(phrases),
         openings=openings.reshape(-1),
@@ -166,28 +180,59 @@ def c4(texts: Texts, settings: Settings) -> tuple[Texts, Failures]:
 
 
 JUDGES = {"gopher_quality": gopher_quality, "gopher_repetition": gopher_repetition, "fineweb": fineweb}
+RULE_FILTERS = (*JUDGES, "c4")
 
 
 @dataclass(frozen=True, slots=True)
 class Rules:
     name: str
-    settings: str  # as JSON
+    settings: str  # as JSON: English's, with those that are given
+    by_language: tuple[tuple[str, str], ...] = ()  # a label and its settings. Of several, a `language` filter chooses
     columns: ClassVar[tuple[str, ...]] = ()
+
+    @classmethod
+    def of(cls, name: str, given: Any, labels: Sequence[str] = ("en",), what: str = "", is_told: bool = False) -> Self:
+        """`given` is the config's section, and `labels` are the languages that the source keeps."""
+        usual = {key: value for key, value in given if key != "language"}
+        own = {key: value for key, value in usual.items() if key in given.model_fields_set}
+        if given.language:
+            labels = [checked_language(given.language, what)]
+        elif len(labels) > 1 and not is_told:
+            raise ShardmillError(
+                f"{what} comes before the filter `language`, whose answer it needs. Put it after that."
+            )
+        settings = [usual | limits_of(label, name, usual) | own for label in labels]
+        if "stop_words" in own:  # also for a language that has none of ours
+            settings = [one | {"min_stop_words": usual["min_stop_words"]} for one in settings]
+        by_language = () if settings == [usual] else tuple(zip(labels, map(json.dumps, settings), strict=True))
+        return cls(name, pydantic_core.to_json(usual).decode(), by_language)
 
     @property
     def key(self) -> str:
-        return f"{self.name} {VERSION} {self.settings}"
+        return f"{self.name} {VERSION} {self.settings}{ONLY_FOR_WORK}2 {self.by_language}"
 
     @property
     def rewrites(self) -> bool:
         return self.name == "c4"
 
-    def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
-        settings = json.loads(self.settings)
+    def _judge(self, texts: Texts, settings: str) -> tuple[Texts, NDArray[np.object_]]:
+        """What is left of each text, and why it goes, or None."""
+        given = json.loads(settings)
         texts, failures = (
-            c4(batch.texts, settings) if self.rewrites else (None, JUDGES[self.name](batch.texts, settings))
+            c4(texts, given) if self.rewrites else (texts, JUDGES[self.name](with_line_feeds(texts), given))
         )
         rules, failed = zip(*failures, strict=True)
-        gone, reasons = np.any(failed, axis=0), np.array([f"{self.name}:{rule}" for rule in rules])
-        batch = ledger.remove(batch, gone, reasons[np.argmax(failed, axis=0)[gone]].tolist())
-        return batch if texts is None else ledger.rewrite(batch, take(texts, np.flatnonzero(~gone)), self.name)
+        reasons = np.array([*(f"{self.name}:{rule}" for rule in rules), None])
+        return texts, reasons[np.argmax([*failed, np.ones(len(texts), bool)], axis=0)]
+
+    def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
+        if len(self.by_language) < 2:
+            texts, reasons = self._judge(batch.texts, self.by_language[0][1] if self.by_language else self.settings)
+        else:
+            groups = [(np.flatnonzero(batch.columns[LANGUAGE] == label), own) for label, own in self.by_language]
+            judged = [self._judge(take(batch.texts, places), own) for places, own in groups if len(places)]
+            order = np.argsort(np.concatenate([places for places, _ in groups]))
+            texts = take(pa.concat_arrays([one for one, _ in judged]), order) if self.rewrites else batch.texts
+            reasons = np.concatenate([one for _, one in judged])[order]
+        batch = ledger.remove(batch, gone := reasons.astype(bool), reasons[gone].tolist())
+        return ledger.rewrite(batch, take(texts, np.flatnonzero(~gone)), self.name) if self.rewrites else batch

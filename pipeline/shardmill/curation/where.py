@@ -4,6 +4,7 @@ import functools
 import json
 import re
 import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, ClassVar, Self
@@ -11,10 +12,12 @@ from typing import Any, ClassVar, Self
 import numpy as np
 import pyarrow as pa
 
+from shardmill.curation.shapes import Shape, arrow_type, fitted, merged, shape_of
 from shardmill.errors import ShardmillError, first_line
 from shardmill.sources.ledger import Ledger, RowFault
-from shardmill.sources.values import as_arrow
-from shardmill.sources.view import Documents
+from shardmill.sources.nested import holds_json
+from shardmill.sources.values import Column, IfPresent, as_python
+from shardmill.sources.view import ONLY_FOR_WORK, Documents
 from shardmill.texts import integers
 
 Node = dict[str, Any]
@@ -33,6 +36,7 @@ UNSTEADY = re.compile(
 )
 CLOCK_WORD = re.compile(r"current_(date|time|timestamp)|local(time|timestamp)", re.IGNORECASE)
 ARITHMETIC = {"+", "-", "*", "/", "//", "%", "**", "^", "abs", "round", "floor", "ceil", "ln", "log", "sqrt", "pow"}
+FIX = "Correct it; TRY_CAST gives null for a value that does not fit."
 _own = threading.local()
 
 
@@ -46,7 +50,7 @@ def _connection() -> Any:
 
 
 def _ask(function: str, text: str) -> str:
-    return _connection().execute(f"SELECT {function}(?::VARCHAR)", [text]).fetchone()[0]
+    return _connection().execute(f"SELECT {function}(?::VARCHAR)", [text]).fetchall()[0][0]
 
 
 @functools.cache
@@ -92,6 +96,58 @@ def _used_as_numbers(node: Node) -> tuple[str, ...]:
     return _names(_operands(node)) if is_comparison or node.get("function_name") in ARITHMETIC else ()
 
 
+def _is_string(node: Node) -> bool:
+    return node.get("literal", {}).get("kind") == "STRING"
+
+
+def _used_as_texts(node: Node) -> tuple[str, ...]:
+    is_equality = node["type"] in ("COMPARE_EQUAL", "COMPARE_NOTEQUAL", "COMPARE_IN", "COMPARE_NOT_IN")
+    is_pattern = "~~" in node.get("function_name", "")
+    return _names(_operands(node)) if (is_equality or is_pattern) and any(map(_is_string, _operands(node))) else ()
+
+
+def _find_shapes(node: Node, shape: Shape, found: dict[str, Shape]) -> None:
+    """Notes the lists and keys that each column must have, for the node to have that shape."""
+    operands, function = list(_operands(node)), node.get("function_name", "")
+    if "column_names" in node:
+        name, *keys = node["column_names"]  # only a lambda's parameter still has keys here
+        for key in reversed(keys):
+            shape = dict, ((key, shape),)
+        found[name] = merged(found.get(name), shape)
+    elif node["type"] in ("STRUCT_EXTRACT", "ARRAY_EXTRACT") or function == "struct_extract":
+        whole, key = operands[0], operands[-1]
+        _find_shapes(whole, (dict, ((key["literal"]["text"], shape),)) if _is_string(key) else (list, shape), found)
+        _find_shapes(key, None, found)
+    elif len(operands) == 2 and operands[1]["class"] == "LAMBDA":
+        (parameter, *_), inside = _names(_all_nodes(operands[1]["lhs"])), dict[str, Shape]()
+        _find_shapes(operands[1]["expr"], None, inside)
+        items = list, inside.pop(parameter, None)
+        found |= {name: merged(found.get(name), one) for name, one in inside.items()}
+        _find_shapes(operands[0], merged(items, shape if "filter" in function else None), found)
+    else:
+        for operand in operands:
+            _find_shapes(operand, None, found)
+
+
+def _all_nodes(node: Node) -> Iterator[Node]:
+    yield node
+    for operand in _operands(node):
+        yield from _all_nodes(operand)
+
+
+def _without_nan(node: Node) -> None:
+    """DuckDB takes NaN for the greatest number. So where one may arise, it is made null."""
+    kind = node.get("type_expr", {}).get("type_name", "").lower()
+    if node.get("function_name") == "/" or kind in ("double", "float", "real"):
+        tree = json.loads(_ask("json_serialize_sql", QUERY.format("nullif(1, 'nan'::FLOAT)")))
+        wrapper = tree["statements"][0]["node"]["where_clause"]
+        first = next(_operands(wrapper))
+        first.clear()
+        first.update(node)
+        node.clear()
+        node.update(wrapper)
+
+
 def _problem(node: Node) -> str | None:
     if node["class"] in ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE"):
         return f"it has a {node['class'].lower()}, and may look only at the named columns of one row"
@@ -101,16 +157,35 @@ def _problem(node: Node) -> str | None:
     return None
 
 
+def _numbered(column: int) -> str:
+    return f"shardmill_{column}"
+
+
+def _number(value: Any, name: str, row: int) -> Any:
+    if not isinstance(value, str):
+        return value
+    if not (text := value.strip()):
+        return None
+    try:
+        return int(text) if text.lstrip("+-").isdigit() else float(text)
+    except ValueError:
+        raise RowFault(f"`where` fails: {name} is {value[:60]!r}, which is no number. {FIX}", row) from None
+
+
 def _is_text(array: Any) -> bool:
     return array.type in (pa.string(), pa.large_string(), pa.string_view())
 
 
 @dataclass(frozen=True, slots=True)
 class Where:
-    query: str
+    key: str
+    query: str  # in which the columns are numbered, since SQL would not tell `id` from `ID`
     names: tuple[str, ...]  # of all columns in it
     text_column: str | None
     numbers: tuple[str, ...]  # columns that it compares with numbers. If they hold text, as CSV's do, that is parsed
+    texts: tuple[str, ...]  # and those that it compares with texts, in which a number is spelt
+    truths: tuple[str, ...]  # and those that are a condition by themselves
+    shapes: tuple[Shape, ...]  # that it expects of each
     ordered: tuple[tuple[str, ...], ...]  # pairs of columns that it compares by size
     rewrites: ClassVar[bool] = False
 
@@ -133,54 +208,95 @@ class Where:
                 raise ShardmillError(f"{what} is refused: {problem}.")
             if "column_names" in node:
                 node["column_names"] = [".".join(node["column_names"])]
-        numbers = tuple(dict.fromkeys(name for node in nodes for name in _used_as_numbers(node)))
+        key = f"where {_ask('json_deserialize_sql', json.dumps(frame))}{ONLY_FOR_WORK}2"
+        names, every = _names(iter(nodes)), list(_all_nodes(select["where_clause"]))
+        logic = [one for node in nodes if re.match("CONJUNCTION|OPERATOR_NOT", node["type"]) for one in _operands(node)]
         pairs = (_names(_operands(node)) for node in nodes if re.match("COMPARE_(LESS|GREATER|BETWEEN)", node["type"]))
-        query = _ask("json_deserialize_sql", json.dumps(frame))
-        return cls(query, _names(iter(nodes)), text_column, numbers, tuple(pair for pair in pairs if len(pair) > 1))
+        _find_shapes(select["where_clause"], None, shapes := dict[str, Shape]())
+        uses = (
+            tuple(name for node in nodes for name in _used_as_numbers(node)),
+            tuple(name for node in nodes for name in _used_as_texts(node)),
+            _names(iter([select["where_clause"], *logic])),
+            tuple(map(shapes.get, names)),
+            tuple(pair for pair in pairs if len(pair) > 1),
+        )
+        for node in (node for node in nodes if "column_names" in node):
+            node["column_names"] = [_numbered(names.index(node["column_names"][0]))]
+        for node in every:
+            _without_nan(node)
+        return cls(key, _ask("json_deserialize_sql", json.dumps(frame)), names, text_column, *uses)
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return tuple(name for name in self.names if name != self.text_column)
+        """A file that lacks one has nulls there."""
+        return tuple(IfPresent(name) for name in self.names if name != self.text_column)
 
-    @property
-    def key(self) -> str:
-        return f"where {self.query}"
+    def _column(self, batch: Documents, name: str) -> Column:
+        """An Arrow array if its type is that of each of its values, and else a list."""
+        import pyarrow.compute as pc
 
-    def _table(self, batch: Documents) -> Any:
-        columns = {name: as_arrow(batch.columns[name]) for name in self.columns}
-        columns |= {name: batch.texts for name in self.names if name not in columns}
-        return pa.table(columns | {PLACE: integers(np.arange(len(batch.rows)))})
+        column = batch.texts if name == self.text_column else batch.columns.get(name, pa.nulls(len(batch.rows)))
+        if not isinstance(column, np.ndarray):
+            column = column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
+            if pa.types.is_floating(column.type):
+                return pc.if_else(pc.is_nan(column), None, column)
+            is_nested = (column.type.num_fields or holds_json(column.type)) and "map<" not in str(column.type)
+            if not (is_nested or (_is_text(column) and name in (*self.numbers, *self.truths))):
+                return column
+        values = as_python(column)
+        if name in self.numbers:
+            return [_number(one, name, row) for one, row in zip(values, batch.rows.tolist(), strict=True)]
+        if name in self.texts:
+            return [str(one) if type(one) is int else one for one in values]
+        return [None if one == "" else one for one in values] if name in self.truths else values
 
-    def _query_for(self, table: Any, first_row: int) -> str:
-        texts = {name for name in self.names if _is_text(table[name])}
+    def _tables(self, batch: Documents) -> Iterator[Any]:
+        """One for the rows of each shape."""
+        columns = [self._column(batch, name) for name in self.names]
+        untyped = [at for at, column in enumerate(columns) if isinstance(column, list)]
+        groups: dict[tuple[Any, ...], list[int]] = defaultdict(list) if untyped else {(): list(range(len(batch.rows)))}
+        for place, shapes in enumerate(
+            zip(*([shape_of(one, self.shapes[at]) for one in columns[at]] for at in untyped), strict=True)
+        ):
+            groups[shapes].append(place)
+        for shapes, places in groups.items():
+            arrays = {
+                at: pa.array([fitted(columns[at][place], shape) for place in places], arrow_type(shape))
+                for at, shape in zip(untyped, shapes, strict=True)
+            }
+            chosen = integers(np.array(places))
+            own = {
+                _numbered(at): arrays[at] if at in arrays else one.take(chosen) if untyped else one
+                for at, one in enumerate(columns)
+            }
+            yield pa.table(own | {PLACE: chosen})
+
+    def _check_order(self, table: Any, row: int) -> None:
+        texts = {name for at, name in enumerate(self.names) if _is_text(table[at])}
         if pair := next((pair for pair in self.ordered if set(pair) <= texts - set(self.numbers)), None):
             raise RowFault(
                 f"`where` compares {pair[0]} with {pair[1]}, and both hold text, in which '9' is more than '10'. Write "
                 f"{pair[0]}::DOUBLE, {pair[0]}::DATE or {pair[0]}::VARCHAR.",
-                first_row,
+                row,
             )
-        quoted = ['"' + name.replace('"', '""') + '"' for name in self.numbers if name in texts]
-        casts = ", ".join(f"nullif(trim({name}), '')::DOUBLE AS {name}" for name in quoted)
-        return f"WITH batch AS (SELECT * {f'REPLACE ({casts})' * bool(casts)} FROM given) {self.query}"
 
-    def _kept(self, table: Any, query: str, rows: Any) -> Any:
+    def _kept(self, table: Any, rows: Any) -> Any:
         import duckdb
 
         connection = _connection()
         try:
-            return connection.register("given", table).execute(query).fetchnumpy()[PLACE]
+            return connection.register("batch", table).execute(self.query).fetchnumpy()[PLACE]
         except duckdb.Error as error:
-            if len(table) > 1:  # halves it down to the first row at fault
-                self._kept(table.slice(0, len(table) // 2), query, rows)
-                self._kept(table.slice(len(table) // 2), query, rows)
-            problem = (
-                f"`where` fails: {first_line(error)}. Correct it; TRY_CAST gives null for a value that does not fit."
-            )
-            raise RowFault(problem, int(rows[table[PLACE][0].as_py()])) from None
+            if half := len(table) // 2:  # down to the first row at fault
+                return np.append(self._kept(table.slice(0, half), rows), self._kept(table.slice(half), rows))
+            problem = re.sub(r"shardmill_(\d+)", lambda found: self.names[int(found[1])], first_line(error))
+            raise RowFault(f"`where` fails: {problem}. {FIX}", int(rows[table[PLACE][0].as_py()])) from None
         finally:
-            connection.unregister("given")
+            connection.unregister("batch")
 
     def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
-        table, gone = self._table(batch), np.ones(len(batch.rows), bool)
-        gone[self._kept(table, self._query_for(table, int(batch.rows[0])), batch.rows)] = False
+        gone = np.ones(len(batch.rows), bool)
+        for table in self._tables(batch):
+            self._check_order(table, int(batch.rows[table[PLACE][0].as_py()]))
+            gone[self._kept(table, batch.rows)] = False
         return ledger.remove(batch, gone, "where")

@@ -23,12 +23,13 @@ from shardmill.output.folder import CURATED, MANIFEST, RECORD, documents_path
 from shardmill.output.manifest import Curated, Curation
 from shardmill.output.versioned import write_versioned
 from shardmill.records import to_json
-from shardmill.sources.documents import check_bad_share, why_empty
+from shardmill.sources.documents import why_empty
 from shardmill.sources.formats.small_files import has_many_small
 from shardmill.sources.units import Tally
 from shardmill.sources.values import WHOLE_ROW
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.export import NEW_TEXT, Exported, Exporter, ExportTask, TypesTask, schema_of, unified
+from shardmill.stages.losses import check_losses
 from shardmill.stages.removals import removals_of, write_removed
 from shardmill.stages.runner import run_waves_together
 from shardmill.storage import delete_all
@@ -36,12 +37,6 @@ from shardmill.storage import delete_all
 
 def _without_mixture(config: Config) -> Config:
     """Every source is curated whole, and nothing is held out."""
-    for source in config.sources:
-        if source.is_chat and any(one.mask_pii for one in source.filters):
-            raise ShardmillError(
-                f"`curate` writes the conversations of source {source.name} as they are, so mask_pii would not "
-                "reach them. Use it in the job that makes the shards."
-            )
     sources = [one.model_copy(update={"weight": None, "max_epochs": 1, "sample": None}) for one in config.sources]
     return config.model_copy(update={"sources": sources, "phases": None, "holdout": None})
 
@@ -49,7 +44,8 @@ def _without_mixture(config: Config) -> Config:
 def _take_folder(job: Job, catalogs: Sequence[Catalog], overwrite: bool) -> Curated:
     """Returns the folder's record, which is this job's from now on."""
     inputs, old = [one.input for one in catalogs], job.out.find_curated()
-    new = Curated(job.config.model_dump(mode="json"), {one.name: one.current for one in inputs}, steps_of(inputs))
+    files = {one.name: one.current for one in inputs}
+    new = Curated(job.config.model_dump(mode="json"), files, steps_of(inputs), run=job.steps.run)
     if any((job.out / name).stat() for name in (RECORD, MANIFEST)):
         raise ShardmillError(f"{job.out} holds a job's shards. Give `curate` another output.path.")
     if (present := job.out.curated_paths()) and not old:
@@ -62,8 +58,8 @@ def _take_folder(job: Job, catalogs: Sequence[Catalog], overwrite: bool) -> Cura
         differences = [how for key, how in changed if key.startswith(("sources", "dedup", "decontaminate"))]
         differences += [
             f"the files of source {name} have changed"
-            for name, files in new.inputs.items()
-            if old.inputs.get(name, files) != files
+            for name, own in files.items()
+            if old.inputs.get(name, own) != own
         ]
         refuse_if(differences or list(step_changes(old.steps, inputs)), job.out)
         return old
@@ -113,7 +109,7 @@ def _produce(job: Job, catalogs: Sequence[Catalog], record: Curated) -> Curated:
         for unit, tally in read:
             catalog.numbering.learn(unit, tally)
         tallies.append(Tally.sum(tally for _, tally in read))
-        check_bad_share(catalog.source.name, tallies[-1], catalog.source.max_bad_share)
+        check_losses(catalog, tallies[-1])
         if not tallies[-1].documents:
             log.warning(f"Source {catalog.source.name} has no documents. {why_empty(tallies[-1:])}".strip())
         sources[catalog.source.name] = curated_source(record.config, catalog.input, tallies[-1])
@@ -133,6 +129,8 @@ def curate(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict
     Running it again resumes it. Returns what `_curated.json` holds.
     """
     with Job.started(_without_mixture(load_config(config, *overrides))) as job:
+        if not overwrite and (earlier := job.out.find_curated()):
+            job.steps.run = earlier.run
         catalogs = job.open_catalogs(columns=(WHOLE_ROW,))
         job.use_engine(*choose_engine(job.config, [one.input for one in catalogs], None, 0))
         with job.claimed(catalogs, ()):

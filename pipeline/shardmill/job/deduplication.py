@@ -1,10 +1,11 @@
 """Gets a job's sources their verdicts: from the output's `dedup/`, or else by scanning and matching."""
 
 import itertools
+from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
-from shardmill.curation.minhash import Method
+from shardmill.curation.similarity import Method
 from shardmill.engines import Load
 from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint
@@ -18,7 +19,8 @@ from shardmill.sources.units import Unit
 from shardmill.sources.verdicts import SourceVerdicts, StoredBlock
 from shardmill.stages.catalog import Catalog
 from shardmill.stages.join import JoinTask, join_files
-from shardmill.stages.match import match
+from shardmill.stages.losses import check_removed_share
+from shardmill.stages.match import DUPLICATE, match
 from shardmill.stages.partitions import Stored, only_written, partitions_of, stored_blocks
 from shardmill.stages.runner import retry_if_corrupt
 from shardmill.stages.scan import Scanner, scan
@@ -64,6 +66,8 @@ class Deduplication:
         assert settings is not None
         self._job, self._catalogs = job, catalogs
         self._method = Method(settings.method, settings.threshold, settings.scope == "source", bool(settings.against))
+        self._within = Counter[str]()  # by source: the documents that go for another of its own
+        self._scanned = Counter[str]()
         self.generations: list[Generation] = []
         self._stored: list[Stored] = []
         self._to_copy: list[JoinTask] = []
@@ -74,6 +78,9 @@ class Deduplication:
         if any(count > self._covered.get(name, 0) for name, count in wanted.items()):
             self._add(self._covered | wanted)
         self.catalogs = self._with_verdicts()
+        for catalog in self.catalogs if settings.method == "minhash" and not damaged else ():
+            name = catalog.source.name
+            check_removed_share(catalog, DUPLICATE, self._within[name], self._scanned[name])
 
     @property
     def _covered(self) -> dict[str, int]:
@@ -113,14 +120,16 @@ class Deduplication:
         ]
         catalogs = {_new_files(one, first, stop): first for one, first, stop in ranges if stop > first}
 
-        def judge() -> list[File]:
+        def judge() -> tuple[list[File], Counter[str]]:
             scans = scan(job.runner, Scanner(work, self._method), catalogs)
             for name, one in scans.items():
                 self._scans[name] += one.digests
+                self._scanned[name] = one.documents
             fresh = partitions_of([stretch for one in scans.values() for stretch in one.stretches])
             return match(job.runner, work, self._method, [*self._foreign(earlier), *self._stored], fresh)
 
-        made = retry_if_corrupt(judge)
+        made, within = retry_if_corrupt(judge)
+        self._within += within
         files = [replace(file, path=dedup_path(at)) for at, file in enumerate(made, len(self._stored))]
         self.generations.append(Generation(input_files, files))
         self._stored += [Stored(work / file.path, file.sha256) for file in made]

@@ -62,7 +62,7 @@ class Ownership:
 
     def __init__(self, job: Job, inputs: Sequence[Input], recipe: Recipe, overwrite: bool, append: bool) -> None:
         self.job, self.out, self.inputs, self._appends = job, job.out, list(inputs), append
-        self.record = replace(Record.new(job.config, inputs), template=template_key(job.config, recipe))
+        self.record = replace(Record.new(job.config, inputs, job.steps.run), template=template_key(job.config, recipe))
         self.manifest: Manifest | None = None
         self.layout: Layout | None = None
         self._replaced: Record | None = None  # a job whose shards stay until this one's layout exists
@@ -90,7 +90,8 @@ class Ownership:
             *changed_keys(record.config, self.record.config).values(),
             *changes.listing_changes(record, self.inputs),
         ]
-        differences = differences or list(changes.step_changes(record.steps, self.inputs))
+        if record.edition > 1 or not self.job.config.decontaminate:  # whose key was one of another index
+            differences = differences or list(changes.step_changes(record.steps, self.inputs))
         if record.template not in (None, self.record.template) and not differences:
             differences.append("the chat template is a different one")
         if isinstance(recipe, Spec) and record.tokenizer not in (None, recipe.identity):

@@ -49,9 +49,9 @@ class Record:
     edition: int = 1
 
     @classmethod
-    def new(cls, config: Config, inputs: Sequence[Input]) -> Self:
+    def new(cls, config: Config, inputs: Sequence[Input], run: str) -> Self:
         found, steps = {one.name: one.current for one in inputs}, steps_of(inputs)
-        return cls(config.model_dump(mode="json"), found, uuid.uuid4().hex, shards=0, steps=steps, edition=EDITION)
+        return cls(config.model_dump(mode="json"), found, run, shards=0, steps=steps, edition=EDITION)
 
     @classmethod
     def read(cls, out: OutputFolder, manifest: Manifest | None) -> "Record | None":

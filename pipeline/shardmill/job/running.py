@@ -51,7 +51,7 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
         kept = None if earlier is None or earlier.may_change else earlier
         job.config = fitted(config, tokenizers.vocab_size(config, recipe), kept.config["output"] if kept else None)
         if kept:
-            job.edition = kept.edition
+            job.edition, job.steps.run = kept.edition, kept.run
         else:
             check_recipe(job, recipe)
         compile_ahead(recipe.document, tokenizers.vocab_size(config, recipe))

@@ -1,97 +1,23 @@
 """Turns a source's `where` and `filters`, and the config's evaluation sets, into steps."""
 
+import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
-
-import numpy as np
-import pyarrow as pa
-from xxhash import xxh3_128_hexdigest
 
 from shardmill.config import filters
 from shardmill.config.source import Evaluation, Source
-from shardmill.curation import decontamination, models
-from shardmill.curation.assets import Asset, pickled_asset
-from shardmill.curation.functions import PythonFilter, function_asset
+from shardmill.curation import models
+from shardmill.curation.assets import Asset
+from shardmill.curation.functions import PythonFilter, files_key, function_asset
 from shardmill.curation.pii import MaskPii
 from shardmill.curation.rules import Rules
 from shardmill.curation.where import Where
-from shardmill.engines import InlineEngine, Load
-from shardmill.errors import ShardmillError
-from shardmill.hashing import fingerprint
-from shardmill.log import log
-from shardmill.output.curated import PLACE, columns_of, table_of
+from shardmill.job.evaluations import Evaluations
 from shardmill.output.manifest import EvaluationSummary
 from shardmill.output.work import WorkFolder
-from shardmill.sources.documents import read_documents
-from shardmill.sources.inputs import Input, resolve
-from shardmill.sources.units import Tally, Unit
+from shardmill.sources.inputs import resolve
 from shardmill.sources.values import WHOLE_ROW
 from shardmill.sources.view import Step
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.removals import Origin
-from shardmill.stages.runner import Runner, run_waves_together
-from shardmill.texts import integers, starts_of
-
-PLACES = pa.schema(PLACE)
-REWRITING = ("c4", "mask_pii", "python")
-
-
-class _ReadItems(NamedTuple):
-    tally: Tally
-    batches: list[tuple[Any, Any, Any]]  # the n-grams, how many each item has, and a table of the rows and ids
-
-
-@dataclass(frozen=True)
-class _ItemsTask:
-    unit: Unit
-
-    def run(self, _: None = None) -> _ReadItems:
-        found = _ReadItems(Tally(), [])
-        for batch in read_documents(self.unit, found.tally):
-            grams, bounds = decontamination.grams_of(batch.texts)
-            table = pa.table({"row": integers(batch.rows)} | ({} if batch.ids is None else {"id": batch.ids}))
-            found.batches.append((grams.copy(), np.diff(bounds), table))
-            if sum(len(one[0]) for one in found.batches) > decontamination.MAX_GRAMS:
-                raise _too_many_items(self.unit)
-        return found
-
-    def __str__(self) -> str:
-        return str(self.unit)
-
-
-def _too_many_items(what: object) -> ShardmillError:
-    return ShardmillError(
-        f"With {what}, the evaluation sets have over {decontamination.MAX_GRAMS:,} words, which is the limit. "
-        "Check that `decontaminate` names no training corpus."
-    )
-
-
-def _items_of(resolved: Input) -> list[tuple[Any, Any, Any]]:
-    catalog, total = Catalog(Runner(InlineEngine()), resolved), 0
-
-    def run_wave(tasks: list[_ItemsTask]) -> list[Any]:
-        def on_result(_: int, result: _ReadItems) -> _ReadItems:
-            nonlocal total
-            if (total := total + sum(len(one[0]) for one in result.batches)) > decontamination.MAX_GRAMS:
-                raise _too_many_items(resolved.name)
-            return result
-
-        return catalog.runner.wave(_ItemsTask.run, tasks, Load(catalog.remote), on_result)
-
-    done = run_waves_together({0: catalog.everything(_ItemsTask)}, run_wave)[0]
-    return [
-        (grams, counts, table_of(PLACES, Origin.of(resolved, unit).placed(table), len(table)))
-        for unit, (_, one) in zip(catalog.numbering.number([unit for unit, _ in done]), done, strict=True)
-        for grams, counts, table in one.batches
-    ]
-
-
-class _Evaluations(NamedTuple):
-    step: decontamination.Decontaminate
-    inputs: list[Input]
-    firsts: Any  # each set's first item
 
 
 class StepMaker:
@@ -101,6 +27,7 @@ class StepMaker:
         self._work, self._sets = work, evaluations
         self.assets: dict[str, Asset] = {}
         self._models: dict[str, Asset] = {}
+        self.run = uuid.uuid4().hex  # a job that is resumed sets its own, before any step is made
 
     def _kept(self, asset: Asset) -> Asset:
         return self.assets.setdefault(asset.key, asset)
@@ -113,21 +40,32 @@ class StepMaker:
             )
         return self._models.get(settings.model or "")
 
+    def _python(self, settings: filters.Python, source: Source) -> PythonFilter:
+        function, text_key = function_asset(settings.function, self._work.curation), source.text_column or "text"
+        columns = tuple(
+            name for name in ([WHOLE_ROW] if settings.columns is None else settings.columns) if name != text_key
+        )
+        if settings.files is None:
+            return PythonFilter(self._kept(function), text_key, columns, run=self.run)
+        return PythonFilter(self._kept(function), text_key, columns, files=files_key(settings.files, source.access))
+
     def _filter(self, given: filters.Filter, source: Source) -> Step:
         settings, what = getattr(given, given.name), f"The filter {given.name} of source {source.name}"
         if isinstance(settings, filters.Language):
             labels = models.known_labels(model := self._model(settings, source), settings.keep, what)
-            return models.ModelFilter(given.name, model, labels, settings.min_score, None)
+            guides_c4 = any(one.c4 and not one.c4.language for one in source.filters) and len(labels) > 1
+            return models.ModelFilter(given.name, model, labels, settings.min_score, None, rewrites=guides_c4)
         if isinstance(settings, filters.Classifier):
             labels = models.known_labels(model := self._model(settings, source), [settings.label], what)
             return models.ModelFilter(given.name, model, labels, settings.min_score, settings.max_score)
         if isinstance(settings, filters.MaskPii):
             return MaskPii(settings.email, settings.ip)
         if isinstance(settings, filters.Python):
-            function, text_key = function_asset(settings.function, self._work.curation), source.text_column or "text"
-            columns = [WHOLE_ROW] if settings.columns is None else settings.columns
-            return PythonFilter(self._kept(function), text_key, tuple(name for name in columns if name != text_key))
-        return Rules(given.name, settings.model_dump_json())
+            return self._python(settings, source)
+        at = next(at for at, one in enumerate(source.filters) if one is given)
+        before = [one.language.keep for one in source.filters[:at] if one.language]
+        after = [one.language.keep for one in source.filters[at:] if one.language]
+        return Rules.of(given.name, settings, (before[-1:] or after or [["en"]])[0], what, is_told=bool(before))
 
     def _own(self, source: Source) -> tuple[Step, ...]:
         where = [Where.parse(source.where, source.name, source.text_column)] if source.where else []
@@ -138,41 +76,15 @@ class StepMaker:
 
     def rewriting(self, source: Source) -> tuple[Step, ...]:
         """Those that can have changed the text of a document that was kept."""
-        return tuple(self._filter(one, source) for one in source.filters if one.name in REWRITING)
+        names = ("c4", "mask_pii", "python", *["language"] * any(one.c4 for one in source.filters))
+        return tuple(self._filter(one, source) for one in source.filters if one.name in names)
 
     @cached_property
-    def _evaluations(self) -> _Evaluations:
+    def _evaluations(self) -> Evaluations:
         inputs = [resolve(one, self._work, steps=self._own(one)) for one in self._sets]
-        by_set = [_items_of(one) for one in inputs]
-        for one, batches in zip(inputs, by_set, strict=True):
-            if not batches:
-                raise ShardmillError(f"The evaluation set {one.name} has no items. Check its `column` and `split`.")
-            if not any(len(grams) for grams, _, _ in batches):
-                log.warning(f"No item of the evaluation set {one.name} has 8 words, so none can be found.")
-        grams, counts, tables = zip(*(batch for batches in by_set for batch in batches), strict=True)
-        if sum(map(len, grams)) > decontamination.MAX_GRAMS:
-            raise _too_many_items(inputs[-1].name)
-        sizes, places = (
-            [sum(len(one[1]) for one in batches) for batches in by_set],
-            columns_of(pa.concat_tables(tables)),
-        )
-        overlaps = np.repeat([one.overlap for one in self._sets], sizes)
-        index = decontamination.ItemIndex.of(np.concatenate(grams), np.concatenate(counts), overlaps, places)
-        digests = [xxh3_128_hexdigest(array.tobytes()) for array in (index.items.grams, index.items.owners, overlaps)]
-        key = fingerprint(
-            digests, [one.name for one in inputs], sizes, places["row"].to_pylist(), places["id"].to_pylist()
-        )
-        step = decontamination.Decontaminate(self._kept(pickled_asset(key, self._work.curation, index)))
-        return _Evaluations(step, inputs, starts_of(sizes))
+        found = Evaluations(inputs, [one.overlap for one in self._sets], self._work.curation)
+        self._kept(found.step.index)
+        return found
 
     def summarize_evaluations(self, found: Sequence[int]) -> dict[str, EvaluationSummary]:
-        """`found` are the numbers of the items that documents were removed for, in order."""
-        if not self._sets:
-            return {}
-        step, inputs, firsts = self._evaluations
-        short = np.add.reduceat(step.index.value.sizes == 0, firsts[:-1], dtype=np.int64)
-        items, hits = np.diff(firsts), np.diff(np.searchsorted(found, firsts))
-        return {
-            one.name: EvaluationSummary(int(items[at]), int(short[at]), int(hits[at]), one.current)
-            for at, one in enumerate(inputs)
-        }
+        return self._evaluations.summarize(found) if self._sets else {}

@@ -118,6 +118,7 @@ class EvaluationSummary:
     too_short: int
     found: int
     inputs: InputFiles
+    without_text: int = 0  # rows, which are no items
 
 
 @dataclass(frozen=True)
@@ -148,6 +149,7 @@ class Curated:
     sources: dict[str, SourceSummary] = field(default_factory=dict)
     documents: list[File] = field(default_factory=list)
     curation: Curation | None = None
+    run: str = ""
 
     def files(self) -> Iterator[File]:
         yield from self.documents

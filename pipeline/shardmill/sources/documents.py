@@ -138,6 +138,8 @@ class _Digest:
 
 
 def _after_steps(batch: Documents, unit: Unit, ledger: Ledger) -> Documents:
+    if batch.ids is not None and (mask := unit.view.masker):
+        batch = batch._replace(ids=mask(batch.ids))
     if unit.view.holdout and len(batch.rows):
         batch = unit.view.holdout.marked(batch)
     try:

@@ -20,7 +20,7 @@ from shardmill.sources.holdout import Holdout
 from shardmill.sources.template import Template
 from shardmill.sources.units import UNIT_BYTES, Unit
 from shardmill.sources.verdicts import SourceVerdicts
-from shardmill.sources.view import Composer, Reading, Step, View
+from shardmill.sources.view import ONLY_FOR_WORK, Composer, Reading, Step, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 
@@ -80,7 +80,9 @@ class Input:
     @property
     def steps_key(self) -> str | None:
         """It also follows what the config only names: models, functions and evaluation items."""
-        return fingerprint([step.key for step in self.view.steps]) if self.view.steps else None
+        return (
+            fingerprint([step.key.partition(ONLY_FOR_WORK)[0] for step in self.view.steps]) if self.view.steps else None
+        )
 
     @property
     def curation_key(self) -> str | None:

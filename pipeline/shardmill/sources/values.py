@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Iterator, Sequence
-from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -56,28 +55,19 @@ def as_bytes(column: Column) -> Texts:
     return from_bytes(list(map(spelt, values)), pa.large_binary())
 
 
-def _leaves(value: Any) -> Iterator[bytes]:
+def leaves(value: Any) -> Iterator[bytes]:
     if isinstance(value, dict | list | tuple):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     elif text := spelt(value):
         yield text
 
 
 def as_lines(column: Column) -> Texts:
     """As `as_bytes`, but a list or an object gives only its values, a line each."""
-    return from_bytes([b"\n".join(_leaves(value)) for value in as_python(column)], pa.large_binary())
+    return from_bytes([b"\n".join(leaves(value)) for value in as_python(column)], pa.large_binary())
 
 
 def as_text(column: Column) -> Texts:
     values = as_bytes(column).to_pylist()
     return from_bytes([value and value.decode(errors="replace").encode() for value in values])
-
-
-def as_arrow(column: Column) -> Any:
-    """Objects of mixed types become text."""
-    if not (isinstance(column, np.ndarray) or holds_json(column.type)):
-        return column
-    with suppress(pa.ArrowException, OverflowError, UnicodeError, RecursionError):
-        return pa.array(as_python(column))
-    return as_text(column)

@@ -3,8 +3,9 @@
 Sampling, encoding, `plan`, `compare` and `verify` all see a source through its view, with `read_documents`.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial, reduce
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -23,6 +24,7 @@ if TYPE_CHECKING:
     from shardmill.sources.verdicts import UnitVerdicts
 
 OTHER_SIDE = "held_out"  # the reason under which a holdout counts what it leaves out
+ONLY_FOR_WORK = "\0"  # what follows it in a step's key decides which stored work serves, and not which job this is
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +111,12 @@ class View:
     @property
     def _parts(self) -> tuple[Composer | Step, ...]:
         return (self.composer, *self.all_steps) if self.composer else self.all_steps
+
+    @property
+    def masker(self) -> Callable[[Texts], Texts] | None:
+        """For what is stored beside the text, if a step masks addresses."""
+        masks = [step.masked for step in self.steps if hasattr(step, "masked")]
+        return partial(reduce, lambda texts, mask: mask(texts), masks) if masks else None
 
     @property
     def is_held_out(self) -> bool:

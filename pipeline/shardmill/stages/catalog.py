@@ -1,12 +1,14 @@
 """A source's units. Files are cut only when something needs them, so a capped job opens only what it reads."""
 
 import itertools
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Protocol, TypeVar
 
 import numpy as np
 
+from shardmill.curation.where import Where
 from shardmill.engines import Load
 from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.hashing import permutation, random_keys
@@ -21,6 +23,7 @@ from shardmill.stages.runner import Runner, UnitTask, Waves, ask, ask_despite_er
 if TYPE_CHECKING:
     from shardmill.sources.inputs import Input
 
+SEARCHED_FILES = 32
 SIZING_FILES = 200
 
 
@@ -92,6 +95,22 @@ class Catalog:
     def check_first_file(self) -> None:
         """So that a wrong column or format is reported before any work starts."""
         self.cut(self.wholes[:1])
+        for name in (name for step in self.input.view.steps if isinstance(step, Where) for name in step.columns):
+            if not self.opens_with(name):
+                self._require(str(name))
+
+    def _require(self, column: str) -> None:
+        """Raises the first file's own error, unless one of some files has the column."""
+        errors = []
+        for listed in self.wholes[:: -(-len(self.wholes) // SEARCHED_FILES)]:
+            whole = replace(listed, view=replace(listed.view, steps=(), verdicts=None, extra_columns=(column,)))
+            try:
+                for unit in reader(whole.format).cut(whole, unit_sizes.UNIT_BYTES)[:1]:
+                    deque(reader(unit.format).read(unit), 0)
+                return
+            except ShardmillError as error:
+                errors.append(error)
+        raise errors[0]
 
     def opens_with(self, column: str) -> bool:
         """Whether some of its first rows have a value there. It is one of the view's columns."""

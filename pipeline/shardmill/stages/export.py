@@ -2,7 +2,7 @@
 
 import itertools
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -16,6 +16,8 @@ from shardmill.output.files import File
 from shardmill.output.index import parquet_chunks
 from shardmill.records import to_json
 from shardmill.sources.documents import read_documents
+from shardmill.sources.formats.columns import TEXT_TYPES
+from shardmill.sources.nested import LISTS
 from shardmill.sources.template import Template
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.values import WHOLE_ROW, Column, as_text, objects
@@ -25,7 +27,7 @@ from shardmill.stages.removals import recording
 from shardmill.storage import Location
 from shardmill.storage.checked import create_checked, read_footer
 from shardmill.storage.store import get_or_make
-from shardmill.texts import integers
+from shardmill.texts import integers, is_utf8, starts_of
 
 ONE_SCHEMA = ("parquet", "arrow", "csv", "tsv", "text", "files")  # the formats whose first rows tell all types
 Types = dict[str, Any]  # by column
@@ -112,6 +114,31 @@ def _as_type(column: Column, kind: Any) -> Any:
     return pa.array(column.tolist(), kind) if isinstance(column, np.ndarray) else column.cast(kind)
 
 
+def _masked(array: Any, mask: Callable[[Any], Any]) -> Any:
+    """With the addresses masked in all of its texts, however deep they lie."""
+    kind, absent = array.type, array.is_null() if array.null_count else None
+    if pa.types.is_dictionary(kind):
+        return pa.DictionaryArray.from_arrays(array.indices, _masked(array.dictionary, mask))
+    if isinstance(kind, pa.BaseExtensionType):
+        return kind.wrap_array(_masked(array.storage, mask))
+    if pa.types.is_struct(kind):
+        return pa.StructArray.from_arrays(
+            [_masked(one, mask) for one in array.flatten()], fields=list(kind), mask=absent
+        )
+    if pa.types.is_map(kind):
+        pairs = array.cast(pa.list_(pa.struct([kind.key_field, kind.item_field])))
+        return pa.array(
+            [own and [tuple(one.values()) for one in own] for own in _masked(pairs, mask).to_pylist()], kind
+        )
+    if isinstance(kind, LISTS):
+        offsets = integers(
+            starts_of(array.cast(pa.large_list(kind.value_type)).value_lengths().fill_null(0).to_numpy())
+        )
+        return pa.LargeListArray.from_arrays(offsets, _masked(array.flatten(), mask), mask=absent).cast(kind)
+    is_text = kind in TEXT_TYPES and kind != pa.null() and is_utf8(texts := array.cast(pa.large_binary()))
+    return mask(texts).cast(kind) if is_text else array
+
+
 def _with_text(struct: Any, path: Sequence[str], texts: Any) -> Any:
     if not path:
         return texts.cast(struct.type)
@@ -140,6 +167,8 @@ class ExportTask:
             for name, kind in zip(self.schema.names, self.schema.types, strict=True)
             if name != self.text_column
         }
+        if mask := self.unit.view.masker:
+            columns = {name: _masked(values, mask) for name, values in columns.items()}
         if self.text_column:
             name, *path = [self.text_column] if self.text_column in self.schema.names else self.text_column.split(".")
             columns[name] = _with_text(columns[name], path, batch.texts) if path else batch.texts

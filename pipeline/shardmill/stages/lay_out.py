@@ -22,6 +22,7 @@ from shardmill.stages.catalog import Catalog
 from shardmill.stages.draw import Drawer, Pass, Taken, Usage
 from shardmill.stages.holdout import draw_held_out
 from shardmill.stages.layout import Section, Use
+from shardmill.stages.losses import check_losses
 from shardmill.stages.packing import count_dropped_rows, pack_section
 from shardmill.stages.parts import Part
 from shardmill.stages.provision import Parts
@@ -160,7 +161,7 @@ class LayoutBuilder:
         settings, account = self.catalogs[source].source, self.layout.accounts[source]
         is_new = not account.units
         account.count_reads(first_pass.reads)
-        check_bad_share(settings.name, account.tally, settings.max_bad_share)
+        check_losses(self.catalogs[source], account.tally)
         if is_new and first_pass.reads and (found := account.tally.documents_read) < (settings.max_documents or 0):
             log.warning(
                 f"Source {settings.name} has only {found:,} of the {settings.max_documents:,} documents asked for."

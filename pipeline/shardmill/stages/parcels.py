@@ -1,7 +1,6 @@
 """Arrow tables in checked files, by which tasks send rows to one another through the work folder."""
 
 import itertools
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NamedTuple
@@ -46,20 +45,6 @@ def by_destination(destinations: NDArray[Any]) -> Iterable[tuple[int, NDArray[np
 
 def send(writer: CheckedWriter, table: Any, destinations: NDArray[Any]) -> Outbox:
     return [[to, *put(writer, table.take(integers(places)))] for to, places in by_destination(destinations)]
-
-
-class Post:
-    """On the driver: which parcels each destination is to fetch."""
-
-    def __init__(self) -> None:
-        self._parcels: dict[int, list[tuple[Location, int, int]]] = defaultdict(list)
-
-    def add(self, location: Location, outbox: Outbox) -> None:
-        for destination, start, stop in outbox:
-            self._parcels[destination].append((location, start, stop))
-
-    def collect(self, destination: int) -> list[Parcel]:
-        return [Parcel(*one) for one in self._parcels.pop(destination, [])]
 
 
 def receive(parcels: Sequence[Parcel]) -> list[Any]:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
-from shardmill.curation.minhash import ANY_SCOPE, Method
+from shardmill.curation.similarity import Method
 from shardmill.engines import Load
 from shardmill.hashing import fingerprint
 from shardmill.output.curated import PLACE, columns_of, opened, table_of
@@ -19,15 +20,15 @@ from shardmill.output.index import read_index
 from shardmill.output.manifest import Manifest
 from shardmill.sources.units import ROW_BITS
 from shardmill.sources.verdicts import Block, StoredBlock
-from shardmill.stages.parcels import Outbox, Parcel, Post, column_of, receive, send
+from shardmill.stages.exchange import Addressed, Exchange
+from shardmill.stages.parcels import column_of, receive
 from shardmill.stages.runner import Runner, take_until
 from shardmill.stages.scan import Stretch
 from shardmill.storage import Location
-from shardmill.storage.checked import create_checked
-from shardmill.texts import buffers, integers, nulls, take
+from shardmill.texts import integers, nulls, take
 
 LEAST_ROWS, MOST_ROWS = 1 << 18, 1 << 21  # of a partition
-USUAL_PARTITIONS = 1024  # each sends to every other, so past this many they grow instead
+USUAL_PARTITIONS = 1024  # past this many they grow
 MOST_STRETCHES = 1024
 SHARDS_PER_TASK = 32
 BLOCKS_KEY = b"shardmill.blocks"
@@ -49,26 +50,29 @@ class Fresh(NamedTuple):
         return (one.origin.placed(table) for one, table in zip(self.stretches, tables, strict=True))
 
 
+def _source_key(name: str) -> int:
+    return xxh3_64_intdigest(name.encode(errors="replace")) >> 1
+
+
 class Stored(NamedTuple):
     """A file in an output's `dedup/`."""
 
     location: Location
     key: Any
     is_foreign: bool = False  # of another output
-    written: list[Parcel] | None = None  # if given, only these of its documents are in that output's shards
+    written: tuple[Exchange, int] | None = None  # brings it the addresses of those that are in that output's shards
 
     def blocks(self) -> Iterator[dict[str, Any]]:
-        written = receive(self.written or [])
+        written = self.written[0].receive(self.written[1]) if self.written else []
         with opened(self.location) as file:
             for group in range(file.num_row_groups):
                 table = file.read_row_group(
                     group, [*(name for name, _ in PLACE), "address", "signature"], use_threads=False
                 )
-                if self.written is not None:
-                    own = [
-                        one for one in written if one.schema.metadata[b"source"] == table["source"][0].as_py().encode()
-                    ]
-                    is_written = np.isin(table["address"].to_numpy(), column_of(own, "address", np.int64))
+                if self.written:
+                    sources, addresses = (column_of(written, name, np.int64) for name in ("source", "address"))
+                    own = addresses[sources == _source_key(table["source"][0].as_py())]
+                    is_written = np.isin(table["address"].to_numpy(), own)
                     table = take(table, np.flatnonzero(is_written))
                 yield columns_of(table)
 
@@ -89,19 +93,13 @@ def signed_documents(partition: Partition, number: int, method: Method) -> Any:
     tables, first, is_foreign = [SIGNED.empty_table()], number << ROW_BITS, getattr(partition, "is_foreign", False)
     for columns in partition.blocks():
         if len(places := np.flatnonzero(~nulls(columns["signature"]))):
-            scope = ANY_SCOPE if is_foreign else method.scope(columns["source"][0].as_py())
+            scope = 0 if is_foreign else method.scope(columns["source"][0].as_py())
             columns = {name: take(columns[name], places) for name in SIGNED.names if name in columns}
             numbers = {"number": first + np.arange(len(places)), "scope": scope, "is_foreign": is_foreign}
             columns |= {name: integers(np.broadcast_to(value, len(places))) for name, value in numbers.items()}
             tables.append(table_of(SIGNED, columns, len(places)))
             first += len(places)
     return pa.concat_tables(tables).combine_chunks()
-
-
-def signatures_of(table: Any, method: Method) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
-    """With the scopes."""
-    data, offsets = buffers(table["signature"].combine_chunks())
-    return data[offsets[0] : offsets[-1]].reshape(-1, method.size).copy(), table["scope"].to_numpy()
 
 
 def stored_blocks(location: Location) -> list[StoredBlock]:
@@ -115,25 +113,25 @@ class _IndexSender:
     """Sends the address of each document in some shards to the stored file that has its signature."""
 
     out: OutputFolder
-    folder: Location
-    key: str
+    shards: int
     files: dict[str, dict[str, int]]  # by source and path: a file's number
     starts: dict[str, NDArray[np.int64]]  # by source: rows of (a block's first address, its stored file)
 
-    def __call__(self, shards: range) -> tuple[Location, Outbox]:
+    def __call__(self, task: int) -> Addressed:
         import pyarrow.compute as pc
 
-        outbox, location = [], self.folder / f"{self.key}-{shards.start:x}.sent"
+        shards = range(self.shards)[task * SHARDS_PER_TASK :][:SHARDS_PER_TASK]
         index = pa.concat_tables([read_index(self.out, shard, ["source", "file", "row"]) for shard in shards])
-        with create_checked(location) as writer:
-            for source, starts in self.starts.items():
-                own = index.filter(pc.equal(index["source"], source))
-                paths = own["file"].combine_chunks().dictionary_encode()
-                numbers = np.array([self.files[source][path] for path in paths.dictionary.to_pylist()], np.int64)
-                addresses = (numbers[paths.indices.to_numpy()] << ROW_BITS) + own["row"].to_numpy()
-                table = pa.table({"address": integers(addresses)}, metadata={"source": source})
-                outbox += send(writer, table, starts[np.searchsorted(starts[:, 0], addresses, "right") - 1, 1])
-        return location, outbox
+        found = [np.zeros((3, 0), np.int64)]
+        for source, starts in self.starts.items():
+            own = index.filter(pc.equal(index["source"], source))
+            paths = own["file"].combine_chunks().dictionary_encode()
+            numbers = np.array([self.files[source][path] for path in paths.dictionary.to_pylist()], np.int64)
+            addresses = (numbers[paths.indices.to_numpy()] << ROW_BITS) + own["row"].to_numpy()
+            receivers = starts[np.searchsorted(starts[:, 0], addresses, "right") - 1, 1]
+            found.append(np.stack([np.full(len(own), _source_key(source)), addresses, receivers]))
+        sources, addresses, receivers = np.concatenate(found, axis=1)
+        return pa.table({"source": integers(sources), "address": integers(addresses)}), receivers
 
 
 def only_written(
@@ -149,9 +147,8 @@ def only_written(
         name: {file.path.encode(errors="replace").decode(): at for at, file in reversed(list(enumerate(one.files)))}
         for name, one in manifest.inputs.items()
     }
-    key, shards = fingerprint([file.sha256 for file in manifest.files()]), range(len(manifest.shards))
-    sender = _IndexSender(out, work, key, files, {source: np.array(rows) for source, rows in starts.items()})
-    tasks, post = [shards[at : at + SHARDS_PER_TASK] for at in shards[::SHARDS_PER_TASK]], Post()
-    for location, outbox in runner.results(sender, tasks, Load(remote=out.location.remote or work.remote)):
-        post.add(location, outbox)
-    return [one._replace(key=(one.key, key), written=post.collect(at)) for at, one in enumerate(stored)]
+    key, shards = fingerprint("written", [file.sha256 for file in manifest.files()]), len(manifest.shards)
+    exchange = Exchange.of(work, key, -(-shards // SHARDS_PER_TASK), len(stored))
+    sender = _IndexSender(out, shards, files, {source: np.array(rows) for source, rows in starts.items()})
+    exchange.run(runner, sender, Load(remote=out.location.remote or work.remote))
+    return [one._replace(key=(one.key, key), written=(exchange, at)) for at, one in enumerate(stored)]

@@ -1,6 +1,5 @@
 """The pass over everything that deduplication needs. It stores each document's signature, or why it was removed."""
 
-import hashlib
 from collections import Counter
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -10,16 +9,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from shardmill.curation.minhash import Method, Signatures
+from shardmill.curation.similarity import Method
 from shardmill.engines import Load
 from shardmill.hashing import fingerprint
 from shardmill.output.curated import REMOVALS, columns_of, table_of
-from shardmill.sources.conversations import CONVERSATION
-from shardmill.sources.documents import check_bad_share, read_documents
+from shardmill.sources.documents import read_documents
 from shardmill.sources.ledger import REWRITTEN
 from shardmill.sources.units import Tally, Unit
-from shardmill.sources.view import Documents
 from shardmill.stages.catalog import Catalog
+from shardmill.stages.losses import check_losses
 from shardmill.stages.parcels import Parcel, put
 from shardmill.stages.removals import Origin
 from shardmill.stages.runner import LARGE_WAVE, Runner, run_waves_together
@@ -28,7 +26,7 @@ from shardmill.storage.checked import CheckedWriter, create_checked, read_footer
 from shardmill.storage.store import get_or_make
 from shardmill.texts import from_buffers, integers
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 BLOCK_ROWS = 1 << 15
 SCANNED = REMOVALS.append(pa.field("signature", pa.large_binary()))
 
@@ -50,16 +48,6 @@ class _BlockWriter:
         while len(self._held) >= least:
             block, self._held = self._held[:BLOCK_ROWS], self._held[BLOCK_ROWS:]
             self.blocks.append([*put(self._writer, block), len(block)])
-
-
-def _signatures(method: Method, batch: Documents) -> Signatures:
-    """Conversations are only like those with the same setting."""
-    signatures = method.signatures(batch.texts)
-    for at, conversation in enumerate(batch.columns.get(CONVERSATION, ())):
-        if setting := conversation.setting:
-            digest = hashlib.shake_128(setting.encode(errors="replace")).digest(method.size)
-            signatures[at] ^= np.frombuffer(digest, np.uint8)
-    return signatures
 
 
 class Scanned(NamedTuple):
@@ -85,8 +73,8 @@ class ScanTask:
         with create_checked(location) as file:
             tally, writer = Tally(), _BlockWriter(file)
             for batch in read_documents(self.unit, tally, writer.add_removed):
-                offsets = np.arange(len(batch.rows) + 1) * method.size
-                signatures = from_buffers(_signatures(method, batch), offsets, pa.large_binary())
+                rows = method.signatures(batch)
+                signatures = from_buffers(rows, np.arange(len(rows) + 1) * rows.shape[1], pa.large_binary())
                 columns = {"row": integers(batch.rows), "signature": signatures}
                 writer.add(
                     table_of(SCANNED, columns | ({} if batch.ids is None else {"id": batch.ids}), len(signatures))
@@ -120,13 +108,14 @@ class Stretch(NamedTuple):
 class SourceScan(NamedTuple):
     stretches: list[Stretch]
     digests: list[tuple[Unit, int]]
+    documents: int
 
 
 def _source_scan(catalog: Catalog, done: list[tuple[Unit, Scanned]], first_file: int) -> SourceScan:
-    check_bad_share(catalog.source.name, Tally.sum(one.tally for _, one in done), catalog.source.max_bad_share)
+    check_losses(catalog, Tally.sum(one.tally for _, one in done))
     for unit, one in done:
         catalog.numbering.learn(unit, one.tally)
-    found = SourceScan([], [])
+    found = SourceScan([], [], sum(one.tally.documents for unit, one in done if unit.file_number >= first_file))
     for unit, (_, one) in zip(catalog.numbering.number([unit for unit, _ in done]), done, strict=True):
         if unit.file_number >= first_file:
             origin, rewritten = (

@@ -11,6 +11,7 @@ from shardmill.curation.kernels.words import (
     Kinds,
     Text,
     Words,
+    before,
     ends_with_dots,
     find_words,
     kind_at,
@@ -33,7 +34,7 @@ class LineRules(NamedTuple):
     min_sentences: int
     removes_citations: bool
     citations: Lexicon  # besides numbers in brackets
-    endings: NDArray[np.bool_]  # by byte: whether a line may end with it
+    endings: NDArray[np.bool_]  # by code point: whether a line may end with it
     allows_dots: bool
     phrases: Lexicon  # in lower case, each with what it does
     openings: NDArray[np.bool_]  # first byte << 8 | second byte: whether a phrase may begin so
@@ -125,7 +126,7 @@ def clean_lines(
             if longest > rules.max_word_length or count < rules.min_words:
                 continue
             grown = _append(text, first, last, kinds, rules, out, size)
-            is_ended = rules.endings[out[u(grown - 1)] if grown > size else 0]
+            is_ended = rules.endings[u(decode(out, before(out, grown))[0] if grown > size else 0)]
             if not is_ended or (ends_with_dots(out, size, grown) and not rules.allows_dots):
                 continue
             phrase = _phrase(out, size, grown, rules, lowered)

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.curation.kernels.characters import LETTER, REAL, TERMINAL
+from shardmill.curation.kernels.characters import LETTER, REAL, SOLO, TERMINAL
 from shardmill.curation.kernels.repeats import (
     Joined,
     Seen,
@@ -84,8 +84,9 @@ def measure_quality(
             if stop_words >= enough:
                 break
             first, last = start + words.starts[u(word)], start + words.stops[u(word)]
-            found = longest_word(stops, text, first, last)
-            if found >= 0 and stops.bounds[found + 1] - stops.bounds[found] == last - first and met[found] != document:
+            is_solo = words.kinds[u(word)] & SOLO != 0  # so that a stop word may take several
+            found = longest_word(stops, text, first, stop if is_solo else last)
+            if found >= 0 and stops.bounds[found + 1] - stops.bounds[found] >= last - first and met[found] != document:
                 met[found], stop_words = document, stop_words + 1
         row = out[document]
         row[0], row[1], row[2], row[3], row[4] = count, real, length, alphabetic, stop_words

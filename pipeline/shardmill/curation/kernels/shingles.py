@@ -17,7 +17,7 @@ LETTER_FACTOR, WORD_FACTOR = 0x2545F4914F6CDD1D, 0x9E3779B97F4A7C15
 
 
 @inline
-def _mixed(value: Any) -> Any:
+def mixed(value: Any) -> Any:
     value = (value ^ value >> u(32)) * u(0xD6E8FEB86659FD93)
     return value ^ value >> u(32)
 
@@ -43,27 +43,37 @@ def _word_hashes(text: Text, at: int, stop: int, folds: NDArray[np.uint32], word
 
 
 @helper
-def _grams(text: Text, start: int, stop: int, folds: NDArray[np.uint32], n: int, words: Hashes) -> int:
-    """Leaves the hashes of the n-grams in `words`, and returns their number."""
+def _mixed_words(text: Text, start: int, stop: int, folds: NDArray[np.uint32], words: Hashes) -> int:
     count = _word_hashes(text, start, stop, folds, words)
     for word in range(count):
-        words[u(word)] = _mixed(words[u(word)])
+        words[u(word)] = mixed(words[u(word)])
+    return count
+
+
+@helper
+def _grams(words: Hashes, count: int, n: int, out: Hashes) -> int:
+    """Returns their number. `out` may be `words`."""
     state, power = u(0), u(1)
     for word in range(min(n - 1, count)):
         state, power = state * u(WORD_FACTOR) + words[u(word)], power * u(WORD_FACTOR)
     for word in range(count - n + 1):
         state = state * u(WORD_FACTOR) + words[u(word + n - 1)]
-        words[u(word)], state = _mixed(state), state - words[u(word)] * power
+        out[u(word)], state = mixed(state), state - words[u(word)] * power
     return max(0, count - n + 1)
 
 
 @kernel
-def find_grams(text: Text, bounds: Numbers, folds: NDArray[np.uint32], n: int, out: Hashes, ends: Numbers) -> None:
-    """`out` has an entry for each byte, and one more. `ends` receives where each document's n-grams end there."""
-    count = 0
+def find_grams(
+    text: Text, bounds: Numbers, folds: NDArray[np.uint32], sizes: Numbers, words: Hashes, out: Hashes, ends: Numbers
+) -> None:
+    """Each document's n-grams, for each n of `sizes`. `ends` receives where they end in `out`, which has an entry for
+    each byte and size."""
+    found = 0
     for document in range(len(bounds) - 1):
-        count += _grams(text, bounds[document], bounds[document + 1], folds, n, out[count:])
-        ends[document] = count
+        count = _mixed_words(text, bounds[document], bounds[document + 1], folds, words)
+        for n in sizes:
+            found += _grams(words, count, n, out[found:])
+        ends[document] = found
 
 
 class Permutations(NamedTuple):
@@ -86,42 +96,9 @@ def sign(
     """A row of `signatures` gets a byte of each permutation's least hash, and `counts` the number of n-grams."""
     factors, offsets, minima = permutations
     for document in range(len(bounds) - 1):
-        count = counts[document] = _grams(text, bounds[document], bounds[document + 1], folds, n, words)
+        count = _mixed_words(text, bounds[document], bounds[document + 1], folds, words)
+        count = counts[document] = _grams(words, count, n, words)
         for at in range(0, len(minima), MINIMA):
             least_hashes(minima, at, factors, at, offsets, at, words, 0, count)
         for at in range(len(minima)):
             signatures[document, at] = u(minima[u(at)]) * u(WORD_FACTOR) >> u(56)
-
-
-class Items(NamedTuple):
-    """The distinct n-grams of some evaluation items."""
-
-    grams: Hashes  # sorted, once for each item that has it
-    owners: NDArray[np.int32]
-    starts: NDArray[np.int32]  # by a gram's top bits: the first with those, and in the end their number
-    shift: int
-
-
-@kernel
-def count_overlaps(grams: Hashes, items: Items, met: NDArray[np.bool_], counts: Numbers, touched: Numbers) -> int:
-    """Counts, for each item, its n-grams among one document's. Returns how many items it has listed in `touched`.
-
-    `met` has an entry for each of the items' n-grams, and is left all false, as it was found.
-    """
-    listed = 0
-    for marking in (True, False):
-        for gram in grams:
-            top = gram >> u(items.shift)
-            for at in range(items.starts[top], items.starts[top + u(1)]):
-                if items.grams[u(at)] != gram:
-                    continue
-                if met[u(at)] == marking:
-                    break
-                met[u(at)], item = marking, items.owners[u(at)]
-                if marking:
-                    touched[listed] = item
-                    listed += counts[item] == 0
-                    counts[item] += 1
-        if not listed:
-            break
-    return listed
