@@ -4,6 +4,7 @@ import csv
 import json
 from dataclasses import dataclass
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.feather
 import pyarrow.parquet as pq
@@ -13,7 +14,7 @@ from shardmill import ShardmillError
 from shardmill.sources.documents import read_documents, tally_of
 from shardmill.sources.formats import reader
 from shardmill.sources.units import Tally, Unit
-from shardmill.sources.values import as_arrow
+from shardmill.sources.values import as_python
 from shardmill.sources.view import View
 from shardmill.storage import locate
 
@@ -30,7 +31,7 @@ class AtLeast:
         return f"at least {self.score}"
 
     def __call__(self, batch, ledger):
-        scores = as_arrow(batch.columns[self.columns[0]]).cast(pa.int64()).to_numpy()
+        scores = np.array(as_python(batch.columns[self.columns[0]]), int)
         return ledger.remove(batch, scores < self.score, self.key)
 
 

@@ -247,7 +247,9 @@ class Where:
         if name in self.numbers:
             return [_number(one, name, row) for one, row in zip(values, batch.rows.tolist(), strict=True)]
         if name in self.texts:
-            return [str(one) if type(one) is int else one for one in values]
+            is_mixed = isinstance(column, np.ndarray) or holds_json(column.type)
+            kinds = (int, list, dict) if is_mixed and self.shapes[self.names.index(name)] is None else (int,)
+            return [json.dumps(one, default=str) if type(one) in kinds else one for one in values]
         return [None if one == "" else one for one in values] if name in self.truths else values
 
     def _tables(self, batch: Documents) -> Iterator[Any]:
