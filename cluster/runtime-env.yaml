@@ -9,7 +9,6 @@ pip: # as in constraints.txt; for python-bpe.yaml add black and autopep8
   - backports.zstd==1.9.0
   - boto3==1.45.8
   - cloudpickle==3.1.3
-  - cramjam==2.15.1
   - datasets==5.2.0
   - duckdb==2.0.1
   - huggingface_hub==2.8.0

@@ -123,5 +123,11 @@ def job(tmp_path, corpus, tokenizer):
 
 
 @pytest.fixture
+def short_stretches(monkeypatch):
+    """Files are cut, and a small source is still one task."""
+    monkeypatch.setattr("shardmill.parts.pools.STRETCHES_PER_UNIT", 1000)
+
+
+@pytest.fixture
 def small_units(monkeypatch):
     monkeypatch.setattr("shardmill.sources.units.UNIT_BYTES", 20_000)

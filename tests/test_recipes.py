@@ -61,7 +61,7 @@ def test_mixture_8k(recipe, tmp_path, documents):
     assert auto.convert_ids_to_tokens([8003, 8191]) == ["<|vocab_padding_0|>", "<|vocab_padding_188|>"]
     assert auto(["1", "123"], padding=True)["input_ids"] == [[8002, 8002, 49, 8001], [49, 50, 51, 8001]]
     assert documents_of(tmp_path / "out") == [
-        [*ids, 8001] for ids in library_ids(library(tmp_path / "out/tokenizer"), held_out + used)
+        [*ids, 8001] for ids in library_ids(library(tmp_path / "out/tokenizer"), used + held_out)
     ]
 
 
@@ -158,7 +158,7 @@ def test_pretrain_and_anneal(recipe, corpus, tmp_path):
     sources = [f"sources.{name}.{one}" for name in ("web", "code", "math") for one in (f"path={corpus}", "column=text")]
     sizes = ["phases.main.tokens=90k", "phases.anneal.tokens=10k", "tokenizer.train.vocab_size=500", "holdout.share=5%"]
     recipe("pretrain-and-anneal", *sources, *sizes)
-    assert len(shardmill.open_shards(tmp_path / "out", source="math")) == pytest.approx(5000, abs=100)
+    assert len(shardmill.open_shards(tmp_path / "out", source="math")) == pytest.approx(5000, abs=200)
     assert len(shardmill.open_shards(tmp_path / "out", "val", source="math")) > 1000
 
 

@@ -15,6 +15,10 @@ class ShardmillError(Exception):
     """A failure whose message names the cause and the fix. The command line prints it without a traceback."""
 
 
+class Interruption(ShardmillError):
+    """The storage or the cluster has failed, and nothing is wrong with the job."""
+
+
 class DamagedFile(ShardmillError):
     """A file that shardmill wrote is missing or fails its checksum. It can be made again."""
 

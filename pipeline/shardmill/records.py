@@ -8,20 +8,27 @@ from typing import Any, TypeVar, cast
 T = TypeVar("T")
 
 
-def to_json(value: Any) -> Any:
+def fields_of(record: Any) -> dict[str, Any]:
     """A field that has its default is left out. So a field can be added without changing what older jobs store."""
+    return {name: value for name, default in _defaults(record.__class__) if (value := getattr(record, name)) != default}
+
+
+def to_json(value: Any) -> Any:
     if isinstance(value, str | int | float | None):
         return value
     if dataclasses.is_dataclass(value):
-        fields = [field for field in dataclasses.fields(value) if getattr(value, field.name) != _default(field)]
-        return {field.name: to_json(getattr(value, field.name)) for field in fields}
+        return {name: to_json(item) for name, item in fields_of(value).items()}
     if isinstance(value, Mapping):
         return {key: to_json(item) for key, item in value.items()}
     return [to_json(item) for item in value]
 
 
-def _default(field: dataclasses.Field[Any]) -> Any:
-    return field.default if field.default_factory is dataclasses.MISSING else field.default_factory()
+@functools.cache
+def _defaults(kind: Any) -> list[tuple[str, Any]]:
+    return [
+        (field.name, field.default if field.default_factory is dataclasses.MISSING else field.default_factory())
+        for field in dataclasses.fields(kind)
+    ]
 
 
 @functools.cache

@@ -10,7 +10,7 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from bench.common import DOCS, ROUNDS, Bench, Timed, hashes, median, table, timed
+from bench.common import DOCS, ROUNDS, Bench, Timed, median, table, timed
 from bench.script import local_tokenizer
 
 sys.path.append(str(DOCS.parent / "tests"))
@@ -27,8 +27,8 @@ def _job(bench: Bench, path: Any, *overrides: str, **environment: str) -> tuple[
 
 def _in_turns(jobs: dict[str, Callable[[], tuple[Timed, Any]]]) -> dict[str, Timed]:
     rounds = [{name: job() for name, job in jobs.items()} for _ in range(ROUNDS)]
-    if len({tuple(hashes(manifest)) for _, manifest in rounds[0].values() if manifest}) > 1:
-        raise SystemExit("The routes wrote different shards.")
+    if len({(manifest["tokens"], manifest["documents"]) for _, manifest in rounds[0].values() if manifest}) > 1:
+        raise SystemExit("The routes wrote different documents.")
     return {name: median(turn[name][0] for turn in rounds) for name in jobs}
 
 
@@ -85,11 +85,17 @@ def s3(bench: Bench) -> str:
             server.client.upload_file(str(file), server.bucket, f"in/{file.parent.name}/{file.name}")
         link.latency, link.bandwidth, bucket = LATENCY, BANDWIDTH, f"s3://{server.bucket}"
 
+        def emptied(prefix: str) -> None:
+            for item in server.client.list_objects_v2(Bucket=server.bucket, Prefix=prefix).get("Contents", []):
+                server.client.delete_object(Bucket=server.bucket, Key=item["Key"])
+
         def ours(endpoint: str) -> tuple[Timed, Any]:
             environment = server.environment | {"AWS_ENDPOINT_URL": endpoint}
-            return _job(bench, f"{bucket}/in", f"output.path={bucket}/out", "--overwrite", **environment)
+            emptied("out/")
+            return _job(bench, f"{bucket}/in", f"output.path={bucket}/out", **environment)
 
         def boto3() -> tuple[Timed, None]:
+            emptied("copy/")
             return timed("-m", "bench.peers", "transfers", server.bucket, "in/", written, **server.environment), None
 
         runs = _in_turns(

@@ -16,8 +16,9 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError
-from shardmill.stages.fragments import Fragments
-from shardmill.stages.packing import pack
+from shardmill.shards.packing import pack
+from shardmill.shards.tasks import Workshop
+from shardmill.shards.writing import ShardWriter
 from shardmill.tokenizer.additions import CHATML
 from support.chat import CALL, CHATS, TOOLS, WITH_TOOLS, calling, talk
 from support.curation import page, removed_rows
@@ -287,7 +288,7 @@ def test_conversations_are_curated_and_trained_on_by_their_text(job, tmp_path):
     assert [(row["row"], row["reason"][:4]) for row in removed_rows(job.out)] == [(5, "cont"), (40, "dupl")]
     masked = json.loads(json.dumps(chats[:5] + chats[6:40]).replace("me@host.org", "email@example.com"))
     assert examples_of(job.out) == reference(job.out, masked)
-    assert (manifest["tokenizer"]["vocab_size"], manifest["shards"][0]["split"]) == (400, "val")
+    assert (manifest["tokenizer"]["vocab_size"], manifest["shards"][-1]["split"]) == (400, "val")
     assert 0 < manifest["tokenizer"]["training"]["sources"]["source1"]["documents"] < 38
 
 
@@ -304,8 +305,8 @@ def test_packing_is_best_fit_decreasing(lengths, length):
 
 @pytest.fixture
 def mixed(chat_job, tmp_path, corpus, monkeypatch):
-    monkeypatch.setattr("shardmill.stages.packing.GROUP_ROWS", 1)
-    monkeypatch.setattr("shardmill.stages.packing.LEAST_GROUP_TOKENS", 23_000)
+    monkeypatch.setattr("shardmill.shards.packing.GROUP_ROWS", 1)
+    monkeypatch.setattr("shardmill.shards.packing.LEAST_GROUP_TOKENS", 23_000)
     draw = random.Random(0)
     rows = [{"m": talk(page(at, draw.randint(1, 20)), page(at + 1000, draw.randint(1, 30)))} for at in range(600)]
     chats = {"name": "chat", "path": write_rows(tmp_path / "chat.jsonl", rows), "messages": "m"}
@@ -361,8 +362,8 @@ def test_the_mixture_holds_and_the_bytes_are_reproducible(chat_job, mixed, share
 
 @pytest.mark.parametrize("kind", ["olmo", "parquet"])
 def test_small_packed_shards_share_a_reading_and_are_the_same_without(chat_job, mixed, monkeypatch, kind):
-    readings, read = [], Fragments.tokens
-    monkeypatch.setattr(Fragments, "tokens", lambda *arguments: readings.append(1) or read(*arguments))
+    readings, read = [], Workshop._documents
+    monkeypatch.setattr(Workshop, "_documents", lambda *arguments: readings.append(1) or read(*arguments))
     settings = ["output.pack=256", "output.shard_tokens=4k", f"output.format={kind}", "sources.web.id_column=id"]
     phases = [{"name": name, "tokens": "45k", "weights": {"chat": 1, "web": 1}} for name in ("early", "late")]
     shards, out = chat_job.run(*settings, sources=mixed, phases=phases)["shards"], chat_job.out
@@ -374,7 +375,7 @@ def test_small_packed_shards_share_a_reading_and_are_the_same_without(chat_job, 
     chat_job.run(*settings, sources=mixed, phases=phases, out=out)
     assert snapshot(out) == whole
 
-    monkeypatch.setattr("shardmill.stages.layout.RUN_SHARDS", 1)
+    monkeypatch.setattr("shardmill.mixture.sections.RUN_SHARDS", 1)
     assert chat_job.run(*settings, sources=mixed, phases=phases)["shards"] == shards
 
 
@@ -393,9 +394,8 @@ def test_conversations_that_fill_one_row_are_told_how_to_train_on_it(chat_job, t
 
 
 def test_verify_sees_a_wrong_mask_that_has_the_right_hash(chat_job, mixed, monkeypatch):
-    monkeypatch.setattr(
-        "shardmill.stages.arrangement.Rows.split_off_mask", shardmill.stages.arrangement.Arrangement.split_off_mask
-    )
+    monkeypatch.setattr("shardmill.shards.writing.UNTRAINED", 0)  # so that nothing is trained on
+    monkeypatch.setattr(ShardWriter, "_ids", lambda self, shard, _: (one % 2**31 for one in self._chunks(shard, "<u4")))
     chat_job.run("output.pack=256", sources=mixed)
     with pytest.raises(ShardmillError, match="failed"):
         cli("verify", chat_job.out)

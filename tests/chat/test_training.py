@@ -162,5 +162,5 @@ def test_llama_factory_gets_a_saved_dataset_with_numbered_documents(job, sources
                 assert row["position_ids"][own].tolist() == list(range(own.sum()))
                 found.append((row["input_ids"][own].tolist(), row["labels"][own].tolist()))
         assert found == documents(job.out, split)
-    job.run(out=job.out, overwrite=True)
+    job.run(out=job.out, phases=[{"name": name, "tokens": 900} for name in ("text", "chat")], overwrite=True)
     assert not [*job.out.glob("dataset_dict.json"), *job.out.glob("train"), *job.out.glob("validation")]

@@ -26,9 +26,9 @@ METHOD = Method("minhash", 0.8, by_source=False, has_earlier=False)
 
 @pytest.fixture
 def small_partitions(monkeypatch):
-    monkeypatch.setattr("shardmill.stages.scan.BLOCK_ROWS", 16)
-    monkeypatch.setattr("shardmill.stages.partitions.LEAST_ROWS", 40)
-    monkeypatch.setattr("shardmill.stages.exchange.MOST_DIRECT", 3)
+    monkeypatch.setattr("shardmill.dedup.scan.BLOCK_ROWS", 16)
+    monkeypatch.setattr("shardmill.dedup.partitions.LEAST_ROWS", 40)
+    monkeypatch.setattr("shardmill.engines.exchange.MOST_DIRECT", 3)
 
 
 def minhash_signatures(texts):
@@ -207,7 +207,7 @@ def test_a_job_keeps_what_one_pass_would(job, web, request):
     example = result("inspect", job.out, "--removed", "duplicate")["examples"][0]
     assert texts[int(example["matched_id"][4:])].startswith(example["matched_text"])
     assert "Examples of removed" in open(cli("report", job.out).strip()).read()  # noqa: SIM115
-    for fixture in ("small_partitions", "small_units", "shared_ray"):
+    for fixture in ("small_partitions", "short_stretches", "shared_ray"):
         request.getfixturevalue(fixture)
     for engine in ("inline", "ray"):
         assert hashes(job.run(f"execution.engine={engine}", sources=source, dedup={})) == hashes(manifest)

@@ -203,8 +203,8 @@ def test_decontamination(job, tmp_path, dedup):
 
 
 def test_filters_keep_a_small_job_lazy_and_an_append_lists_each_row_once(job, tmp_path, monkeypatch):
-    for name, value in {"READ_IN_FULL": 30_000, "STRETCHES": 4, "STRETCH_BYTES": 2000, "UNITS_IN_POOL": 2}.items():
-        monkeypatch.setattr(f"shardmill.stages.pools.{name}", value)
+    monkeypatch.setattr("shardmill.sources.units.UNIT_BYTES", 10_000)
+    monkeypatch.setattr("shardmill.parts.pools.LEAST_UNITS", 4)
     for number in range(8):
         write_parquet(
             tmp_path / f"in/{number}.parquet", [page(100 * number + at, 30) for at in range(100)], 100 * number, 10

@@ -102,7 +102,7 @@ def test_one_cpu_without_a_config_file_and_without_chatter(job, tmp_path):
         "execution.engine=ray",
         env={"RAY_OVERRIDE_RESOURCES": '{"CPU": 1}'},
     )
-    assert {line.split()[0] for line in done.stderr.splitlines()} == {"encode", "layout", "write"}, done.stderr
+    assert {line.split()[0] for line in done.stderr.splitlines()} == {"encode"}, done.stderr
     assert "tokens/s" in done.stderr
     manifest = job.run()
     assert f"{manifest['tokens']:,}" in done.stdout

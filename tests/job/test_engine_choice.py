@@ -7,9 +7,11 @@ import sys
 import pytest
 
 import shardmill
+from shardmill.engines import Load, make_engine
 from shardmill.job import engine_choice
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import read_recipe
+from support import tasks
 from support.jobs import hashes
 
 
@@ -31,7 +33,7 @@ def chosen(monkeypatch, tmp_path):
     ("steps", "workers", "address", "expected"),
     [
         ([], 2, "", "inline"),
-        (["python_format"], 8, "", "ray"),
+        (["python_format"], 8, "", "processes"),
         (["python_format"], 1, "", "inline"),
         ([], 2, "auto", "ray"),
     ],
@@ -41,7 +43,9 @@ def test_auto_takes_a_cluster_or_the_faster(job, chosen, monkeypatch, steps, wor
     assert chosen(job.config(tokenizer={"train": {"steps": steps}}, execution={"workers": workers})) == expected
 
 
-@pytest.mark.parametrize(("name", "expected"), [("openai-community/gpt2", "inline"), ("google-t5/t5-small", "ray")])
+@pytest.mark.parametrize(
+    ("name", "expected"), [("openai-community/gpt2", "inline"), ("google-t5/t5-small", "processes")]
+)
 def test_auto_knows_which_conversations_need_the_library(job, chosen, monkeypatch, tmp_path, name, expected):
     monkeypatch.setattr(engine_choice, "rough_text_bytes", lambda _: 100e6)
     (file := tmp_path / "chat.jsonl").write_text('{"messages": [{"role": "assistant", "content": "a"}]}')
@@ -54,10 +58,19 @@ def test_auto_attaches_to_the_programs_ray_and_says_so(job, shared_ray, caplog):
     assert "engine  ray, because this program has started Ray" in caplog.text
 
 
-def test_one_process_keeps_its_parts_off_s3(job, s3, proxy, caplog):
+def test_processes_give_the_same_bytes_and_survive_a_crash(job, small_units, tmp_path):
+    settings = {"tokenizer": {"train": {"vocab_size": 400}}, "dedup": "exact"}
+    assert hashes(job.run("execution.engine=processes", **settings)) == hashes(job.run(**settings))
+    with make_engine("processes") as engine:
+        outcomes = dict(engine.map(tasks.die_on_poison, ["a", "poison"], 2, Load()))
+    assert outcomes[0] == "a" and "poison has killed its worker" in str(outcomes[1])
+
+
+def test_one_process_keeps_its_parts_off_s3(job, s3, proxy, caplog, monkeypatch):
+    monkeypatch.setattr("shardmill.job.flow.memory", lambda: 0)
     assert hashes(job.run(out=f"{s3}/out")) == hashes(job.run())
     assert not [path for _, path, _ in proxy.requests if path.endswith(".part")]
-    assert not os.path.exists(caplog.text.partition("parts are kept in ")[2].partition(". ")[0] or ".")
+    assert not os.path.exists(caplog.text.partition("memory wait in ")[2].partition(". ")[0] or ".")
 
 
 def test_a_node_compiles_each_kernel_once(job, tmp_path):

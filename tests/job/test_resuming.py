@@ -7,16 +7,16 @@ import shutil
 import pytest
 
 from shardmill import ShardmillError
+from shardmill.parts.tasks import PartMaker
 from shardmill.report.page import write_report
-from shardmill.stages.assemble import ShardWriter
-from shardmill.stages.count import SampleCounter
-from shardmill.stages.part_maker import PartMaker
+from shardmill.shards.tasks import Workshop
 from shardmill.storage import locate
 from shardmill.storage.claims import claim
+from shardmill.training.count import SampleCounter
 from support.jobs import hashes, snapshot, write_parquet
 
 TRAINED = {"train": {"vocab_size": 500}}
-STEPS = {"count": (SampleCounter, "_count"), "encode": (PartMaker, "encode"), "write": (ShardWriter, "__call__")}
+STEPS = {"count": (SampleCounter, "_count"), "encode": (PartMaker, "_encode"), "write": (Workshop, "write")}
 
 
 class Steps(dict):
@@ -41,6 +41,10 @@ class Steps(dict):
 
 @pytest.fixture
 def steps(monkeypatch, small_units):
+    """Every part is stored, and a task writes one shard."""
+    for name in ("job.flow.HELD_BYTES", "job.flow.HELD_BYTES_PER_CORE"):
+        monkeypatch.setattr(f"shardmill.{name}", 0)
+    monkeypatch.setattr("shardmill.mixture.sections.RUN_SHARDS", 1)
     return Steps(monkeypatch)
 
 
@@ -66,10 +70,29 @@ def test_a_resumed_job_repeats_no_step(job, steps, stage):
     assert steps == {name: 2 * count for name, count in once.items()}
 
 
+def test_of_parts_in_memory_only_those_that_no_shard_holds_are_encoded_again(job, steps, monkeypatch):
+    monkeypatch.setattr("shardmill.job.flow.HELD_BYTES", 1 << 30)
+    monkeypatch.setattr("shardmill.parts.pools.LEAST_UNITS", 4)
+    monkeypatch.setattr("shardmill.mixture.sections.RUN_TOKENS", 1)
+    monkeypatch.setattr("shardmill.job.mill.RUN_TOKENS", 1)
+    expected, once = hashes(job.run()), steps["encode"]
+    steps.stop = {"write": 2 * steps["write"] - 1}
+    with pytest.raises(KeyboardInterrupt):
+        job.run("execution.workers=1")
+    steps.stop = {}
+    assert not list(job.out.glob("_work/parts/*.part"))
+    assert hashes(job.run(out=job.out)) == expected
+    assert 2 * once < steps["encode"] < 2.7 * once
+
+
 def test_damaged_parts_and_shards_are_not_trusted(job, steps):
     expected = hashes(job.run())
     interrupted(job, steps, "write")
-    for file in [*job.out.glob("_work/parts/*.part"), job.out / "data_train_000001.bin"]:
+    for file in [
+        *job.out.glob("_work/parts/*.part"),
+        *job.out.glob("_work/job/*[0-3].encoded"),
+        job.out / "data_train_000001.bin",
+    ]:
         data = bytearray(file.read_bytes())
         data[len(data) // 3] ^= 1
         file.write_bytes(data)

@@ -11,17 +11,15 @@ from support.released import STORED, TALK, VERSION_3, config, digests
 
 
 @pytest.mark.parametrize("name", ["curated", "packed"])
-def test_a_stored_job_is_made_again_and_mends(out, name):
+def test_a_stored_job_verifies_and_mends(out, name):
     expected, (_, settings) = digests(STORED / "v3" / name), VERSION_3[name]
-    shardmill.run(settings)
-    assert (digests(out) == expected) is (name != "packed")  # whose plain documents now have an end token
-    shutil.rmtree(out)
     shutil.copytree(STORED / "v3" / name, out)
     assert result("verify", out, "--against-source", 1000)["ok"]
-    for file in out.glob("data_*"):
-        file.unlink()
-    shardmill.run(settings)
-    assert digests(out) == expected
+    for pattern in ("data_*", "index/*", "removed/*"):
+        for file in out.glob(pattern):
+            file.unlink()
+        shardmill.run(settings)
+        assert digests(out) == expected
 
 
 @pytest.mark.parametrize("name", ["curated", "documents"])

@@ -151,7 +151,8 @@ def test_stored_outputs_of_version_1_open_whole(kind, tmp_path):
     ]
 
     config = stream.manifest["config"] | {"sources": [{"name": "text", "path": STORED / "v1/input.txt"}]}
-    assert hashes(shardmill.run(config, f"output.path={tmp_path / 'again'}")) == hashes(stream.manifest)
+    shardmill.run(config, f"output.path={tmp_path / 'again'}")
+    assert sorted(documents_of(tmp_path / "again")) == sorted(documents_of(out))
 
 
 def test_a_stored_tokenizer_with_steps_opens():

@@ -121,7 +121,7 @@ def test_each_phase_is_a_stage_of_nanotrons(job, appended):
     ]
     folders = [Path(one["data"]["dataset"]["dataset_folder"]) for one in stages]
     assert [tokens_in(sorted(folder.glob("*.ds")), "<u4") for folder in folders] == phase_tokens(job)
-    job.run(out=job.out, overwrite=True)
+    job.run(out=job.out, phases=PHASES, overwrite=True)
     assert not any(map(Path.exists, folders))
 
 
@@ -225,7 +225,8 @@ def test_a_bare_format_says_what_its_reader_must_be_told(job, caplog):
 
 def test_too_many_shards_are_refused_before_all_is_encoded(job, monkeypatch, small_units):
     monkeypatch.setattr("shardmill.mixture.sharding.MAX_SHARDS", 100)
-    for overrides, most_parts in ((["output.total_tokens=10k"], 0), ([], 8)):
+    monkeypatch.setattr("shardmill.parts.pools.LEAST_UNITS", 4)
+    for overrides, most_parts in ((["output.total_tokens=10k"], 0), ([], 12)):
         with pytest.raises(ShardmillError, match="over 100 shards"):
             job.run("output.shard_tokens=10", *overrides)
-        assert len(list(job.out.glob("_work/parts/*"))) <= most_parts
+        assert len(list(job.out.glob("_work/job/*"))) <= most_parts

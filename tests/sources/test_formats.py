@@ -91,13 +91,13 @@ FILES = {
 
 
 @pytest.mark.parametrize("name", FILES)
-def test_every_route_gives_the_shards_of_parquet(name, job, tmp_path, documents, monkeypatch):
+def test_every_route_gives_the_shards_of_parquet(name, job, tmp_path, documents, monkeypatch, short_stretches):
     expected = hashes(job.run())
     (folder := tmp_path / "in").mkdir()
     (folder / name).write_bytes(FILES[name](documents))
     for clutter in ("_SUCCESS", "README.md", ".hidden.jsonl", "dataset_info.json"):
         (folder / clutter).write_text("not data")
-    monkeypatch.setattr("shardmill.sources.units.UNIT_BYTES", 50_000)
+    monkeypatch.setattr("shardmill.parts.pools.UNDIVIDED", ())
     for module in ("streams", "formats.csv", "formats.json_values"):
         monkeypatch.setattr(f"shardmill.sources.{module}.BATCH_BYTES", 7001)
     assert hashes(job.run(sources={"path": folder})) == expected

@@ -81,7 +81,7 @@ def test_a_file_is_resolved_once_for_all_its_units(hub, job, small_units, engine
     assert max(hub.resolves.values()) == 1
 
 
-def test_addresses_expire_and_resolves_are_rationed(hub, job, small_units, monkeypatch):
+def test_addresses_expire_and_resolves_are_rationed(hub, job, short_stretches, monkeypatch):
     expected, hub.store.lifetime, hub.quota = hashes(job.run()), 2, 6
     monkeypatch.setenv("HF_TOKEN", TOKEN)
     assert hashes(job.run(sources=SMALL)) == expected

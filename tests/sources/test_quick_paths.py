@@ -29,7 +29,7 @@ from support.jobs import hashes, index_of, write_parquet
     st.booleans(),
     st.integers(0, 10**6) | st.none(),
 )
-def test_parquet_pages_are_decoded_as_arrow_does(tmp_path, sizes, dictionary, version, page, nullable, damage):
+def test_parquet_pages_are_read_rightly_or_refused(tmp_path, sizes, dictionary, version, page, nullable, damage):
     texts = [size and f"é{at % 7}" * size for at, size in enumerate(sizes) if size or nullable]
     schema = pa.schema([("id", pa.int64()), pa.field("text", pa.string(), nullable)])
     options = {"data_page_size": page, "dictionary_pagesize_limit": page, "write_batch_size": 5, "row_group_size": 90}
@@ -39,7 +39,9 @@ def test_parquet_pages_are_decoded_as_arrow_does(tmp_path, sizes, dictionary, ve
     )
     if damage is not None and texts:
         data, column = bytearray(file.read_bytes()), pq.read_metadata(file).row_group(0).column(1)
-        data[parquet._stored_range(column)[0] + damage % column.total_compressed_size] ^= 1 << damage % 8
+        data[(column.dictionary_page_offset or column.data_page_offset) + damage % column.total_compressed_size] ^= (
+            1 << damage % 8
+        )
         file.write_bytes(data)
     whole = Unit(View(Reading(id_column="id")), "parquet", (locate(file).stat(),), 0, 0)
     with suppress(*[ShardmillError] * (damage is not None)):
@@ -54,11 +56,9 @@ def test_parquet_pages_are_decoded_as_arrow_does(tmp_path, sizes, dictionary, ve
         ]
 
 
-@pytest.mark.parametrize("version", ["1.0", "2.0"])
-def test_usual_parquet_is_not_left_to_arrow(job, documents, tmp_path, monkeypatch, version):
-    pq.write_table(pa.table({"text": documents}), file := tmp_path / "a.parquet", data_page_version=version)
-    monkeypatch.delattr(parquet, "_batches")
-    assert job.read(file) == documents
+def test_a_column_whose_name_starts_as_the_texts_does(job, tmp_path):
+    pq.write_table(pa.table({"text": ["a" * 900, "b" * 900], "text.len": [900, 900]}), file := tmp_path / "a.parquet")
+    assert job.read(file) == ["a" * 900, "b" * 900]
 
 
 @pytest.mark.parametrize("kind", ["parquet", "jsonl", "txt", "csv"])
@@ -85,7 +85,7 @@ def test_small_files_share_units_and_give_the_same_output(job, documents, tmp_pa
 
 def test_a_large_unit_is_read_ahead(job, monkeypatch, tmp_path):
     expected = hashes(job.run())
-    monkeypatch.setattr("shardmill.stages.part_maker.LARGE_UNIT_BYTES", 0)
+    monkeypatch.setattr("shardmill.parts.encoding.LARGE_UNIT_BYTES", 0)
     assert hashes(job.run()) == expected
     (tmp_path / "a.jsonl").write_text('{"text": "a"}\n{\n')
     with pytest.raises(ShardmillError, match="line 2"):

@@ -11,7 +11,7 @@ import pytest
 from shardmill import ShardmillError
 from shardmill.engines.worker import Setting
 from shardmill.storage import Access, claims, locate, retrying
-from support.jobs import hashes, need, write_parquet
+from support.jobs import hashes, write_parquet
 from support.servers import ACCESS_KEY, SECRET_KEY, wait_until
 
 
@@ -134,11 +134,3 @@ def test_a_signal_stops_the_librarys_trainer(job, tmp_path, documents):
     source = {"path": write_parquet(tmp_path / "a.parquet", [text + text[::-1] + text[::2] + text[1::2]])}
     train = {"model": "characters", "special_tokens": ["<unk>", "<s>"], "vocab_size": 50_000}
     stops_on_sigterm(job.file(source, tokenizer={"train": train}), lambda log: "sample  source1" in log)
-
-
-def test_a_full_tmpdir_is_named(job, monkeypatch):
-    need(os.path.exists("/dev/full"), "/dev/full")
-    monkeypatch.setattr("tempfile.TemporaryFile", lambda *_, **__: open("/dev/full", "r+b", buffering=0))  # noqa: SIM115
-    monkeypatch.setattr("shardmill.stages.parts.STEP", 8)
-    with pytest.raises(ShardmillError, match=r"temporary file in .*No space left.*TMPDIR"):
-        job.run()

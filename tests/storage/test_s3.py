@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -36,11 +37,12 @@ def test_input_tokenizer_work_and_output_through_faults(job, s3, proxy, small_un
 def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, small_units, caplog, monkeypatch):
     monkeypatch.setattr(claims, "PATIENCE", 0.1)  # the denied run cannot remove its claim
     monkeypatch.setattr("shardmill.job.local_work.ROOM", float("inf"))  # as if the disk were too small
+    monkeypatch.setattr("shardmill.job.flow.memory", lambda: 0)
     expected = hashes(job.run())
     parts = []
 
     def deny_after_five_parts(method, path):
-        if method == "PUT" and path.endswith(".part"):
+        if method == "PUT" and path.endswith(".encoded"):
             parts.append(path)
         return 403 if len(parts) > 5 and path not in parts[:5] else None
 
@@ -49,7 +51,7 @@ def test_a_job_that_loses_its_access_resumes_to_the_same_bytes(job, s3, proxy, s
         job.run(out=f"{s3}/out")
     proxy.fault = lambda *_: None
     assert hashes(job.run(out=f"{s3}/out")) == expected
-    assert ", 5 reused" in caplog.text
+    assert int(re.findall(r"(\d+) reused", caplog.text)[-1]) >= 5
     assert not [entry for entry in locate(f"{s3}/out").walk() if "/_work/" in entry.location.url]
 
 

@@ -104,9 +104,9 @@ def test_no_merge_spells_a_special_token(job, tmp_path):
 @pytest.mark.parametrize("large", [False, True])
 def test_samples_meet_their_quotas_from_every_file(job, tmp_path, monkeypatch, caplog, large):
     if large:
-        monkeypatch.setattr("shardmill.stages.sample.READ_IN_FULL", 2000)
-        monkeypatch.setattr("shardmill.stages.sample.SAMPLE_UNIT_BYTES", 200)
-        monkeypatch.setattr("shardmill.stages.sample.USUAL_DOCUMENT_BYTES", 5)
+        monkeypatch.setattr("shardmill.training.sample.READ_IN_FULL", 2000)
+        monkeypatch.setattr("shardmill.training.sample.SAMPLE_UNIT_BYTES", 200)
+        monkeypatch.setattr("shardmill.training.sample.USUAL_DOCUMENT_BYTES", 5)
     for file in range(8):
         write_parquet(
             tmp_path / f"in/{file}.parquet", [f"file{file} row{file}x{row:03}" for row in range(400)], row_group_size=20
@@ -149,7 +149,7 @@ def test_rare_pieces_are_dropped_by_a_rule_that_no_worker_count_changes(job, mon
     report, first = train(job, max_piece_bytes=9000), snapshot(job.out / "tokenizer")
     assert report["least_count"] > 1
     assert f"{report['dropped_pieces']:,} pieces seen fewer than {report['least_count']}" in caplog.text
-    monkeypatch.setattr("shardmill.stages.count.SUMMED_BYTES", 10_000)
+    monkeypatch.setattr("shardmill.training.count.SUMMED_BYTES", 10_000)
     assert train(job, "execution.workers=3", max_piece_bytes=9000)["dropped_pieces"] == report["dropped_pieces"]
     assert snapshot(job.out / "tokenizer") == first
 

@@ -25,7 +25,6 @@ from shardmill.output.work import WorkFolder
 from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.inputs import view_of
 from shardmill.sources.view import Documents
-from shardmill.stages.runner import Runner
 from shardmill.texts import starts_of
 from shardmill.tokenizer.controls import UNTRAINED
 from shardmill.tokenizer.encoder import Encoder, Separators
@@ -80,7 +79,7 @@ class _Reference:
         return ids, [True] * len(ids)
 
 
-def compare_with_source(output: Output, runner: Runner, count: int) -> tuple[int, dict[str, str]]:
+def compare_with_source(output: Output, count: int) -> tuple[int, dict[str, str]]:
     """Returns how many documents were compared, and the problems by path."""
     folder, manifest = output
     spec, stream = read_spec(folder / TOKENIZER), ShardStream([output], "all")
@@ -106,7 +105,7 @@ def compare_with_source(output: Output, runner: Runner, count: int) -> tuple[int
         if (entry := present_entry(source, recorded)) is None:
             problems[path] = "this input is gone or has changed since the job ran, so it cannot be compared"
             continue
-        found = documents_at(runner, source, entry, {row["row"] for row in documents}, steps.rewriting(source))
+        found = documents_at(source, entry, {row["row"] for row in documents}, steps.rewriting(source))
         for row in documents:
             ids, trained = reference.encode(found[row["row"]], source) if row["row"] in found else ([], [])
             start, first = manifest.position(row["shard"], row["offset"]), row.get("start", 0)

@@ -8,25 +8,25 @@ from typing import Any
 
 import numpy as np
 
+from shardmill.commands.estimates import text_bytes
 from shardmill.config.schema import Config
 from shardmill.engines.inline import InlineEngine
+from shardmill.engines.runner import take_until
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import read_note
 from shardmill.mixture.targets import overall_weights
 from shardmill.output.files import File
 from shardmill.output.folder import TOKENIZER, OutputFolder
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.documents import read_documents
 from shardmill.sources.holdout import Holdout
 from shardmill.sources.units import Tally, Unit
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.runner import take_until
-from shardmill.stages.sample import Seen
-from shardmill.stages.sizes import text_bytes
 from shardmill.storage import locate
 from shardmill.texts import from_bytes, sizes, take
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.loading import is_named, load_spec
 from shardmill.tokenizer.spec import DOCUMENT, Spec
+from shardmill.training.sample import Seen
 
 UNITS = 16  # that share a source's sample
 MOST_READ = 4 << 30  # of a source, in search of what it holds out

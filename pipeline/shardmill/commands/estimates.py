@@ -12,12 +12,12 @@ import pyarrow as pa
 
 from shardmill.chat.encoding import ChatEncoder
 from shardmill.engines import Load
+from shardmill.engines.runner import take_until
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import Documents
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.runner import take_until
 from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
 from shardmill.tokenizer.encoder import Encoder
 
@@ -87,6 +87,16 @@ def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[Uni
     return catalog.runner.results(_WindowReader(most, stride), units, Load(remote=catalog.remote))
 
 
+def text_bytes(catalog: Catalog) -> float:
+    """Stored bytes say little of it where rows carry metadata."""
+    samples = sample_units(catalog, WHOLE_UNIT, WINDOW)
+    return (
+        catalog.estimated_bytes
+        * sum(one.tally.bytes * one.scale for one in samples)
+        / max(1, sum(one.unit.size for one in samples))
+    )
+
+
 class Estimate(NamedTuple):
     bytes: float
     documents: float
@@ -110,7 +120,7 @@ def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, sepa
     nominal, size, documents, tokens, read = np.array(rows, float).reshape(-1, 5).T
     if not tokens.sum():
         return Estimate(0, 0, 0, 0, 0, tally)
-    whole = catalog.estimated_bytes()
+    whole = catalog.estimated_bytes
     if cap := catalog.source.max_documents:
         whole = min(whole, nominal.sum() * cap / documents.sum() * tally.documents / tally.documents_read)
     # The ratio estimator's variance between units, which vanishes as the sample comes to hold all of the source.

@@ -23,10 +23,9 @@ from shardmill.job.trainers import fitted
 from shardmill.mixture.sharding import auto_shard_tokens, whole_rows
 from shardmill.mixture.targets import epochs_needed, in_validation, known_tokens, overall_weights, shortage, targets
 from shardmill.output.trainers import least_auto_shard_tokens
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.documents import why_empty
 from shardmill.sources.units import Tally
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.sizes import text_bytes
 from shardmill.texts import from_bytes
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.spec import Spec
@@ -101,10 +100,6 @@ def plan(config: Config) -> dict[str, Any]:
     stand_in = isinstance(recipe, Blueprint)
     estimates = _estimates(job, catalogs, recipe)
 
-    def sizes() -> list[float]:
-        pairs = zip(catalogs, estimates, strict=True)
-        return [one.bytes if catalog.source.max_documents else text_bytes(catalog) for catalog, one in pairs]
-
     supplies = [round(one.tokens) for one in estimates]
     if not any(supplies):
         fix = why_empty(one.tally for one in estimates) or "Check `path` and `column`."
@@ -113,14 +108,14 @@ def plan(config: Config) -> dict[str, Any]:
     used = [0] * len(supplies)
     for phase in job.phases:
         left = [max(0, supply - spent) for supply, spent in zip(supplies, used, strict=True)]
-        by_phase.append([target or 0 for target in targets(phase.mixture, left, sizes)])
+        by_phase.append(targets(phase.mixture, left, lambda: [one.bytes for one in estimates]))
         used = [sum(column) for column in zip(*by_phase, strict=True)]
     sized_by = known_tokens(job.phases) if all(phase.mixture.tokens for phase in job.phases) else sum(by_phase[0])
     shard_tokens = whole_rows(
         output.shard_tokens or auto_shard_tokens(sized_by, least_auto_shard_tokens(output.trainer)), output.pack
     )
     validation_shards = 0 if config.holdout else output.validation_shards
-    validation = in_validation(by_phase[0], supplies, validation_shards * shard_tokens, output.shuffle)
+    validation = in_validation(by_phase[0], supplies, validation_shards * shard_tokens)
     held_out = sum(_held_out_tokens(supply, config.holdout) for supply in supplies)
     tokens, weights = sum(used) + held_out, overall_weights(job.phases)
 
@@ -146,7 +141,7 @@ def plan(config: Config) -> dict[str, Any]:
         seconds += one.seconds_per_byte * one.bytes * (min(1, share) + stand_in + bool(config.dedup))
         encoded += min(used[at], one.tokens)
         documents += one.documents * share
-    shards, phases = -(-held_out // shard_tokens), []
+    shards, phases = 0, []
     for phase, own in zip(job.phases, by_phase, strict=True):
         count = sum(own) // shard_tokens if output.drop_last else -(-sum(own) // shard_tokens)
         by_source = {source.name: one for source, one in zip(config.sources, own, strict=True) if one}
@@ -154,6 +149,7 @@ def plan(config: Config) -> dict[str, Any]:
             {"name": phase.name, "tokens": sum(own), "first_shard": shards, "shards": count, "sources": by_source}
         )
         shards += count
+    shards += -(-held_out // shard_tokens)
     if config.dedup:
         warnings.append("No sample can tell how many documents are duplicates. These figures count them all.")
     if shards <= validation_shards:

@@ -8,14 +8,12 @@ from typing import Any
 from shardmill.commands.rereading import documents_at, present_entry, stored_source
 from shardmill.curation.decontamination import CONTAMINATED
 from shardmill.curation.pii import MaskPii
-from shardmill.engines import InlineEngine
+from shardmill.dedup.match import OF_EARLIER
 from shardmill.errors import ShardmillError, choices
 from shardmill.job.record import Record
 from shardmill.output.curated import opened
 from shardmill.output.folder import OutputFolder
 from shardmill.output.manifest import Curated, InputFiles, Manifest
-from shardmill.stages.match import OF_EARLIER
-from shardmill.stages.runner import Runner
 from shardmill.storage import Access, locate
 
 EXAMPLES_OF_EACH, EXAMPLES_OF_ONE = 2, 10
@@ -60,7 +58,7 @@ class _Texts:
             source = stored_source(settings, first)
             file = next(new for old, new in zip(first.files, now.files, strict=False) if old.path == path)
             if entry := present_entry(source, file):
-                found = documents_at(Runner(InlineEngine()), source, entry, [row])
+                found = documents_at(source, entry, [row])
                 texts = found[row].texts
                 for one in (one.mask_pii for one in source.filters if one.mask_pii):  # the report is part of the output
                     texts = MaskPii(one.email, one.ip).masked(texts)

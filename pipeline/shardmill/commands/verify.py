@@ -10,13 +10,15 @@ from typing import Any
 from shardmill.commands.against_source import compare_with_source
 from shardmill.commands.shard_checks import CheckShard, Findings, ShardCheck
 from shardmill.engines import Engine, Load
+from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.job.record import Record
 from shardmill.loader.shards import Output
 from shardmill.output.files import File
-from shardmill.output.folder import MANIFEST, Naming, OutputFolder, index_path
+from shardmill.output.folder import MANIFEST, RECORD, Naming, OutputFolder, index_path
+from shardmill.output.journal import Journal, read_entry
 from shardmill.output.manifest import Curated, Manifest
-from shardmill.stages.runner import Runner
+from shardmill.parts.accounts import read_layout
 from shardmill.storage import Location
 
 STRAY = "it is named like this job's files but is none of them; remove it"
@@ -104,9 +106,11 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
     if isinstance(manifest := folder.read_result(), Curated):
         return _verify_curated(folder, manifest, runner)
     output, listed = Output(folder, manifest), {file.path for file in manifest.files()}
+    is_whole_copy = (folder / RECORD).stat() is not None  # else it is one for readers, who need no more
     others = [
         *manifest.tokenizer.files,
         *manifest.joined_files,
+        *filter(None, [manifest.accounts if is_whole_copy else None]),
         *(manifest.curation.files() if manifest.curation else ()),
     ]
     problems = _file_problems(folder, others, runner)
@@ -119,12 +123,17 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
         _joint_problems(manifest, findings), "it does not go on from where the shard before it ends"
     )
     record = Record.read(folder, manifest)
-    for path in set(folder.shard_paths(Naming.of(manifest.config))) - listed:
-        if not (record and record.pending and record.naming.fits(path)):  # else an unfinished append wrote it
-            problems[path] = STRAY
+    unfinished = {path for entry in map(read_entry, Journal(folder).entries()) for path in entry.paths}
+    strays = (
+        set(folder.shard_paths(Naming.of(manifest.config))) - listed - unfinished - set(record.files if record else ())
+    )
+    problems |= dict.fromkeys(strays, STRAY)
+    for run in record.runs if record and is_whole_copy else ():
+        if run.layout and read_layout(folder / run.layout) is None:
+            problems[run.layout] = "an append needs it, and it is missing or damaged; restore it from a copy"
     compared = 0
     if against_source and not problems:
-        compared, problems = compare_with_source(output, runner, against_source)
+        compared, problems = compare_with_source(output, against_source)
 
     totals = {"tokens": manifest.tokens, "documents": manifest.documents}
     phases = {phase.name: phase.tokens for phase in manifest.phases}

@@ -35,7 +35,7 @@ class Phase(Section):
 
 
 class Execution(Section):
-    engine: Literal["auto", "ray", "inline"] = "auto"
+    engine: Literal["auto", "ray", "inline", "processes"] = "auto"
     workers: Annotated[Positive, Field(le=100_000)] | None = None
     work_dir: Path | None = None
 

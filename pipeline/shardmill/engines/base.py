@@ -2,10 +2,13 @@
 
 import itertools
 import os
+import queue
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Generator, Iterable, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
-from typing import Any, NamedTuple, Self, TypeVar
+from contextlib import AbstractContextManager, suppress
+from pathlib import Path
+from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from shardmill.errors import DEBUG, ShardmillError, first_line
 from shardmill.storage import Entry
@@ -18,6 +21,7 @@ Outcomes = Generator[tuple[int, Result | ShardmillError], None, None]  # each wi
 
 OVERLAP = 3  # tasks in progress for each core when they wait on a network, so that transfers hide behind computing
 LIGHT_THREADS = 16
+DRIVER_TASKS = 256  # up to this many light tasks are done before a worker could have started
 ATTEMPTS = 3  # at a task that raises something unforeseen
 
 
@@ -33,6 +37,18 @@ class Load(NamedTuple):
 
 def cores() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def memory() -> int:
+    """This machine's, or its container's."""
+    size = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    with suppress(OSError, ValueError):
+        return min(size, int(Path("/sys/fs/cgroup/memory.max").read_text()))
+    return size
+
+
+def fitting(workers: int, load: Load) -> int:
+    return max(1, min(workers, memory() * 3 // 4 // load.memory))
 
 
 def attempt(work: Work[Task, Result], task: Task) -> Result | ShardmillError:
@@ -73,6 +89,43 @@ def in_threads(work: Work[Task, Result], tasks: Iterable[Task], threads: int) ->
         pool.shutdown(wait=False, cancel_futures=True)
 
 
+def on_the_driver(work: Work[Task, Result], tasks: Iterable[Task], load: Load) -> Outcomes[Result]:
+    return in_threads(work, tasks, LIGHT_THREADS if load.remote else cores())
+
+
+class Crew(Protocol):
+    """Workers that take tasks one by one, as they become known."""
+
+    @property
+    def capacity(self) -> int:
+        """How many tasks it should have, so that no worker waits."""
+
+    def submit(self, number: int, task: Any) -> None: ...
+
+    def outcome(self) -> tuple[int, Any]:
+        """Waits for the next, and gives it with its task's number."""
+
+
+class ThreadCrew:
+    def __init__(self, work: Work[Any, Any], threads: int) -> None:
+        self._work, self._pool, self.capacity = work, ThreadPoolExecutor(threads), threads + 1
+        self._done = queue.SimpleQueue[tuple[int, Future[Any]]]()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        """After an error of ours it waits for the tasks in progress, so that their work is kept."""
+        self._pool.shutdown(wait=kind is None or issubclass(kind, ShardmillError), cancel_futures=True)
+
+    def submit(self, number: int, task: Any) -> None:
+        self._pool.submit(attempt, self._work, task).add_done_callback(lambda done: self._done.put((number, done)))
+
+    def outcome(self) -> tuple[int, Any]:
+        number, done = self._done.get()
+        return number, done.result()
+
+
 class Engine(ABC):
     cores_per_process: int
 
@@ -94,3 +147,7 @@ class Engine(ABC):
     @abstractmethod
     def map(self, work: Work[Task, Result], tasks: Iterable[Task], count: int, load: Load) -> Outcomes[Result]:
         """The outcome of each of `count` tasks, in any order."""
+
+    @abstractmethod
+    def crew(self, work: Work[Any, Any], count: int, load: Load) -> AbstractContextManager[Crew]:
+        """For about `count` tasks."""

@@ -5,25 +5,42 @@ import itertools
 import os
 import pickle
 import sys
+import threading
 import uuid
+from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import closing
+from concurrent.futures import Future
+from contextlib import closing, contextmanager, suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardmill.engines.base import LIGHT_THREADS, OVERLAP, Engine, Load, Outcomes, Result, Task, Work, cores, in_threads
+from shardmill import stopping
+from shardmill.engines.base import (
+    DRIVER_TASKS,
+    LIGHT_THREADS,
+    OVERLAP,
+    Crew,
+    Engine,
+    Load,
+    Outcomes,
+    Result,
+    Task,
+    Work,
+    on_the_driver,
+)
+from shardmill.engines.ray_board import Board, sit
 from shardmill.engines.ray_session import RaySession, configure_data
 from shardmill.engines.worker import FORWARDED, Assignment, Bundle, Runner, Setting, versions_of
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import Interruption, ShardmillError, first_line
 from shardmill.log import log
 from shardmill.storage import Entry
 
-DRIVER_TASKS = 256  # up to this many light tasks are done before a worker could have started
 BUNDLES_PER_CORE = 16  # enough that cores finish together
 USUAL_BUNDLE = 64  # more would make progress coarse, and a lost worker costly
 # The driver schedules about a hundred bundles a second, whatever their size, and a unit takes a third of a second.
 CORES_PER_UNIT = 16
 SPARE_BUNDLES = 64  # waiting tasks are what makes an autoscaler add nodes
+CLOSING_SECONDS = 30
 COLUMN = "bundle"
 
 
@@ -57,6 +74,42 @@ class PoolWorker:
 
         bundles = batch[COLUMN].to_pylist()
         return pa.table({COLUMN: [pickle.dumps(self.runner.run(pickle.loads(bundle))) for bundle in bundles]})
+
+
+class SeatWorker:
+    """An actor of a crew's pool."""
+
+    def __init__(self, holder: _Broadcast, board: Any, threads: int) -> None:
+        _runner(holder)
+        self._run, self._board, self._threads = functools.partial(run_bundle, holder), board, threads
+
+    def __call__(self, batch: Any) -> Any:
+        sit(self._board, batch[COLUMN][0].as_py(), self._run, self._threads)
+        return batch
+
+
+class _PoolCrew:
+    def __init__(self, board: Any, pool: Future[None], seats: int, threads: int) -> None:
+        self._board, self._pool, self._seats, self._threads = board, pool, seats, threads
+        self._outcomes = deque[tuple[int, Any]]()
+
+    @property
+    def capacity(self) -> int:
+        return self._seats * (self._threads + 1)
+
+    def submit(self, number: int, task: Any) -> None:
+        self._board.post.remote(number, pickle.dumps([(number, task)]))
+
+    def outcome(self) -> tuple[int, Any]:
+        import ray
+
+        while not self._outcomes:
+            if self._pool.done():
+                self._pool.result()
+            results, seats = ray.get(self._board.collect.remote())
+            self._seats = max(self._seats, seats)
+            self._outcomes += [pickle.loads(one)[0] for one in results]
+        return self._outcomes.popleft()
 
 
 def bundle_size(count: int, slots: int) -> int:
@@ -127,10 +180,9 @@ class RayEngine(Engine):
         name = uuid.uuid4().hex
         return _Broadcast(name, ray.put(Assignment(name, setting, pickle.dumps(work), threads)))
 
-    def map(self, work: Work[Task, Result], tasks: Iterable[Task], count: int, load: Load) -> Outcomes[Result]:
-        if not count or (load.light and count <= DRIVER_TASKS):
-            yield from in_threads(work, tasks, LIGHT_THREADS if load.remote else cores())
-            return
+    @contextmanager
+    def _prepared(self, work: Work[Any, Any], count: int, load: Load) -> Iterator[tuple[_Broadcast, int, int]]:
+        """Gives the broadcast, how many workers fit, and the memory that each asks for."""
         self.start()
         import ray
 
@@ -142,44 +194,85 @@ class RayEngine(Engine):
         fitting = [
             min(node["Resources"]["CPU"], node["Resources"].get("memory", 0) // max(1, memory)) for node in nodes
         ]
-        slots = max(1, min(int(sum(fitting)), self.workers or count, count))
-        size = bundle_size(count, slots) if load.light or load.pooled else 1
         try:
-            setting = self._setting()
-            self._check_nodes(setting, nodes)
+            self._check_nodes(setting := self._setting(), nodes)
             holder = self._broadcast(setting, work, LIGHT_THREADS if load.light and load.remote else 1)
-            if load.pooled:
-                results = self._on_pool(holder, list(_bundles(tasks, size)), slots, memory, load.remote)
-            else:
-                results = self._as_tasks(holder, _bundles(tasks, size), memory)
-            with closing(results):
-                for result in results:
-                    outcomes: Bundle = pickle.loads(result)
-                    yield from outcomes
+            yield holder, max(1, min(int(sum(fitting)), self.workers or count, count)), memory
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
-            raise ShardmillError(
+            raise Interruption(
                 f"Ray could not run the work: {first_line(Exception(cause))}. Every node needs shardmill and its "
                 "dependencies, which cluster/runtime-env.yaml provides. Run again to resume."
             ) from error
 
-    def _on_pool(self, holder: _Broadcast, bundles: list[bytes], slots: int, memory: int, remote: bool) -> Any:
+    def map(self, work: Work[Task, Result], tasks: Iterable[Task], count: int, load: Load) -> Outcomes[Result]:
+        if not count or (load.light and count <= DRIVER_TASKS):
+            yield from on_the_driver(work, tasks, load)
+            return
+        with self._prepared(work, count, load) as (holder, slots, memory):
+            bundles = _bundles(tasks, bundle_size(count, slots) if load.light or load.pooled else 1)
+            if load.pooled:
+                calls = OVERLAP if load.remote else 1
+                results = self._on_pool(PoolWorker, (holder,), list(bundles), slots, memory, calls, 2 * calls)
+            else:
+                results = self._as_tasks(holder, bundles, memory)
+            with closing(results):
+                for result in results:
+                    outcomes: Bundle = pickle.loads(result)
+                    yield from outcomes
+
+    @contextmanager
+    def crew(self, work: Work[Any, Any], count: int, load: Load) -> Iterator[Crew]:
+        with self._prepared(work, count, load) as (holder, slots, memory):
+            import ray
+            from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
+
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+            board = ray.remote(Board).options(num_cpus=0, max_concurrency=1 << 20, scheduling_strategy=here).remote()
+            seats = list(range(min(count, self.workers or 2 * slots + SPARE_BUNDLES)))
+            threads, pool = OVERLAP if load.remote else 1, Future[None]()
+
+            def run_pool() -> None:
+                try:
+                    deque(self._on_pool(SeatWorker, (holder, board, threads), seats, slots, memory, 1, 1), 0)
+                    pool.set_result(None)
+                except BaseException as error:
+                    pool.set_exception(error)
+
+            threading.Thread(target=run_pool, daemon=True).start()
+            try:
+                yield _PoolCrew(board, pool, slots, threads)
+            finally:
+                with suppress(Exception):
+                    board.close.remote()
+                    pool.result(0 if stopping.requested.is_set() else CLOSING_SECONDS)
+                ray.kill(board)
+
+    def _on_pool(
+        self,
+        worker: type,
+        arguments: tuple[Any, ...],
+        rows: list[Any],
+        slots: int,
+        memory: int,
+        calls: int,
+        queued: int,
+    ) -> Any:
+        """Each actor has so many `calls` in progress, and `queued` with those."""
         import ray.data
 
         with configure_data():
-            dataset = ray.data.from_items([{COLUMN: bundle} for bundle in bundles], override_num_blocks=len(bundles))
-            calls = OVERLAP if remote else 1
+            dataset = ray.data.from_items([{COLUMN: row} for row in rows], override_num_blocks=len(rows))
             pool = ray.data.ActorPoolStrategy(
                 min_size=1,
-                initial_size=min(slots, len(bundles)),
-                max_size=min(self.workers or len(bundles), len(bundles)),
-                max_concurrent_calls_per_actor=calls,
-                max_tasks_in_flight_per_actor=2 * calls,
-                enable_true_multi_threading=remote,
+                initial_size=min(slots, len(rows)),
+                max_size=min(self.workers or len(rows), len(rows)),
+                max_tasks_in_flight_per_actor=queued,
+                **{"max_concurrent_calls_per_actor": calls, "enable_true_multi_threading": True} if calls > 1 else {},
             )
             dataset = dataset.map_batches(
-                PoolWorker,
-                fn_constructor_args=(holder,),
+                worker,
+                fn_constructor_args=arguments,
                 compute=pool,
                 batch_size=None,
                 batch_format="pyarrow",

@@ -30,7 +30,16 @@ FORWARDED = (
     "HF_TOKEN",
 )
 
+ONE_CORE = {"RAYON_NUM_THREADS": "1", "TOKENIZERS_PARALLELISM": "false", "OPENBLAS_NUM_THREADS": "1"}
+
 Bundle = list[tuple[int, Any]]  # numbered tasks
+
+
+def keeps_crashing(task: object) -> ShardmillError:
+    return ShardmillError(
+        f"Work on {task} has killed its worker {MAX_CRASHES} times. It may need more memory than a worker has: lower "
+        "execution.workers, or divide or remove that input. Finished work is kept."
+    )
 
 
 def versions_of(packages: Iterable[str]) -> dict[str, str]:
@@ -61,7 +70,7 @@ class Setting:
 
     def adopt(self, node: str) -> None:
         self._adopt_environment()
-        os.environ.update(RAYON_NUM_THREADS="1", TOKENIZERS_PARALLELISM="false")  # a worker has one core
+        os.environ.update(ONE_CORE)
         for name, mine in versions_of(self.versions.keys() - {"shardmill"}).items():
             if mine != self.versions[name]:
                 raise ShardmillError(
@@ -111,10 +120,7 @@ class Runner:
         with self._suspects if crashes else nullcontext():  # one at a time, so that the blame falls on the right one
             try:
                 if crashes >= MAX_CRASHES:
-                    return ShardmillError(
-                        f"Work on {task} has killed its worker {crashes} times. It may need more memory than a worker "
-                        "has: lower execution.workers, or divide or remove that input. Finished work is kept."
-                    )
+                    return keeps_crashing(task)
                 with mark.open("ab") as file:
                     file.truncate(crashes + 1)  # a hole, which even a full disk has room for
                 return attempt(self._work, task)

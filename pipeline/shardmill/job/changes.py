@@ -6,15 +6,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from shardmill.engines import Load
+from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.output.manifest import InputFile
 from shardmill.sources.documents import tally_of
 from shardmill.sources.inputs import Input, entry_of
+from shardmill.sources.reads import Read
 from shardmill.sources.units import BATCH_BYTES
-from shardmill.stages.reads import Read
-from shardmill.stages.runner import Runner
 from shardmill.storage import Entry
+from shardmill.storage.local import modified
 
 
 def listing_changes(record: Record, inputs: Sequence[Input]) -> Iterator[str]:
@@ -85,10 +86,11 @@ def content_changes(runner: Runner, doubted: set[Suspect], reads: Sequence[Read]
 
 
 def _same_bytes(pair: tuple[Entry, Entry]) -> bool:
-    old = pair[0]
-    found = old.location.stat()
-    if found is None or (found.size, found.version) != (old.size, old.version):
+    old = pair[0].location.stat()
+    if old is None or (old.size, modified(old.version)) != (pair[0].size, modified(pair[0].version)):
         return False
+    if (pair := (old, pair[1]))[0] == pair[1]:
+        return True
     for start in itertools.count(0, BATCH_BYTES):
         ours, theirs = (file.location.read(start, start + BATCH_BYTES, file.version) for file in pair)
         if ours != theirs or not ours:
@@ -97,7 +99,7 @@ def _same_bytes(pair: tuple[Entry, Entry]) -> bool:
 
 
 def copy_changes(runner: Runner, doubted: set[Suspect], record: Record, inputs: Sequence[Input]) -> Iterator[str]:
-    """For a job of release 1, which kept no digests: a copy is compared with its original, if that is still there."""
+    """Where there are no digests, a copy is compared with its original, if that is still there."""
     originals: list[InputFile] = [record.last_seen(inputs[at].name).files[number] for at, number in sorted(doubted)]
     pairs = [
         (entry_of(inputs[source].source, original), inputs[source].files[number])
@@ -106,4 +108,4 @@ def copy_changes(runner: Runner, doubted: set[Suspect], record: Record, inputs: 
     same = runner.results(_same_bytes, pairs, Load(remote=any(new.location.remote for _, new in pairs), light=True))
     for (_, new), is_same in zip(pairs, same, strict=True):
         if not is_same:
-            yield f"the input file {new.location} has changed, or was touched after a release that kept no digests"
+            yield f"the input file {new.location} has changed, or was touched, and the output has no digest to tell by"

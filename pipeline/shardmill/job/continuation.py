@@ -16,6 +16,7 @@ from shardmill.job.setting import Job
 from shardmill.output.manifest import FIRST_PHASE, InputFile
 from shardmill.sources.inputs import Input, entry_of, view_of
 from shardmill.storage import Entry
+from shardmill.storage.local import modified
 
 MAY_CHANGE = ("weight", "max_epochs", "max_documents")  # of a source: these decide only what is drawn next
 
@@ -87,7 +88,10 @@ def _left_out(job: Job, stored: Mapping[str, Any], record: Record) -> Input:
     source = Source.model_validate(dict(stored) | seen.settings)
     files = [entry_of(source, file) for file in seen.files]
     now = [file if file.location.remote else file.location.stat() for file in files]
-    files = [new if new and new[:3] == file[:3] else file for file, new in zip(files, now, strict=True)]
+    files = [
+        new if new and (new.size, modified(new.version)) == (file.size, modified(file.version)) else file
+        for file, new in zip(files, now, strict=True)
+    ]
     if source.has_callable:
         raise ShardmillError(f"A filter of source {source.name} was given from Python. List the source again.")
     view = view_of(source, job.steps.all_of(source), job.holdout)

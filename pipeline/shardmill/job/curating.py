@@ -8,31 +8,31 @@ from typing import Any
 from shardmill.config.comparing import changed_keys
 from shardmill.config.loading import load_config
 from shardmill.config.schema import Config
+from shardmill.curation.export import NEW_TEXT, Exported, Exporter, ExportTask, TypesTask, schema_of, unified
+from shardmill.curation.losses import check_losses
+from shardmill.curation.removals import removals_of, write_removed
 from shardmill.engines import Load
+from shardmill.engines.runner import run_waves_together
 from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.job.changes import step_changes
 from shardmill.job.deduplication import Deduplication
 from shardmill.job.engine_choice import choose_engine
-from shardmill.job.ownership import refuse_if
+from shardmill.job.ownership import move_into_place, read_journal, refuse_if
 from shardmill.job.record import steps_of
 from shardmill.job.running import ConfigLike
 from shardmill.job.setting import Job
 from shardmill.job.summary import curated_source
 from shardmill.log import log
-from shardmill.output.folder import CURATED, MANIFEST, RECORD, documents_path
-from shardmill.output.manifest import Curated, Curation
+from shardmill.output.folder import CURATED, DEDUP, MANIFEST, RECORD, REMOVED, documents_path, in_the_way
+from shardmill.output.journal import Journal
+from shardmill.output.manifest import Curated, Curation, InputFiles
 from shardmill.output.versioned import write_versioned
 from shardmill.records import to_json
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.documents import why_empty
-from shardmill.sources.formats.small_files import has_many_small
 from shardmill.sources.units import Tally
 from shardmill.sources.values import WHOLE_ROW
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.export import NEW_TEXT, Exported, Exporter, ExportTask, TypesTask, schema_of, unified
-from shardmill.stages.losses import check_losses
-from shardmill.stages.removals import removals_of, write_removed
-from shardmill.stages.runner import run_waves_together
-from shardmill.storage import delete_all
+from shardmill.storage.local import modified
 
 
 def _without_mixture(config: Config) -> Config:
@@ -41,30 +41,39 @@ def _without_mixture(config: Config) -> Config:
     return config.model_copy(update={"sources": sources, "phases": None, "holdout": None})
 
 
-def _take_folder(job: Job, catalogs: Sequence[Catalog], overwrite: bool) -> Curated:
-    """Returns the folder's record, which is this job's from now on."""
-    inputs, old = [one.input for one in catalogs], job.out.find_curated()
+def _take_folder(
+    job: Job, catalogs: Sequence[Catalog], old: Curated | None, overwrite: bool
+) -> tuple[Curated, set[str]]:
+    """Returns this job's record, and the files here that are ours. A finished result stays until a new one is whole."""
+    inputs = [one.input for one in catalogs]
     files = {one.name: one.current for one in inputs}
     new = Curated(job.config.model_dump(mode="json"), files, steps_of(inputs), run=job.steps.run)
     if any((job.out / name).stat() for name in (RECORD, MANIFEST)):
         raise ShardmillError(f"{job.out} holds a job's shards. Give `curate` another output.path.")
-    if (present := job.out.curated_paths()) and not old:
-        raise ShardmillError(
-            f"{job.out / present[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose "
-            "another output.path."
-        )
+    owned = {path for entry in read_journal(job).values() for path in entry.paths}
+    owned |= {file.path for file in old.files()} if old else set()
     if old and old.curation and not overwrite:
         changed = changed_keys(old.config, new.config).items()
         differences = [how for key, how in changed if key.startswith(("sources", "dedup", "decontaminate"))]
         differences += [
             f"the files of source {name} have changed"
             for name, own in files.items()
-            if old.inputs.get(name, own) != own
+            if not _are_the_same(old.inputs.get(name, own), own)
         ]
         refuse_if(differences or list(step_changes(old.steps, inputs)), job.out)
-        return old
-    write_versioned(job.out / CURATED, new)
-    return new
+        return old, owned
+    folders = {documents_path(one.name, 0).rpartition("/")[0] for one in inputs} | {REMOVED, DEDUP}
+    for path in job.out.curated_paths():
+        if path not in owned and path.rpartition("/")[0] in folders:
+            raise in_the_way(job.out / path)
+    if not (old and old.curation):
+        write_versioned(job.out / CURATED, replace(new, documents=list(old.files()) if old else []))
+    return new, owned
+
+
+def _are_the_same(old: InputFiles, new: InputFiles) -> bool:
+    """An earlier release recorded no change times."""
+    return old in (new, replace(new, files=[replace(file, version=modified(file.version)) for file in new.files]))
 
 
 def _tasks(job: Job, catalogs: Sequence[Catalog]) -> list[list[ExportTask]]:
@@ -85,8 +94,9 @@ def _tasks(job: Job, catalogs: Sequence[Catalog]) -> list[list[ExportTask]]:
     return by_source
 
 
-def _export(job: Job, tasks: Sequence[ExportTask]) -> dict[str, Exported]:
-    exporter, done = Exporter(job.work.parts, job.out.location), {}
+def _export(job: Job, tasks: Sequence[ExportTask], journal: Journal) -> dict[str, Exported]:
+    journal.announce([task.path for task in tasks])
+    exporter, done = Exporter(job.work.parts, journal.target), {}
     load = Load(remote=job.out.location.remote or any(task.unit.file.location.remote for task in tasks))
     with job.runner.meter("write", sum(task.unit.size for task in tasks)) as meter:
         for at, outcome in job.runner.outcomes(exporter, tasks, len(tasks), load):
@@ -95,32 +105,46 @@ def _export(job: Job, tasks: Sequence[ExportTask]) -> dict[str, Exported]:
     return done
 
 
-def _produce(job: Job, catalogs: Sequence[Catalog], record: Curated) -> Curated:
+def _produce(job: Job, catalogs: Sequence[Catalog], record: Curated, journal: Journal) -> Curated:
     dedup = Deduplication(job, catalogs) if job.config.dedup else None
-    catalogs = [
-        one.with_groups() if has_many_small(one.wholes) and not one.source.max_documents else one
-        for one in (dedup.catalogs if dedup else catalogs)
-    ]
+    catalogs = [one.between(0, len(one.input.files)) for one in (dedup.catalogs if dedup else catalogs)]
     by_source = _tasks(job, catalogs)
-    done = _export(job, [task for tasks in by_source for task in tasks])
+    done = _export(job, [task for tasks in by_source for task in tasks], journal)
     sources, removals, tallies = {}, [], []
     for catalog, tasks in zip(catalogs, by_source, strict=True):
         read = [(task.unit, done[task.path].tally) for task in tasks]
         for unit, tally in read:
-            catalog.numbering.learn(unit, tally)
+            catalog.numbering.learn(unit, tally.next_number)
         tallies.append(Tally.sum(tally for _, tally in read))
         check_losses(catalog, tallies[-1])
         if not tallies[-1].documents:
             log.warning(f"Source {catalog.source.name} has no documents. {why_empty(tallies[-1:])}".strip())
         sources[catalog.source.name] = curated_source(record.config, catalog.input, tallies[-1])
-        removals += removals_of(catalog, read)
-    removed = write_removed(job.runner, job.work.parts, job.out.location, removals)
+        removals += removals_of(catalog, [(unit, tally.removed.total()) for unit, tally in read])
+    removed = write_removed(job.runner, job.work.parts, journal, removals)
     if dedup:
-        dedup.store()
+        dedup.store(journal)
     evaluations = job.steps.summarize_evaluations(Tally.sum(tallies).found)
     documents = [file for tasks in by_source for task in tasks if (file := done[task.path].file)]
     curation = Curation(removed, dedup.generations if dedup else [], evaluations)
     return replace(record, sources=sources, documents=documents, curation=curation)
+
+
+def _delete_unlisted(job: Job, record: Curated, owned: set[str]) -> None:
+    written = owned | {path for entry in read_journal(job).values() for path in entry.paths}
+    Journal(job.out).delete(written - {file.path for file in record.files()})
+
+
+def _publish(job: Job, record: Curated, journal: Journal, owned: set[str]) -> Curated:
+    job.runner.check_claim()
+    if journal.is_staged:
+        Journal(job.out).announce(owned)
+        write_versioned(job.out / CURATED, replace(record, curation=None, documents=[]))
+        move_into_place(job, [file.path for file in record.files()], journal, owned)
+    _delete_unlisted(job, record, owned)
+    write_versioned(job.out / CURATED, record)
+    job.out.note_damage([])
+    return record
 
 
 def curate(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict[str, Any]:
@@ -129,21 +153,19 @@ def curate(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict
     Running it again resumes it. Returns what `_curated.json` holds.
     """
     with Job.started(_without_mixture(load_config(config, *overrides))) as job:
-        if not overwrite and (earlier := job.out.find_curated()):
+        if (earlier := job.out.find_curated()) and not overwrite:
             job.steps.run = earlier.run
         catalogs = job.open_catalogs(columns=(WHOLE_ROW,))
         job.use_engine(*choose_engine(job.config, [one.input for one in catalogs], None, 0))
         with job.claimed(catalogs, ()):
-            record = _take_folder(job, catalogs, overwrite)
+            record, owned = _take_folder(job, catalogs, old := job.out.find_curated(), overwrite)
             if record.curation and not job.out.damaged(record):
                 log.info(f"Nothing to do: {job.out} already holds this job, finished.")
             else:
-                record = _produce(job, catalogs, record)
-                listed = {file.path for file in record.files()}
-                delete_all(job.out / path for path in job.out.curated_paths() if path not in listed)
-                job.runner.check_claim()
-                write_versioned(job.out / CURATED, record)
-                job.out.note_damage([])
+                journal = Journal(job.out, is_staged=bool(old and old.curation))
+                record = _publish(job, _produce(job, catalogs, record, journal), journal, owned)
+            _delete_unlisted(job, record, owned)
+            Journal(job.out).clear()
             job.out.tidy_curated(record)
             job.work.clear()
     return to_json(record)

@@ -5,25 +5,24 @@ from collections import Counter
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 
+from shardmill.curation.losses import check_removed_share
 from shardmill.curation.similarity import Method
+from shardmill.dedup.match import DUPLICATE, match
+from shardmill.dedup.partitions import Stored, only_written, partitions_of, stored_blocks
+from shardmill.dedup.scan import Scanner, scan
 from shardmill.engines import Load
+from shardmill.engines.runner import retry_if_corrupt
 from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.job.setting import Job
 from shardmill.output.files import File
 from shardmill.output.folder import OutputFolder, dedup_path
+from shardmill.output.journal import Journal
 from shardmill.output.manifest import Curated, Generation, Manifest
-from shardmill.sources.formats.small_files import grouped, has_many_small
-from shardmill.sources.formats.whole_files import group
+from shardmill.shards.join import JoinTask, join_files
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.units import Unit
 from shardmill.sources.verdicts import SourceVerdicts, StoredBlock
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.join import JoinTask, join_files
-from shardmill.stages.losses import check_removed_share
-from shardmill.stages.match import DUPLICATE, match
-from shardmill.stages.partitions import Stored, only_written, partitions_of, stored_blocks
-from shardmill.stages.runner import retry_if_corrupt
-from shardmill.stages.scan import Scanner, scan
 from shardmill.storage import locate
 
 
@@ -46,22 +45,20 @@ def _new_files(catalog: Catalog, first: int, stop: int) -> Catalog:
     """Of some of a source's files, with the documents on both sides of the holdout."""
     whole = catalog.input
     resolved = replace(whole, files=whole.files[:stop], view=whole.view.both_sides(), verdicts=None)
-    if catalog.source.max_documents:  # which counts from the source's start
-        return catalog.with_input(resolved)
-    wholes: list[Unit] = [
-        unit if unit.file_number >= first else group(unit, unit.files[first - unit.file_number :], first)
-        for unit in resolved.wholes
-        if unit.file_number + len(unit.files) > first
-    ]
-    return catalog.with_input(resolved, list(grouped(wholes)) if has_many_small(wholes) else wholes)
+    return catalog.with_input(resolved).between(first, stop)
 
 
 class Deduplication:
     """`catalogs` have their verdicts. `generations` describe the files that `store` completes in the output."""
 
     def __init__(
-        self, job: Job, catalogs: Sequence[Catalog], known: Sequence[Generation] = (), damaged: Collection[str] = ()
+        self,
+        job: Job,
+        catalogs: Sequence[Catalog],
+        known: Sequence[Generation] = (),
+        damaged: Collection[str] | None = None,
     ) -> None:
+        """With `damaged`, it only restores the `known` generations."""
         settings = job.config.dedup
         assert settings is not None
         self._job, self._catalogs = job, catalogs
@@ -73,12 +70,12 @@ class Deduplication:
         self._to_copy: list[JoinTask] = []
         self._scans: dict[str, list[tuple[Unit, int]]] = {one.source.name: [] for one in catalogs}
         for generation in known:
-            self._restore(generation, damaged)
+            self._restore(generation, damaged or ())
         wanted = {one.source.name: len(one.input.files) for at, one in enumerate(catalogs) if job.uses_source(at)}
-        if any(count > self._covered.get(name, 0) for name, count in wanted.items()):
+        if damaged is None and any(count > self._covered.get(name, 0) for name, count in wanted.items()):
             self._add(self._covered | wanted)
         self.catalogs = self._with_verdicts()
-        for catalog in self.catalogs if settings.method == "minhash" and not damaged else ():
+        for catalog in self.catalogs if settings.method == "minhash" and damaged is None else ():
             name = catalog.source.name
             check_removed_share(catalog, DUPLICATE, self._within[name], self._scanned[name])
 
@@ -95,8 +92,8 @@ class Deduplication:
             self._add(generation.input_files)
             if self.generations[-1] != generation:
                 raise ShardmillError(
-                    f"A file in {self._job.out}/dedup is damaged, and cannot be made again as it was. Restore it, or "
-                    "start anew with --overwrite."
+                    f"A file in {self._job.out}/dedup is damaged, and cannot be made again as it was. Restore it "
+                    "from a copy."
                 )
         else:
             self.generations.append(generation)
@@ -150,7 +147,11 @@ class Deduplication:
             for one in self._catalogs
         ]
 
-    def store(self) -> None:
-        for task, copy in zip(self._to_copy, join_files(self._job.runner, self._to_copy), strict=True):
+    def store(self, journal: Journal) -> list[File]:
+        """Returns the files that are new."""
+        journal.announce([task.path for task in self._to_copy])
+        copies = join_files(self._job.runner, [task._replace(out=journal.target) for task in self._to_copy])
+        for task, copy in zip(self._to_copy, copies, strict=True):
             if copy.sha256 != task.files[0].sha256:
                 raise DamagedFile((task.folder / task.files[0].path).url)
+        return copies

@@ -1,4 +1,4 @@
-"""`engine: auto`: a cluster if there is one, and else threads or a private Ray, whichever will be done sooner."""
+"""`engine: auto`: a cluster if there is one, and else threads or processes, whichever will be done sooner."""
 
 import os
 import sys
@@ -10,18 +10,18 @@ from typing import NamedTuple
 from shardmill.config.schema import Config
 from shardmill.engines.base import cores
 from shardmill.job.tokenizers import Recipe
+from shardmill.parts.pools import USUAL_ROW_BYTES
 from shardmill.sources.compression import SUFFIXES
 from shardmill.sources.inputs import Input
 from shardmill.sources.streams import USUAL_RATIO
-from shardmill.stages.pools import USUAL_ROW_BYTES
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.extents import has_extents
 from shardmill.tokenizer.spec import Spec, is_byte_level
 
-RAY_SECONDS = 8  # to start and stop one
+RAY_SECONDS, PROCESS_SECONDS = 8, 2  # to start and stop
 BYTES_PER_TOKEN = 4
 # Rough bytes of text a second on one core: for the kernels, and for the work that only one thread can do at a time.
-KERNELS, THEIR_PYTHON = 150e6, 3000e6
+KERNELS, THEIR_PYTHON = 150e6, 1500e6
 PARSED_IN_PYTHON = {"csv": 50e6, "tsv": 50e6, "json": 100e6}
 STEPS = {"python_format": 0.03e6, "python_layout": 50e6, "python_words": 2e6}
 FILTERS = {"language": 3e6, "classifier": 5e6, "python": 30e6, "mask_pii": 100e6}
@@ -81,6 +81,6 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
         rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
         rates += [chat_rate] * one.source.is_chat
         locked += (1 if config.dedup else used) * sum(size / rate for rate in rates if rate)
-    if locked > RAY_SECONDS + (locked + free) / threads:
-        return Choice("ray", "much of this job is Python, which only processes can share")
-    return Choice("inline", f"{threads} thread(s) will be done sooner than a private Ray")
+    if locked > PROCESS_SECONDS + (locked + free) / threads:
+        return Choice("processes", "threads would wait for Python's lock")
+    return Choice("inline", f"{threads} thread(s) will be done sooner than processes")

@@ -11,18 +11,18 @@ from xxhash import xxh3_128_hexdigest
 from shardmill.curation.assets import pickled_asset
 from shardmill.curation.decontamination import Decontaminate
 from shardmill.curation.items import ItemIndex, Parts, joined, parts_of, without_stock
+from shardmill.curation.removals import Origin
 from shardmill.engines import InlineEngine, Load
+from shardmill.engines.runner import Runner, run_waves_together
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.log import log
 from shardmill.output.curated import PLACE, columns_of, table_of
 from shardmill.output.manifest import EvaluationSummary
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.documents import read_documents
 from shardmill.sources.inputs import Input
 from shardmill.sources.units import Tally, Unit
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.removals import Origin
-from shardmill.stages.runner import Runner, run_waves_together
 from shardmill.storage import Location
 from shardmill.texts import integers, starts_of
 

@@ -10,7 +10,7 @@ from shardmill.job.setting import Job
 from shardmill.log import log
 from shardmill.sources.inputs import Input
 
-ROOM = 4  # times the text's bytes. Parts take about as many, and the size of compressed text is a guess
+ROOM = 4  # times the text's bytes. Parts take at most about as many, and the size of compressed text is a guess
 
 
 def keep_parts_local(job: Job, inputs: Sequence[Input]) -> None:
@@ -22,4 +22,4 @@ def keep_parts_local(job: Job, inputs: Sequence[Input]) -> None:
     needed = ROOM * min(sum(sizes), sum(map(rough_text_bytes, inputs)))
     if any(place.walk(1)) or needed < shutil.disk_usage(place.parent.url).free:
         job.work = replace(work, has_local_parts=True)
-        log.info(f"Until the job ends, its parts are kept in {place}. execution.work_dir names another place.")
+        log.info(f"Parts that do not fit in memory wait in {place}. execution.work_dir names another place.")

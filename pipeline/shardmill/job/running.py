@@ -9,15 +9,16 @@ from shardmill.config.comparing import changed_keys
 from shardmill.config.loading import load_config
 from shardmill.config.schema import Config
 from shardmill.errors import ShardmillError
-from shardmill.job import tokenizers
-from shardmill.job.appending import Appending
+from shardmill.job import appending, tokenizers
 from shardmill.job.continuation import Continuation, continuation
 from shardmill.job.deduplication import Deduplication
 from shardmill.job.engine_choice import choose_engine
+from shardmill.job.flow import Progress
 from shardmill.job.local_work import keep_parts_local
-from shardmill.job.ownership import Ownership, check_recipe
+from shardmill.job.ownership import Ownership, check_no_phase_is_lost, check_recipe
 from shardmill.job.production import Production
 from shardmill.job.record import Record
+from shardmill.job.repairs import mend
 from shardmill.job.setting import Job
 from shardmill.job.trainers import fitted
 from shardmill.loader.shards import Output
@@ -27,7 +28,7 @@ from shardmill.output.folder import TOKENIZER
 from shardmill.output.manifest import Manifest
 from shardmill.output.pasting import lines_to_paste
 from shardmill.records import to_json
-from shardmill.stages.catalog import Catalog
+from shardmill.sources.catalog import Catalog
 from shardmill.tokenizer.warming import compile_ahead
 
 ConfigLike = str | os.PathLike[str] | Mapping[str, Any] | Config
@@ -46,7 +47,10 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
     if append and (overwrite or not config.phases):
         raise ShardmillError("--append adds the config's new `phases` to an output. Give some, and no --overwrite.")
     with Job.started(config) as job:
-        earlier = None if overwrite else Record.read(job.out, job.out.find_manifest())
+        earlier = Record.read(job.out, job.out.find_manifest())
+        if overwrite:
+            check_no_phase_is_lost(earlier, config, job.out)
+        replaced, earlier = (earlier, None) if overwrite else (None, earlier)
         recipe = tokenizers.read_recipe(job, earlier)
         kept = None if earlier is None or earlier.may_change else earlier
         job.config = fitted(config, tokenizers.vocab_size(config, recipe), kept.config["output"] if kept else None)
@@ -64,15 +68,37 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
             plan = _continuation(job, catalogs, append) if append or (earlier and earlier.appends) else None
             job.config, inputs = plan.before if plan else (job.config, [catalog.input for catalog in catalogs])
             owner = Ownership(job, inputs, recipe, overwrite, append)
-            if not owner.manifest or job.out.damaged(owner.manifest):
-                with owner.open_to_corrections():
-                    owner.manifest = _produce(Production(job, owner, catalogs), recipe)
-            elif not (plan and plan.new_phases):
-                log.info(f"Nothing to do: {job.out} already holds this job, finished.")
-            if plan and plan.new_phases:
-                owner.manifest = _produce(Appending(job, owner, catalogs, plan), recipe)
-            _clean_up(job, owner.record, owner.manifest)
-            return Output(job.out, owner.manifest)
+            if replaced and replaced.tokenizer:
+                tokenizers.warn_of_change(job, catalogs, recipe, replaced)
+            return Output(job.out, _finished(job, owner, catalogs, recipe, plan))
+
+
+def _produce(production: Production, recipe: tokenizers.Recipe) -> Manifest:
+    """Each stage skips what an earlier run finished. If only the manifest is lost, each finished run is done again."""
+    production.deduplicate()  # scan and match, if the config asks for that
+    production.prepare_tokenizer(recipe)  # sample, count and merge, if it is trained
+    runs, progress = production.record.runs or [production.new_run(0, len(production.job.phases))], Progress()
+    for count in range(len(runs)):
+        production.write_shards(runs[: count + 1], progress)  # encode, blend and write
+    return production.publish(runs, progress)
+
+
+def _finished(
+    job: Job, owner: Ownership, catalogs: Sequence[Catalog], recipe: tokenizers.Recipe, plan: Continuation | None
+) -> Manifest:
+    damaged = owner.damaged(is_thorough=bool(plan and plan.new_phases))
+    if not owner.manifest:
+        with owner.open_to_corrections():
+            _produce(Production(job, owner, catalogs, is_staged=owner.is_replacing), recipe)
+    elif damaged:
+        mend(Production(job, owner, catalogs, is_staged=True), recipe, damaged)
+    elif not (plan and plan.new_phases):
+        log.info(f"Nothing to do: {job.out} already holds this job, finished.")
+        owner.clean_up()
+    if plan and plan.new_phases:
+        appending.append(job, owner, catalogs, plan, recipe)
+    assert owner.manifest is not None
+    return owner.manifest
 
 
 def _continuation(job: Job, catalogs: Sequence[Catalog], append: bool) -> Continuation | None:
@@ -86,28 +112,6 @@ def _continuation(job: Job, catalogs: Sequence[Catalog], append: bool) -> Contin
     if not plan.new_phases and [one.files for one in plan.before.inputs] != [one.files for one in plan.after.inputs]:
         raise ShardmillError(f"The config has sources or files that {job.out} lacks. Append a phase that uses them.")
     return plan
-
-
-def _clean_up(job: Job, record: Record, manifest: Manifest) -> None:
-    job.out.tidy([record.naming])
-    if record.pending:
-        log.warning(f"An append to {job.out} is unfinished. Run it again to resume it.")
-        return
-    if record.appends:
-        job.out.delete_layouts(but=record.layout_name)
-    if manifest.curation:
-        job.out.delete_unlisted(manifest.curation)
-    job.work.delete_receipts(record.run)
-    job.work.clear()
-
-
-def _produce(production: Production, recipe: tokenizers.Recipe) -> Manifest:
-    """Each stage skips what an earlier run finished."""
-    production.deduplicate()  # scan and match, if the config asks for that
-    encode = production.prepare_tokenizer(recipe)  # sample, count and merge, if it is trained
-    parts = production.lay_out(encode)  # draw, encode and order
-    shards = production.write_shards(parts)
-    return production.write_manifest(parts, shards)
 
 
 def run(config: ConfigLike, *overrides: str, overwrite: bool = False, append: bool = False) -> dict[str, Any]:

@@ -70,16 +70,6 @@ def find_separators(output: Output, spec: Spec) -> Separators:
     return Separators(_id("begin_token", output.begin_token, spec), _id("end_token", output.end_token, spec))
 
 
-def separators_of_release_1(output: Output, spec: Spec) -> Separators:
-    """Its jobs keep them. It took everything but `auto` for a token's text, and any bos or eos for `auto`."""
-    found = []
-    for key, roles in AUTO_ROLES.items():
-        text = getattr(output, key)
-        text = next(filter(None, map(spec.roles.get, roles)), None) if text == "auto" else text
-        found.append(next(iter(_ids_of(text, spec)), None) if text else None)
-    return Separators(*found)
-
-
 def check_before_training(output: Output, train: Train, blueprint: Blueprint) -> None:
     """What `find_separators` will ask of the tokenizer."""
     _check_width(output, train.padded_size)

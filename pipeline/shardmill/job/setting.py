@@ -5,18 +5,19 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shardmill.config.schema import Config
+from shardmill.curation.where import Where
 from shardmill.engines import Engine, InlineEngine, make_engine
+from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError
 from shardmill.job.steps import StepMaker
 from shardmill.log import log
-from shardmill.mixture.targets import Mixture, Phase
+from shardmill.mixture.targets import Mixture, Phase, most_needed
 from shardmill.output.folder import WORK, OutputFolder
 from shardmill.output.manifest import EDITION
 from shardmill.output.work import WorkFolder
+from shardmill.sources.catalog import Catalog
 from shardmill.sources.holdout import Holdout
 from shardmill.sources.inputs import resolve
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.runner import Runner
 from shardmill.storage import locate
 from shardmill.storage.claims import claim
 from shardmill.storage.retrying import forget_outages
@@ -69,7 +70,8 @@ class Job:
         ]
 
     def uses_source(self, number: int) -> bool:
-        return any(phase.mixture.weights is None or phase.mixture.weights[number] for phase in self.phases)
+        """With a holdout, every source gives validation documents."""
+        return bool(self.holdout) or most_needed([phase.mixture for phase in self.phases], number) != 0
 
     @property
     def _names(self) -> list[str]:
@@ -93,7 +95,9 @@ class Job:
             commit = (commits or {}).get(source.name)
             resolved = resolve(source, self.work, commit, self.holdout, self.steps.all_of(source), columns)
             catalogs.append(Catalog(self.runner, resolved))
-            catalogs[-1].check_first_file()
+            catalogs[-1].check_first_file(
+                name for step in resolved.view.steps if isinstance(step, Where) for name in step.columns
+            )
         return catalogs
 
     def check_holdout_column(self, catalogs: Sequence[Catalog]) -> None:

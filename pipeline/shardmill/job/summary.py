@@ -1,27 +1,26 @@
 """Puts together a finished job's manifest."""
 
-import itertools
 from collections import Counter
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from shardmill import __version__
 from shardmill.chat.encoding import TOO_LONG, TOO_LONG_TOKENS
+from shardmill.config.schema import Config
 from shardmill.curation.decontamination import CONTAMINATED
+from shardmill.dedup.match import DUPLICATE
 from shardmill.errors import ShardmillError
+from shardmill.job.flow import Progress, Tools
 from shardmill.job.record import Record
 from shardmill.job.separators import pad_token
 from shardmill.job.tokenizers import JobTokenizer
 from shardmill.log import log
-from shardmill.output.files import File
-from shardmill.output.manifest import Manifest, PhaseSummary, Shard, SourceSummary, TokenizerSummary
-from shardmill.sources.conversations import Conversations
+from shardmill.output.manifest import Manifest, SourceSummary, TokenizerSummary
+from shardmill.parts.accounts import Totals
+from shardmill.parts.encoding import LEFT_OUT
 from shardmill.sources.inputs import Input
 from shardmill.sources.units import Tally
 from shardmill.sources.view import OTHER_SIDE
-from shardmill.stages.layout import Layout
-from shardmill.stages.match import DUPLICATE
-from shardmill.stages.part_maker import LEFT_OUT, PartMaker
 from shardmill.tokenizer.harm import SEPARATOR_INSIDE, WARNINGS
 from shardmill.tokenizer.steps import UNFORMATTED
 
@@ -57,27 +56,28 @@ def curated_source(config: Mapping[str, Any], resolved: Input, tally: Tally) -> 
     )
 
 
-def _source(record: Record, resolved: Input, number: int, layout: Layout, shards: Sequence[Shard]) -> SourceSummary:
-    name = resolved.name
-    account, written = layout.accounts[number], [shard.sources[name] for shard in shards if name in shard.sources]
-    skipped, noted = account.tally.skipped + account.tally.removed, account.noted.copy()
+def _source(record: Record, resolved: Input, number: int, progress: Progress, totals: Totals) -> SourceSummary:
+    name, (tally, (trained, held_out)), drawn = resolved.name, totals, progress.drawn[number]
+    written, noted = [shard.sources[name] for shard in progress.shards if name in shard.sources], trained + held_out
+    skipped = tally.skipped + tally.removed
     skipped.update({kind: noted.pop(kind, 0) for kind in LEFT_OUT})
     del noted[TOO_LONG_TOKENS]
-    skipped.subtract({OTHER_SIDE: account.validated})
-    skipped.update(not_needed=account.not_needed, dropped_last=account.dropped_last)
-    mended = account.tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
+    skipped.subtract({OTHER_SIDE: drawn.validated + sum(held_out[kind] for kind in LEFT_OUT)})
+    not_needed = tally.documents - sum(trained[kind] for kind in LEFT_OUT) - drawn.first_uses
+    skipped.update(not_needed=not_needed, dropped_last=drawn.dropped_last)
+    mended = tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
     summary = SourceSummary(
-        rows=account.tally.rows,
+        rows=tally.rows,
         documents=sum(amount.documents for amount in written),
         bytes=sum(amount.bytes for amount in written),
         tokens=sum(amount.tokens for amount in written),
-        target_tokens=sum(section.targets[number] for section in layout.sections if number < len(section.targets)),
-        repeats=account.repeats,
+        target_tokens=progress.targets[name],
+        repeats=drawn.repeats,
         skipped=_sorted(skipped),
         mended=_sorted(mended),
         altered=_sorted(noted),
         files_passed_over=_sorted(resolved.passed_over),
-        funnel=funnel(record.config, name, account.tally),
+        funnel=funnel(record.config, name, tally),
     )
     if summary.unaccounted or min(skipped.values()) < 0:
         raise ShardmillError(
@@ -86,17 +86,6 @@ def _source(record: Record, resolved: Input, number: int, layout: Layout, shards
             "fault in shardmill: please report it with the config."
         )
     return summary
-
-
-def _phases(layout: Layout, names: Sequence[str]) -> Iterator[PhaseSummary]:
-    first = 0
-    for phase, group in itertools.groupby(layout.sections, lambda section: section.phase):
-        sections = list(group)  # a packed phase's validation rows are a section of their own
-        shards = sum(map(layout.shards_in, sections))
-        if phase is not None:
-            targets = {name: tokens for name, tokens in zip(names, sections[0].targets, strict=False) if tokens}
-            yield PhaseSummary(phase, sum(section.tokens for section in sections), first, shards, targets)
-        first += shards
 
 
 def warn_of_harm(manifest: Manifest) -> None:
@@ -111,18 +100,12 @@ def warn_of_harm(manifest: Manifest) -> None:
 
 
 def summarize_tokenizer(
-    tokenizer: JobTokenizer, files: list[File], maker: PartMaker, layout: Layout
+    tokenizer: JobTokenizer, tools: Tools, config: Config, totals: Sequence[Totals], earlier: Manifest | None
 ) -> TokenizerSummary:
-    spec, encoder, separators = tokenizer.spec, maker.encoder, maker.separators
-    counted = not any(use.is_opening for use in layout.uses)
-    is_plain = not (
-        layout.pack
-        or any(
-            isinstance(use.unit.view.composer, Conversations) or use.unit.reading.parse_special_tokens
-            for use in layout.uses
-        )
-    )
-    none_inside = counted and not any(account.noted[SEPARATOR_INSIDE] for account in layout.accounts)
+    """Without its files."""
+    spec, encoder, separators = tokenizer.spec, tools.encoder.chat.controls.encoder, tools.encoder.chat.separators
+    is_plain = not (config.has_masks or any(one.parse_special_tokens for one in config.sources))
+    none_inside = not any(notes[SEPARATOR_INSIDE] for one in totals for notes in one.notes)
     begin_text, end_text = (None if token is None else spec.token_text(token) for token in separators)
     return TokenizerSummary(
         identity=spec.identity,
@@ -131,49 +114,48 @@ def summarize_tokenizer(
         end_token=separators.end,
         separators_reserved=bool(separators.ids)
         and is_plain
+        and (not earlier or earlier.tokenizer.separators_reserved)
         and (none_inside or encoder.harm.never_gives(separators.ids)),
         library=spec.library,
         versions=spec.versions,
         fast_path=encoder.plan is not None,
         slow_reason=encoder.slow_reason,
         training=tokenizer.note.report,
-        files=files,
+        files=[],
         begin_text=begin_text,
         end_text=end_text,
-        pad_token=pad_token(spec) if layout.pack else None,
+        pad_token=pad_token(spec) if config.output.pack else None,
+        name=tools.writer.tokenizer,
     )
 
 
 def summarize(
-    record: Record,
-    inputs: Sequence[Input],
-    layout: Layout,
-    shards: list[Shard],
-    tokenizer: TokenizerSummary,
-    seconds: dict[str, float],
+    record: Record, inputs: Sequence[Input], progress: Progress, totals: Sequence[Totals], tokenizer: TokenizerSummary
 ) -> Manifest:
+    shards = progress.shards
     has_masks = any(shard.mask for shard in shards)
+    is_one_stream = len(progress.phases) == 1 and progress.phases[0].shards == len(shards)
     return Manifest(
         # Readers of 1 take all shards but the last for full, and those of 2 would train on every token.
-        format_version=3 if has_masks else 2 if len(layout.sections) > 1 else 1,
+        format_version=3 if has_masks else 1 if is_one_stream else 2,
         shardmill=__version__,
-        seconds=seconds,
+        seconds={},
         format=record.config["output"]["format"],
         dtype=record.config["output"]["dtype"],
-        shard_tokens=layout.shard_tokens,
-        tokens=sum(section.tokens for section in layout.sections),
-        dropped_tokens=sum(section.dropped_tokens for section in layout.sections),
+        shard_tokens=progress.shard_tokens,
+        tokens=sum(shard.tokens for shard in shards),
+        dropped_tokens=progress.dropped_tokens,
         documents=sum(shard.documents for shard in shards),
         cut_documents=sum(shard.ends_with_cut for shard in shards),
-        sources={one.name: _source(record, one, number, layout, shards) for number, one in enumerate(inputs)},
+        sources={one.name: _source(record, one, number, progress, totals[number]) for number, one in enumerate(inputs)},
         tokenizer=tokenizer,
         config=record.config,
         inputs=record.inputs,
         shards=shards,
-        phases=list(_phases(layout, [one.name for one in inputs])),
+        phases=[phase for phase in progress.phases if phase.name],
         appends=record.appends,
         edition=record.edition,
-        pack=layout.pack,
+        pack=record.config["output"].get("pack"),
         padding_tokens=sum(shard.padding for shard in shards),
         trained_tokens=sum(one.trained_tokens or 0 if one.mask else one.tokens for one in shards)
         if has_masks

@@ -5,7 +5,9 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from shardmill.config.comparing import changed_keys
 from shardmill.config.schema import Config
+from shardmill.engines.runner import retry_if_corrupt
 from shardmill.errors import ShardmillError
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
@@ -14,16 +16,15 @@ from shardmill.mixture.targets import overall_weights
 from shardmill.output.files import File
 from shardmill.output.folder import TOKENIZER, TOKENIZER_NOTE, OutputFolder
 from shardmill.output.versioned import read_versioned, write_versioned
-from shardmill.stages.catalog import Catalog
-from shardmill.stages.runner import retry_if_corrupt
-from shardmill.stages.sample import SamplePlan
-from shardmill.stages.train import TrainStage
+from shardmill.sources.catalog import Catalog
 from shardmill.tokenizer.additions import loaded_with, read_template, trained_with
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.loading import TIKTOKEN_NAME, is_named, load_spec, read_spec, save_spec
 from shardmill.tokenizer.spec import CONFIG, FILE_NAMES, NOTES, RANKS, TEMPLATE_FILES, Spec
 from shardmill.tokenizer.training.blueprint import Blueprint, check_room, make_blueprint
+from shardmill.training.sample import SamplePlan
+from shardmill.training.train import TrainStage
 
 Recipe = Spec | Blueprint  # a loaded tokenizer, or one to be trained
 SETTINGS_FILES = (CONFIG, *TEMPLATE_FILES.values())  # those that people edit
@@ -115,6 +116,27 @@ def get_tokenizer(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: 
     if RANKS not in spec.files and recipe.trainer in ("bytes", "extension"):
         complete(Encoder(spec))
     return JobTokenizer(spec, TokenizerNote([], stage.key, report, reads))
+
+
+def warn_of_change(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, replaced: Record) -> None:
+    """For --overwrite, before any work."""
+    if isinstance(recipe, Spec):
+        how = "is another one" if recipe.identity != replaced.tokenizer else None
+    elif job.config.dedup:  # its sample is known only after that
+        same = all(replaced.inputs.get(one.source.name) == one.input.current for one in catalogs)
+        how = (
+            None
+            if same and not changed_keys(replaced.config, job.config.model_dump(mode="json"))
+            else "is trained again"
+        )
+    else:
+        note = read_note(job.out)
+        how = None if note and note.training == train_stage(job, catalogs, recipe).key else "is trained again"
+    if how:
+        log.warning(
+            f"The tokenizer {how}, so ids may no longer mean what they did to models trained on {job.out}. To keep "
+            f"the old one, stop now and add `tokenizer.load={job.out}`."
+        )
 
 
 def irreplaceable(out: OutputFolder) -> ShardmillError:

@@ -163,7 +163,11 @@ def check_shards(output: Output, validation: Sequence[int], training: int) -> No
             f"The trainer {output.trainer} needs {trainer.least_shard_tokens:,} validation tokens, and there would be "
             f"{validation[0]:,}. Hold out more."
         )
-    if training > (trainer.most_shards or training):
+    check_most_shards(output, training)
+
+
+def check_most_shards(output: Output, training: int) -> None:
+    if output.trainer and training > ((trainer := TRAINERS[output.trainer]).most_shards or training):
         raise ShardmillError(
             f"The trainer {output.trainer} takes at most {trainer.most_shards:,} shards. Raise output.shard_tokens."
         )

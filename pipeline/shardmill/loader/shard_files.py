@@ -9,9 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
+from shardmill.output.checks import Check, tokens_check
 from shardmill.output.files import File
 from shardmill.output.folder import OutputFolder
-from shardmill.output.formats import FORMATS
+from shardmill.output.formats import EDGES, FORMATS
 from shardmill.output.manifest import Manifest
 
 MOST_MAPS = 1024
@@ -30,7 +31,24 @@ class ShardFiles:
         self.folder, self.manifest, self.number = folder, manifest, number
         self.entry = manifest.shards[number]
         self.dtype = np.dtype(manifest.dtype).newbyteorder("<")
-        self._last_read, self._group_tokens = (0, 0), 0
+        self._last_read, self._group_tokens, self._checked = (0, 0), 0, set[str]()
+        self._mask = next((one for one in self.entry.files if one.path == self.entry.mask), None)
+        self._edges = next((one for one in self.entry.files if one.path.endswith(EDGES)), None)
+
+    def check(self, file: File) -> None:
+        if file.path not in self._checked:
+            check = tokens_check(self.manifest, self.entry) if file is self.entry.tokens_file else Check(file)
+            if check.fails(self.folder.location):
+                raise damaged(self.folder, file, "it does not begin as it should")
+            self._checked.add(file.path)
+
+    def _bytes(self, file: File, start: int, stop: int) -> NDArray[np.uint8]:
+        data = (self.folder / file.path).read(start, stop)
+        if len(data) != stop - start:
+            raise damaged(self.folder, file, "it is cut short")
+        if data[:1] == data[-1:] == b"\0" and data == bytes(len(data)):
+            self.check(file)
+        return np.frombuffer(data, np.uint8)
 
     @property
     def header_bytes(self) -> int:
@@ -40,10 +58,7 @@ class ShardFiles:
         if self.manifest.format == "parquet":
             return self._from_row_groups(start, stop)
         file, width = self.entry.tokens_file, self.dtype.itemsize
-        data = (self.folder / file.path).read(self.header_bytes + start * width, self.header_bytes + stop * width)
-        if len(data) != (stop - start) * width:
-            raise damaged(self.folder, file, "it is cut short")
-        return np.frombuffer(data, self.dtype)
+        return self._bytes(file, self.header_bytes + start * width, self.header_bytes + stop * width).view(self.dtype)
 
     def _from_row_groups(self, start: int, stop: int) -> NDArray[Any]:
         size = len(_row_group(self, 0)) if not self._group_tokens else self._group_tokens
@@ -51,11 +66,21 @@ class ShardFiles:
         return np.concatenate([_row_group(self, at)[max(0, start - at * size) : stop - at * size] for at in groups])
 
     def mask(self, start: int, stop: int) -> NDArray[np.bool_]:
-        if (file := next((one for one in self.entry.files if one.path == self.entry.mask), None)) is None:
-            return np.ones(stop - start, bool)
-        if len(data := (self.folder / file.path).read(start, stop)) != stop - start:
-            raise damaged(self.folder, file, "it is cut short")
-        return np.frombuffer(data, bool)
+        return self._bytes(self._mask, start, stop).view(bool) if self._mask else np.ones(stop - start, bool)
+
+    def edges(self, start: int, stop: int) -> NDArray[np.bool_]:
+        """Of a packed shard. For each token: whether a piece or padding starts there, and whether it is padding."""
+        if self._edges:
+            bits = np.unpackbits(self._bytes(self._edges, start // 4, -(-stop // 4))).view(bool).reshape(-1, 2)
+            return bits[start % 4 :][: stop - start]
+        bounds, sources, _ = stretches_of(self)  # in an output of release 0.2
+        own = slice(int(np.searchsorted(bounds, start, "right")) - 1, int(np.searchsorted(bounds, stop)))
+        found, starts = np.zeros((stop - start, 2), bool), bounds[own] - start
+        found[starts[starts >= 0], 0] = True
+        found[:, 1] = np.repeat(
+            sources[own] == PADDING, np.diff(np.clip(bounds[own.start : own.stop + 1], start, stop)).astype(np.int64)
+        )
+        return found
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         """A short remote read that goes on from the last fetches whole blocks, which serve those that follow it."""
@@ -89,6 +114,7 @@ def mapped(shard: ShardFiles) -> NDArray[Any]:
     location = shard.folder / file.path
     if problem := file.size_problem(location.stat()):
         raise damaged(shard.folder, file, problem)
+    shard.check(file)
     with open(location.url, "rb") as opened:
         # A plain array over the map slices several times faster than np.memmap does.
         memory = mmap.mmap(opened.fileno(), 0, access=mmap.ACCESS_READ)

@@ -2,7 +2,9 @@
 
 import bisect
 import functools
+import hashlib
 import itertools
+import json
 import operator
 import os
 from collections.abc import Iterator, Mapping, Sequence
@@ -13,11 +15,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError, choices
-from shardmill.hashing import fingerprint
 from shardmill.loader.shard_files import PADDING, ShardFiles, damaged, mapped, runs_of, stretches_of
 from shardmill.loader.stream import Phase, TokenStream
+from shardmill.output.brief import Columns
 from shardmill.output.folder import TOKENIZER, OutputFolder
-from shardmill.output.manifest import FIRST_PHASE, Manifest
+from shardmill.output.manifest import FIRST_PHASE, SPLITS, Manifest
 from shardmill.records import to_json
 from shardmill.storage import Access, locate
 
@@ -25,6 +27,7 @@ if TYPE_CHECKING:
     from shardmill.tokenizer.api import Tokenizer
 
 FETCHES = 32  # at a time
+HASHED_SHARDS = 1024
 
 Path = str | os.PathLike[str]
 
@@ -40,15 +43,31 @@ class Range(NamedTuple):
     stop: int
 
 
-def _by_phase(shards: list[ShardFiles]) -> tuple[list[ShardFiles], list[str | None]]:
-    """Joins the phases of one name from several outputs. Also gives each shard's phase."""
-    names = [one.entry.phase for one in shards]
+class _Shards:
+    """A stream's, each of which is opened when it is first needed. A row is an output's number, and a shard's there."""
+
+    def __init__(self, outputs: Sequence[Output], rows: NDArray[np.int64]) -> None:
+        self._outputs, self._rows, self._opened = outputs, rows, dict[int, ShardFiles]()
+
+    def __getitem__(self, at: int) -> ShardFiles:
+        if at not in self._opened:
+            output, number = self._rows[at].tolist()
+            folder, manifest = self._outputs[output]
+            self._opened[at] = ShardFiles(folder, manifest, number)
+        return self._opened[at]
+
+
+def _by_phase(
+    folders: list[OutputFolder], names: list[str | None], is_train: list[bool]
+) -> tuple[Any, list[str | None]]:
+    """Takes each shard's output and phase. Joins the phases of one name, and gives the shards' order and phases."""
     orders: dict[OutputFolder, dict[str, None]] = {}
-    for one in shards:
-        if one.entry.split == "train" or one.entry.phase:
-            orders.setdefault(one.folder, {})[one.entry.phase or FIRST_PHASE] = None
+    joined = [name or (FIRST_PHASE if trains else None) for name, trains in zip(names, is_train, strict=True)]
+    for (folder, name), _ in itertools.groupby(zip(folders, joined, strict=True)):
+        if name:
+            orders.setdefault(folder, {})[name] = None
     if len(orders) < 2 or not any(names):
-        return shards, names
+        return slice(None), names
     order = max([list(own) for own in orders.values()], key=len)
     if len(order) == 1:  # no output says which comes first, so the list does
         order = list({name: None for own in orders.values() for name in own})
@@ -58,35 +77,66 @@ def _by_phase(shards: list[ShardFiles]) -> tuple[list[ShardFiles], list[str | No
                 f"{folder} has the phases {list(own)}, which do not fit into the order {order} of another output. "
                 "Open one phase at a time, with `phase=`."
             )
-    names = [one.entry.phase or (FIRST_PHASE if one.entry.split == "train" else None) for one in shards]
     ranks = {name: rank for rank, name in enumerate([None, *order])}
-    places = sorted(range(len(shards)), key=lambda at: ranks[names[at]])
-    return [shards[at] for at in places], [names[at] for at in places]
+    places = sorted(range(len(names)), key=lambda at: ranks[joined[at]])
+    return places, [joined[at] for at in places]
+
+
+def _chosen(manifest: Manifest, columns: Columns, split: str, source: str | None, phase: str | None) -> Columns:
+    """With `tokens` of the source, which are 0 in a shard that the stream lacks."""
+    if split not in SPLITS:
+        raise ShardmillError(f"There is no split {split!r}. {choices(split, SPLITS)}")
+    tokens, sources, phases = columns.tokens, list(manifest.sources), [one.name for one in manifest.phases]
+    if source:
+        tokens = columns.by_source[:, sources.index(source)].astype(np.int64) if source in sources else tokens * 0
+    tokens = tokens if split == "all" else tokens * (columns.is_train == (split == "train"))
+    if phase:
+        tokens = tokens * (columns.phases == (phases.index(phase) if phase in phases else -2))
+    return columns._replace(tokens=tokens)
+
+
+def _identity(hashes: NDArray[np.uint8], *more: str | None) -> str:
+    """The `fingerprint` of a list of the hashes and of `more`, without that list."""
+    digest = hashlib.sha256(b"[[")
+    for first in range(0, len(hashes), HASHED_SHARDS):
+        text = hashes[first : first + HASHED_SHARDS].tobytes().hex(" ", 32).replace(" ", '", "')
+        digest.update(f'{", " * bool(first)}"{text}"'.encode())
+    digest.update(json.dumps([[], *more])[2:].encode())
+    return digest.hexdigest()[:32]
 
 
 class ShardStream(TokenStream):
     def __init__(
-        self, outputs: Sequence[Output], split: str, source: str | None = None, phase: str | None = None
+        self,
+        outputs: Sequence[Output],
+        split: str,
+        source: str | None = None,
+        phase: str | None = None,
+        columns: Sequence[Columns] = (),
     ) -> None:
         """Use `open_shards`."""
         self._outputs, self._source = outputs, source
-        shards = [
-            ShardFiles(folder, manifest, number)
-            for folder, manifest in outputs
-            for number in manifest.shards_of(split)
-            if phase in (None, manifest.shards[number].phase) and source in (None, *manifest.shards[number].sources)
-        ]
-        self._shards, self._phase_names = _by_phase(shards)
-        sizes = (one.entry.sources[source].tokens if source else one.entry.tokens for one in self._shards)
-        self._starts = list(itertools.accumulate(sizes, initial=0))
+        rows, sizes, hashes, folders, names, is_train, self.has_masks = [], [], [], [], [], [], False
+        for at, (folder, manifest) in enumerate(outputs):
+            own = _chosen(manifest, columns[at] if columns else Columns.of(manifest), split, source, phase)
+            numbers, known = np.flatnonzero(own.tokens), [*(one.name for one in manifest.phases), None]
+            rows.append(np.stack([np.full(len(numbers), at), numbers], axis=1))
+            sizes.append(own.tokens[numbers])
+            hashes.append(own.hashes[numbers])
+            folders += [folder] * len(numbers)
+            names += [known[place] for place in own.phases[numbers].tolist()]
+            is_train += own.is_train[numbers].tolist()
+            self.has_masks |= bool(own.has_mask[numbers].any())
+        order, self._phase_names = _by_phase(folders, names, is_train)
+        self._shards, self._hashes = _Shards(outputs, np.concatenate(rows)[order]), np.concatenate(hashes)[order]
+        self._starts = [0, *np.cumsum(np.concatenate(sizes)[order], dtype=np.int64).tolist()]
         self._length = self._starts[-1]
         self.dtype = np.result_type(*(manifest.dtype for _, manifest in outputs)).newbyteorder("<")
         self.vocab_size = outputs[0].manifest.tokenizer.vocab_size
-        self.identity = fingerprint([one.entry.tokens_file.sha256 for one in self._shards], *filter(None, [source]))
+        self.identity = _identity(self._hashes, *filter(None, [source]))
         self._is_local = not any(folder.location.remote for folder, _ in outputs)
-        self._is_plain = self._is_local and not source and all(one.dtype == self.dtype for one in self._shards)
+        self._is_plain = self._is_local and not source and all(manifest.dtype == self.dtype for _, manifest in outputs)
         self._is_plain &= all(manifest.format != "parquet" for _, manifest in outputs)
-        self.has_masks = any(one.entry.mask for one in self._shards)
         marks, sources = outputs[0].manifest.tokenizer, outputs[0].manifest.config["sources"]
         if marks.end_token is None and not all(one.get("messages") or one.get("prompt") for one in sources):
             self.lacking_stop = marks.begin_token
@@ -99,7 +149,8 @@ class ShardStream(TokenStream):
     @functools.cached_property
     def manifest(self) -> dict[str, Any]:
         """The first output's."""
-        return to_json(self._outputs[0].manifest)
+        folder, manifest = self._outputs[0]
+        return to_json(manifest if manifest.inputs else folder.read_manifest())
 
     @functools.cached_property
     def tokenizer(self) -> "Tokenizer":
@@ -119,11 +170,13 @@ class ShardStream(TokenStream):
 
     @property
     def phases(self) -> list[Phase]:
-        phases = []
-        for name, group in itertools.groupby(range(len(self._shards)), self._phase_names.__getitem__):
-            numbers = list(group)
-            identity = fingerprint([self._shards[at].entry.tokens_file.sha256 for at in numbers], self._source)
-            phases.append(Phase(name, self._starts[numbers[0]], self._starts[numbers[-1] + 1], identity))
+        phases, first = [], 0
+        for name, group in itertools.groupby(self._phase_names):
+            stop = first + sum(1 for _ in group)
+            phases.append(
+                Phase(name, self._starts[first], self._starts[stop], _identity(self._hashes[first:stop], self._source))
+            )
+            first = stop
         return phases or super().phases
 
     def _by_shard(self, start: int, stop: int) -> Iterator[tuple[ShardFiles, int, int, int]]:
@@ -173,10 +226,7 @@ class ShardStream(TokenStream):
         found = np.zeros(stop - start, bool)
         for shard, first, low, high in self._by_shard(start, stop) if self._source is None else ():
             if shard.manifest.pack:
-                bounds, sources, _ = stretches_of(shard)
-                own = slice(int(np.searchsorted(bounds, low, "right")) - 1, int(np.searchsorted(bounds, high)))
-                sizes = np.diff(np.clip(bounds[own.start : own.stop + 1], low, high)).astype(np.int64)
-                found[first + low - start : first + high - start] = np.repeat(sources[own] == PADDING, sizes)
+                found[first + low - start : first + high - start] = shard.edges(low, high)[:, 1]
         return found
 
     def document_starts(self, start: int, tokens: NDArray[Any]) -> NDArray[np.int64]:
@@ -188,6 +238,9 @@ class ShardStream(TokenStream):
                 return np.flatnonzero(tokens[:-1] == marks.end_token) + 1
         found = []
         for shard, first, low, high in self._by_shard(start, start + len(tokens)):
+            if self._source is None and shard.manifest.pack:
+                found.append(np.flatnonzero(shard.edges(low, high)[:, 0]) + first + low - start)
+                continue
             if self._source is None:
                 bounds, _, carried = stretches_of(shard)
             else:
@@ -263,10 +316,11 @@ def open_shards(
     if not paths:
         raise ShardmillError("open_shards was given an empty list. Give it at least one output.")
     folders = [OutputFolder(locate(one, Access(**storage or {}))) for one in paths]
-    outputs = [Output(folder, folder.read_manifest()) for folder in folders]
+    briefs = [folder.read_brief() for folder in folders]
+    outputs = [Output(folder, manifest) for folder, (manifest, _) in zip(folders, briefs, strict=True)]
     for folder, manifest in outputs:
         if manifest.tokenizer.identity != outputs[0].manifest.tokenizer.identity:
             raise ShardmillError(f"{folder} and {folders[0]} have different tokenizers, so their ids cannot be mixed.")
     _check_name("source", source, [name for _, manifest in outputs for name in manifest.sources])
-    _check_name("phase", phase, [shard.phase for _, manifest in outputs for shard in manifest.shards if shard.phase])
-    return ShardStream(outputs, split, source, phase)
+    _check_name("phase", phase, [one.name for _, manifest in outputs for one in manifest.phases])
+    return ShardStream(outputs, split, source, phase, [columns for _, columns in briefs])

@@ -13,6 +13,10 @@ class Mixture(NamedTuple):
     tokens: int | None
     weights: Sequence[float] | None
 
+    @property
+    def takes_all(self) -> bool:
+        return self.tokens is None and self.weights is None
+
 
 class Phase(NamedTuple):
     name: str | None  # None for the one mixture of a job without phases
@@ -21,6 +25,14 @@ class Phase(NamedTuple):
 
 def known_tokens(phases: Sequence[Phase]) -> int:
     return sum(phase.mixture.tokens or 0 for phase in phases)
+
+
+def most_needed(mixtures: Sequence[Mixture], source: int) -> int | None:
+    """Of a source's tokens, over all phases; or None if only the sources can tell."""
+    own = [one for one in mixtures if one.weights is None or one.weights[source]]
+    if any(one.tokens is None for one in own):
+        return None
+    return sum(math.ceil((tokens or 0) * (weights[source] / sum(weights) if weights else 1)) for tokens, weights in own)
 
 
 def overall_weights(phases: Sequence[Phase]) -> Sequence[float] | None:
@@ -39,17 +51,10 @@ def shares(total: int, weights: Sequence[float]) -> list[int]:
     return [after - before for before, after in itertools.pairwise(round(total * one / sums[-1]) for one in sums)]
 
 
-def _largest(weights: Sequence[float], supplies: Supplies, sizes: Callable[[], Sequence[float]]) -> Supplies:
-    """The largest mixture that repeats nothing. With no supply known, all of the source that looks scarcest."""
-    scales = [
-        supply / Fraction(weight)
-        for supply, weight in zip(supplies, weights, strict=True)
-        if weight and supply is not None
-    ]
-    if scales:
-        return [math.floor(min(scales) * Fraction(weight)) for weight in weights]
-    lasts = [size / weight if weight else math.inf for size, weight in zip(sizes(), weights, strict=True)]
-    return [None if at == lasts.index(min(lasts)) else 0 for at in range(len(weights))]
+def _largest(weights: Sequence[float], supplies: Sequence[int]) -> list[int]:
+    """The largest mixture that repeats nothing."""
+    scale = min(supply / Fraction(weight) for supply, weight in zip(supplies, weights, strict=True) if weight)
+    return [math.floor(scale * Fraction(weight)) for weight in weights]
 
 
 def _by_size(total: int, supplies: Supplies, sizes: Sequence[float]) -> list[int]:
@@ -63,24 +68,22 @@ def _by_size(total: int, supplies: Supplies, sizes: Sequence[float]) -> list[int
             return found
         spent |= short
     everything = [spent[at] for at in range(len(sizes))]
-    return shares(total, everything) if any(everything) else everything
+    return shares(total, everything if any(everything) else sizes) if any(sizes) else everything
 
 
-def targets(mixture: Mixture, supplies: Supplies, sizes: Callable[[], Sequence[float]]) -> Supplies:
-    """None stands for all of a source. `sizes` gives each one's bytes of text, and is called only if they matter."""
+def targets(mixture: Mixture, supplies: Supplies, sizes: Callable[[], Sequence[float]]) -> list[int]:
+    """Without a total, all supplies must be given. `sizes` gives each source's bytes, and is called if they matter."""
     if mixture.tokens is None:
-        return supplies if mixture.weights is None else _largest(mixture.weights, supplies, sizes)
+        known = [supply or 0 for supply in supplies]
+        return known if mixture.weights is None else _largest(mixture.weights, known)
     if mixture.weights is None:
         return _by_size(mixture.tokens, supplies, sizes()) if len(supplies) > 1 else [mixture.tokens]
     return shares(mixture.tokens, mixture.weights)
 
 
-def in_validation(wanted: Sequence[int], supplies: Sequence[int], edge: int, shuffle: bool) -> list[int]:
+def in_validation(wanted: Sequence[int], supplies: Sequence[int], edge: int) -> list[int]:
     """About how many of each source's tokens lie in the first `edge` of the stream."""
-    if shuffle and any(wanted):
-        return list(map(min, shares(min(edge, sum(wanted)), wanted), supplies))
-    ends = [min(edge, end) for end in itertools.accumulate(map(min, wanted, supplies), initial=0)]
-    return [after - before for before, after in itertools.pairwise(ends)]
+    return list(map(min, shares(min(edge, sum(wanted)), wanted), supplies)) if any(wanted) else list(wanted)
 
 
 def epochs_needed(wanted: int, supply: int, validation: int) -> float:
@@ -90,13 +93,24 @@ def epochs_needed(wanted: int, supply: int, validation: int) -> float:
     return 1 + (wanted - supply) / (supply - validation) if supply > validation else math.inf
 
 
-def shortage(name: str, wanted: int, supply: int, validation: int, max_epochs: float) -> str | None:
-    """Why a source cannot give what is wanted of it, if it cannot."""
+def shortage(
+    name: str,
+    wanted: int,
+    supply: int,
+    validation: int,
+    max_epochs: float,
+    unused: int | None = None,
+    is_guess: bool = False,
+) -> str | None:
+    """Why a source cannot give what all phases so far want of it, if it cannot. `unused` is what earlier ones left."""
     needed = epochs_needed(wanted, supply, validation)
     if wanted <= supply + (max_epochs - 1) * (supply - validation):
         return None
     if needed == math.inf:
         fix = "None lie outside the validation shards to repeat. Lower its weight, total_tokens or validation_shards."
     else:
-        fix = f"Set its max_epochs to {math.ceil(100 * needed) / 100:g} or more, or lower its weight or total_tokens."
-    return f"Source {name} has {supply:,} tokens, and the mixture needs {wanted:,} of it. {fix}"
+        fix = f"Set its max_epochs to {math.ceil(100 * needed) / 100:g} or more, or lower its weight or the tokens."
+    has = f"Source {name} has {'about ' * is_guess}{supply:,} tokens"
+    if unused is None:
+        return f"{has}, and the mixture needs {wanted:,} of it. {fix}"
+    return f"{has}, with {unused:,} tokens that no earlier phase used, and the phases need {wanted:,} of it. {fix}"

@@ -23,12 +23,23 @@ class File:
     @classmethod
     def write(cls, folder: Location, path: str, chunks: Iterable[Any], uncached: bool = False) -> Self:
         digest, size = hashlib.sha256(), 0
-        with (folder / path).create(uncached=uncached) as sink:
+        with (folder / path).create(durable=True, uncached=uncached) as sink:
             for chunk in chunks:
                 digest.update(chunk)
                 sink.write(chunk)
                 size += memoryview(chunk).nbytes
         return cls(path, size, digest.hexdigest())
+
+    @classmethod
+    def of(cls, folder: Location, path: str) -> Self:
+        """Reads the whole file."""
+        digest, size = hashlib.sha256(), 0
+        with (folder / path).lending() as borrow:
+            while True:
+                digest.update(data := borrow(size, size + HASHED_BYTES))
+                size += len(data)
+                if len(data) < HASHED_BYTES:
+                    return cls(path, size, digest.hexdigest())
 
     def size_problem(self, entry: Entry | None) -> str | None:
         if entry is None:
@@ -37,11 +48,6 @@ class File:
 
     def problem(self, folder: Location) -> str | None:
         """Reads the whole file."""
-        location = folder / self.path
-        if problem := self.size_problem(location.stat()):
+        if problem := self.size_problem((folder / self.path).stat()):
             return problem
-        digest = hashlib.sha256()
-        with location.lending() as borrow:
-            for start in range(0, self.size, HASHED_BYTES):
-                digest.update(borrow(start, start + HASHED_BYTES))
-        return None if digest.hexdigest() == self.sha256 else "its content does not have the manifest's hash"
+        return None if self.of(folder, self.path) == self else "its content does not have the manifest's hash"

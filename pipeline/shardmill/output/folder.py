@@ -4,15 +4,18 @@ import itertools
 import posixpath
 import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import DamagedFile, ShardmillError
+from shardmill.output import brief
 from shardmill.output.formats import FORMATS
-from shardmill.output.manifest import Curated, Curation, Manifest
+from shardmill.output.manifest import Curated, Manifest
 from shardmill.output.trainers import JOINED
 from shardmill.output.versioned import read_versioned, write_versioned
-from shardmill.storage import Entry, Location, delete_all
+from shardmill.storage import Entry, Location
+from shardmill.storage.checked import read_footer
 
 MANIFEST_VERSION = 3
 MANIFEST = "manifest.json"
@@ -21,11 +24,12 @@ CURATED = "_curated.json"
 INDEX, REMOVED, DEDUP, DOCUMENTS = "index", "removed", "dedup", "documents"
 TOKENIZER = "tokenizer"
 RECORD = "_job.json"  # which job owns the folder
-LAYOUT = "_layout"
+LAYOUT = "_layout"  # an append's has its number after a dot
 TOKENIZER_NOTE = "_tokenizer.json"  # the hashes of the tokenizer's files, and what it was trained on
 COUNTS = "_counts"
+BRIEF = "_brief"
 DAMAGE_NOTE = "_damaged.json"  # left by a failed `verify` for the next run
-WORK = "_work"
+WORK, JOURNAL, STAGED = "_work", "_journal", "_staged"
 SAVED_SPLITS = {"train": "train", "val": "validation"}  # the folders of a `save_to_disk` dataset, and its files:
 SAVED_INDEX, SAVED_STATE, SAVED_INFO = "dataset_dict.json", "state.json", "dataset_info.json"
 
@@ -34,8 +38,8 @@ MARKS = (RECORD, TOKENIZER_NOTE, CURATED)
 CURATION_FILE = re.compile(rf"({REMOVED}|{DEDUP})/\d{{6}}\.parquet")
 DOCUMENTS_FILE = re.compile(rf"{DOCUMENTS}/[^/]+/\d{{6}}\.parquet")
 ANY_JOBS_FILE = re.compile(
-    rf"_\w+\.json|_claim|{LAYOUT}(\.\d+)?|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
-    rf"|({WORK}|{TOKENIZER}(\.backup-\d+)?)/.*|((train(-\d+)?|val|validation)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
+    rf"_\w+\.json|_claim|{BRIEF}|{LAYOUT}(\.\d+)?|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
+    rf"|({WORK}|{JOURNAL}|{STAGED}|{TOKENIZER}(\.backup-\d+)?)/.*|((train(-\d+)?|val|validation)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
     rf"|{CURATION_FILE.pattern}"
 )
 
@@ -73,15 +77,14 @@ class Naming(NamedTuple):
 
     name: str
     format: str
-    shards: int | None = None  # how many there are, if that is known
     trainer: str | None = None
     curates: bool = False
     phases: int = 1
 
     @classmethod
-    def of(cls, config: Mapping[str, Any], shards: int | None = None) -> Self:
+    def of(cls, config: Mapping[str, Any]) -> Self:
         output, phases = config["output"], len(config.get("phases") or [None])
-        return cls(config["name"], output["format"], shards, output.get("trainer"), curates(config), phases)
+        return cls(config["name"], output["format"], output.get("trainer"), curates(config), phases)
 
     def _folder(self, split: str, phase: int) -> str:
         """nanotron reads all of a folder, so there each split and each phase has its own."""
@@ -106,18 +109,27 @@ class Naming(NamedTuple):
             return [SAVED_INDEX, *(f"{one}/{name}" for one in self.folders for name in (SAVED_STATE, SAVED_INFO))]
         return list(self.joined.values())
 
-    def stem(self, number: int, split: str, phase: int = 0) -> str:
-        return posixpath.join(self._folder(split, phase), f"{self.name}_{split}_{number:06}")
+    def stem(self, split: str, phase: int = 0) -> str:
+        """A shard's path, up to its number."""
+        return posixpath.join(self._folder(split, phase), f"{self.name}_{split}_")
 
     def fits(self, path: str) -> bool:
         if path in self._whole_files or (self.curates and CURATION_FILE.fullmatch(path)):
-            return self.shards != 0
+            return True
         folder = r"(?:train(?:-\d+)?|val|validation)/" if self._folder("train", 0) else ""
         suffixes = "|".join(map(re.escape, FORMATS[self.format].suffixes))
-        found = re.fullmatch(
-            rf"{folder}{re.escape(self.name)}_(?:train|val)_(\d{{6}})(?:{suffixes})|{INDEX}/(\d{{6}})\.parquet", path
-        )
-        return found is not None and (self.shards is None or int(found[1] or found[2]) < self.shards)
+        name = re.escape(self.name)
+        return bool(re.fullmatch(rf"{folder}{name}_(train|val)_\d{{6}}({suffixes})|{INDEX}/\d{{6}}\.parquet", path))
+
+
+def unfinished_curation(folder: object) -> ShardmillError:
+    return ShardmillError(f"`curate` has not finished in {folder}, so its documents are not all there. Run it again.")
+
+
+def in_the_way(file: Location) -> ShardmillError:
+    return ShardmillError(
+        f"{file} is in the way, and no record says that shardmill wrote it. Move it, or choose another output.path."
+    )
 
 
 @dataclass(frozen=True)
@@ -147,6 +159,8 @@ class OutputFolder:
                 f"{self / MANIFEST} is damaged, or is not shardmill's. Run the job again to write it anew."
             )
         if (self / CURATED).stat():
+            if not ((curated := self.find_curated()) and curated.curation):
+                raise unfinished_curation(self)
             raise ShardmillError(f"{self} is `curate`'s, and has no shards. Run a job on its {DOCUMENTS}/ for those.")
         raise ShardmillError(
             f"{self} has no {MANIFEST}, so it holds no finished job. Check the path, or run the job to its end."
@@ -160,8 +174,21 @@ class OutputFolder:
         return curated if (curated := self.find_curated()) and curated.curation else self.read_manifest()
 
     def write_manifest(self, manifest: Manifest) -> None:
+        self._delete_brief()
         write_versioned(self / MANIFEST, manifest, manifest.format_version)
+        if len(manifest.shards) >= brief.LEAST_SHARDS:
+            brief.write_brief(self / BRIEF, manifest, self / MANIFEST)
         self.note_damage([])
+
+    def _delete_brief(self) -> None:
+        with suppress(DamagedFile):  # then it is not there, or is someone else's
+            read_footer(self / BRIEF)
+            (self / BRIEF).delete()
+
+    def read_brief(self) -> tuple[Manifest, brief.Columns]:
+        """For the loader."""
+        found = brief.read_brief(self / BRIEF, self / MANIFEST)
+        return found or ((manifest := self.read_manifest()), brief.Columns.of(manifest))
 
     def note_damage(self, paths: Collection[str]) -> None:
         """Tells the next run which files to make again."""
@@ -172,13 +199,19 @@ class OutputFolder:
 
     def damaged(self, manifest: Manifest | Curated) -> set[str]:
         """The files that `verify` has named, and those that a listing shows to be wrong."""
-        present = self._listing(*{file.path.rpartition("/")[0] for file in manifest.files()} - {""})
+        present = self.present(file.path for file in manifest.files())
         note = read_versioned(self / DAMAGE_NOTE, _DamageNote) or _DamageNote([])
         return {*note.files, *(file.path for file in manifest.files() if file.size_problem(present.get(file.path)))}
 
     def _listing(self, *subfolders: str) -> dict[str, Entry]:
         folders = [self.location, *(self / name for name in subfolders)]
         return {self.location.relative(entry.location): entry for folder in folders for entry in folder.walk(1)}
+
+    def present(self, paths: Iterable[str]) -> dict[str, Entry]:
+        """Those of the files that are there, by a listing of each folder."""
+        wanted = set(paths)
+        found = self._listing(*{path.rpartition("/")[0] for path in wanted} - {""}) if wanted else {}
+        return {path: entry for path, entry in found.items() if path in wanted}
 
     def shard_paths(self, naming: Naming) -> list[str]:
         """The files here that are named like that job's shards and index."""
@@ -190,43 +223,21 @@ class OutputFolder:
         paths = (self.location.relative(entry.location) for entry in entries)
         return sorted(path for path in paths if CURATION_FILE.fullmatch(path) or DOCUMENTS_FILE.fullmatch(path))
 
-    def check_room(self, new: Naming, old: Naming | None) -> None:
-        """Refuses to write where that would replace, or mix with, a file that the `old` job did not write."""
-        strangers = [path for path in self.shard_paths(new._replace(shards=None)) if old is None or not old.fits(path)]
-        if old is None and (self / MANIFEST).stat():
-            strangers.append(MANIFEST)
+    def check_room(self, naming: Naming, owned: Collection[str]) -> None:
+        """Refuses to write where that would replace, or mix with, a file that no job here has written."""
         if (self / CURATED).stat():
             raise ShardmillError(f"{self} holds the documents of `curate`. Choose another output.path for the shards.")
-        if strangers:
-            raise ShardmillError(
-                f"{self / strangers[0]} is in the way, and no record says that shardmill wrote it. Move it, or choose "
-                "another output.path."
-            )
+        for path in [*self.shard_paths(naming), *self.present([MANIFEST, LAYOUT])]:
+            if path not in owned:
+                raise in_the_way(self / path)
 
-    def delete_job(self, naming: Naming) -> None:
-        """The manifest goes first, so that no reader takes what is left for a finished job."""
+    def withdraw(self) -> None:
+        """From here on, no reader takes the folder for a finished job."""
         for name in (MANIFEST, DAMAGE_NOTE):
             (self / name).delete()
-        self.delete_layouts()
-        delete_all(self / path for path in self.shard_paths(naming))
-        for name in (*naming.folders, REMOVED, DEDUP):
-            (self / name).prune()
+        self._delete_brief()
         if (report := self / REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
             report.delete()
-
-    def delete_unlisted(self, curation: Curation) -> None:
-        """Mending, or an append that was given up, can leave such files."""
-        listed = {file.path for file in curation.files()}
-        delete_all(
-            self / path
-            for path in self._listing(REMOVED, DEDUP)
-            if CURATION_FILE.fullmatch(path) and path not in listed
-        )
-
-    def delete_layouts(self, but: str | None = None) -> None:
-        """Each append stores one under its own number."""
-        names = (name for name in self._listing() if re.fullmatch(rf"{LAYOUT}(\.\d+)?", name))
-        delete_all(self / name for name in names if name != but)
 
     def _backups(self) -> Iterator[Location]:
         return (self / f"{TOKENIZER}.backup-{number}" for number in itertools.count(1))

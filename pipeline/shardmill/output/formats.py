@@ -18,6 +18,8 @@ from shardmill.progress import brief
 LLMC_HEADERS = {2: (20240520, 1), 4: (20240801, 7)}  # magic number and version, by bytes per token
 MEGATRON_TYPES = {2: 8, 4: 4}  # uint16 and int32: it has no uint32, and no id reaches 2**31
 NPY_HEADER_BYTES = 128
+# Beside a packed shard, two bits for each token: whether a piece or padding starts there, and whether it is padding.
+EDGES = ".edges"
 
 
 class Contents(NamedTuple):
@@ -39,7 +41,7 @@ class Format(NamedTuple):
 
     @property
     def suffixes(self) -> list[str]:
-        return [self.suffix, *self.sidecars, self.mask_suffix, self.rows_suffix or self.suffix]
+        return [self.suffix, *self.sidecars, self.mask_suffix, EDGES, self.rows_suffix or self.suffix]
 
 
 def _llmc_header(tokens: int, width: int) -> bytes:

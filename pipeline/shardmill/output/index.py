@@ -1,15 +1,20 @@
 """The index: a parquet file for each shard, with a row for each document that begins there."""
 
 import io
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
+from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError, first_line
 from shardmill.output.folder import OutputFolder, index_path
+from shardmill.output.manifest import InputFiles
 
+Paths = Mapping[str, Mapping[str, int]]  # by source and path: a file's number
+ROW_BITS = 32  # an address is a file's number in its source, and then so many bits of a row's in that file
 FORMAT_VERSION = b"1"
 SCHEMA = pa.schema(
     [(name, pa.string()) for name in ("source", "file")]
@@ -53,3 +58,21 @@ def read_index(folder: OutputFolder, shard: int, columns: Sequence[str] | None =
         raise ShardmillError(
             f"{location} is damaged ({first_line(error)}). Run `shardmill verify`, then the job again."
         ) from error
+
+
+def paths_of(inputs: Mapping[str, InputFiles]) -> Paths:
+    return {
+        name: {file.path.encode(errors="replace").decode(): at for at, file in reversed(list(enumerate(one.files)))}
+        for name, one in inputs.items()
+    }
+
+
+def addresses_in(index: Any, paths: Paths) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """For each row: its source's number, and its address there."""
+    sources, files = (index[name].combine_chunks().dictionary_encode() for name in ("source", "file"))
+    names, file_names, numbers = sources.dictionary.to_pylist(), files.dictionary.to_pylist(), list(paths)
+    codes = sources.indices.to_numpy().astype(np.int64) * len(file_names) + files.indices.to_numpy()
+    pairs, places = np.unique(codes, return_inverse=True)
+    named = [(names[pair // len(file_names)], file_names[pair % len(file_names)]) for pair in pairs.tolist()]
+    found = np.array([(numbers.index(name), paths[name][file]) for name, file in named], np.int64).reshape(-1, 2)
+    return found[places, 0], (found[places, 1] << ROW_BITS) + index["row"].to_numpy()

@@ -156,6 +156,30 @@ class Curated:
         yield from self.curation.files() if self.curation else ()
 
 
+@dataclass(frozen=True)
+class RunSource:
+    files: int
+    max_epochs: float
+    max_documents: int | None
+
+
+@dataclass(frozen=True)
+class RunPhase:
+    tokens: int | None
+    weights: list[float] | None  # by source
+
+
+@dataclass(frozen=True)
+class Run:
+    """The first run, or an append: what it was given, so that it can be done again."""
+
+    first_shard: int
+    sources: list[RunSource]
+    phases: list[RunPhase]  # none, for all that an earlier release made
+    has_masks: bool
+    layout: str | None = None  # the file in which that release recorded its shards' content
+
+
 class Place(NamedTuple):
     shard: int
     offset: int
@@ -188,13 +212,21 @@ class Manifest:
     trained_tokens: int | None = None  # if not all are
     curation: Curation | None = None
     edition: int = 1
+    runs: list[Run] = field(default_factory=list)
+    accounts: File | None = None  # of what was read, which an append needs
 
     def files(self) -> Iterator[File]:
         yield from self.tokenizer.files
         yield from self.joined_files
+        yield from filter(None, [self.accounts])
         yield from self.curation.files() if self.curation else ()
         for shard in self.shards:
             yield from shard.files
+
+    def needed_to_append(self) -> Iterator[File]:
+        yield from filter(None, [self.accounts])
+        yield from (file for one in (self.curation.generations if self.curation else ()) for file in one.files)
+        yield from (shard.files[-1] for shard in self.shards)
 
     @cached_property
     def _starts(self) -> list[int]:

@@ -1,15 +1,15 @@
 """shardmill's JSON files. Each names its format's version and the release that wrote it."""
 
 import json
-from collections.abc import Mapping
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardmill import __version__
 from shardmill.errors import ShardmillError
-from shardmill.records import from_json, to_json
+from shardmill.records import fields_of, from_json, to_json
 from shardmill.storage import Location
 
 T = TypeVar("T")
+LONG_LIST = 100
 
 
 def read_versioned(location: Location, kind: type[T], newest: int = 1) -> T | None:
@@ -28,6 +28,17 @@ def read_versioned(location: Location, kind: type[T], newest: int = 1) -> T | No
 
 
 def write_versioned(location: Location, record: object, version: int = 1) -> None:
-    fields: Mapping[str, Any] = to_json(record)
-    text = json.dumps({"format_version": version, "shardmill": __version__, **fields}, indent=1)
-    location.write(text.encode() + b"\n", durable=True)
+    """The items of a long list, such as a manifest's shards, stand on a line each."""
+    with location.create(durable=True) as sink:
+        sink.write(f'{{\n "format_version": {version},\n "shardmill": {json.dumps(__version__)}'.encode())
+        for name, value in fields_of(record).items():
+            if name in ("format_version", "shardmill"):
+                continue
+            sink.write(f",\n {json.dumps(name)}: ".encode())
+            if isinstance(value, list) and len(value) > LONG_LIST:
+                for at, item in enumerate(value):
+                    sink.write(f"{',' if at else '['}\n  {json.dumps(to_json(item))}".encode())
+                sink.write(b"\n ]")
+            else:
+                sink.write(json.dumps(to_json(value), indent=1).replace("\n", "\n ").encode())
+        sink.write(b"\n}\n")

@@ -13,10 +13,8 @@ from shardmill.output.folder import WORK, OutputFolder
 from shardmill.storage import Entry, Location, delete_all, locate
 
 RESULT = re.compile(
-    r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|counts|lengths|sums|kept|arrow|removed|asset|scan|sent|parquet|written)"
+    r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|encoded|unit|link|counts|lengths|sums|kept|arrow|removed|asset|scan|sent|parquet|written)"
 )
-RECEIPT = re.compile(r"\d+\.json")
-RECEIPTS = re.compile(r"receipts-[0-9a-f]{32}")
 PROBE = re.compile(r"probe-[0-9a-f]{32}")
 
 
@@ -41,7 +39,18 @@ class WorkFolder:
 
     @property
     def parts(self) -> Location:
+        """For what a unit gives: what the steps removed, and in a named folder its tokens."""
         return (self.has_local_parts and self.local_place) or self.location / "parts"
+
+    @property
+    def receipts(self) -> Location:
+        """This job's own, which go when it ends."""
+        return self.location / (f"job-{fingerprint(self.out.location.url)}" if self.is_named else "job")
+
+    @property
+    def waiting(self) -> Location:
+        """For the parts that wait for their shards."""
+        return self.receipts if self.is_named else self.parts
 
     @property
     def counts(self) -> Location:
@@ -54,12 +63,6 @@ class WorkFolder:
     @property
     def curation(self) -> Location:
         return self.location / "curation"
-
-    def receipts(self, run: str) -> Location:
-        return self.location / f"receipts-{run}"
-
-    def delete_receipts(self, run: str) -> None:
-        _clear(self.receipts(run), RECEIPT)
 
     @contextmanager
     def probed(self) -> Iterator[list[Entry]]:
@@ -79,18 +82,18 @@ class WorkFolder:
 
     def tidy(self) -> None:
         """Removes the half-written files that a kill leaves. In a named folder on S3, uploads may be another job's."""
-        for folder in (self.location, self.parts, self.counts, self.inputs, self.curation):
+        for folder in (self.location, self.parts, self.receipts, self.counts, self.inputs, self.curation):
             folder.tidy(lambda name: not self.is_named and bool(RESULT.fullmatch(name)))
 
     def clear(self) -> None:
         """Removes the work in the default folder, even if this run names another."""
         self.tidy()
+        _clear(self.receipts, RESULT)
         default = WorkFolder(self.out / WORK, self.out, is_named=False)
         if self.is_named and self.location == default.location:
             return
-        for folder in filter(None, (default.parts, default.counts, default.inputs, default.curation, self.local_place)):
+        for folder in filter(
+            None, (default.parts, default.receipts, default.counts, default.inputs, default.curation, self.local_place)
+        ):
             _clear(folder, RESULT)
-        for folder in {entry.location.parent for entry in default.location.walk(2)}:
-            if RECEIPTS.fullmatch(folder.name):
-                _clear(folder, RECEIPT)
         _clear(default.location, PROBE)

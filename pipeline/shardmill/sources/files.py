@@ -12,7 +12,7 @@ from wcmatch import glob
 from shardmill import signatures
 from shardmill.errors import ShardmillError
 from shardmill.log import log
-from shardmill.output.folder import ANY_JOBS_FILE, MARKS
+from shardmill.output.folder import ANY_JOBS_FILE, DOCUMENTS_FILE, MARKS, OutputFolder, unfinished_curation
 from shardmill.sources import compression
 from shardmill.sources.cards import follow_card
 from shardmill.sources.splits import choose_split, chosen_splits
@@ -201,6 +201,16 @@ def _expand(path: str, source: "Source", output: Location, found: Found) -> list
     return entries
 
 
+def _check_curation_is_finished(files: Iterable[Entry]) -> None:
+    locations = (file.location for file in files)
+    folders = {
+        one.parent.parent.parent for one in locations if DOCUMENTS_FILE.fullmatch("/".join(one.url.split("/")[-3:]))
+    }
+    for folder in map(OutputFolder, folders):
+        if (curated := folder.find_curated()) and not curated.curation:
+            raise unfinished_curation(folder)
+
+
 def find_files(source: "Source", output: Location) -> Found:
     """Paths in the order given, and the files of each by name. A file that is named twice is read once."""
     found, files = Found(), dict[str, Entry]()
@@ -219,6 +229,7 @@ def find_files(source: "Source", output: Location) -> Found:
                 f"{entry.location} is missing, or is a link to nothing. Restore it or remove the link."
             )
     found.files = list(files.values())
+    _check_curation_is_finished(found.files)
     found.passed_over = {url: why for url, why in sorted(found.passed_over.items()) if url not in files}
     for reason in dict.fromkeys(found.passed_over.values()):
         urls = [url for url, why in found.passed_over.items() if why == reason]

@@ -16,6 +16,7 @@ from shardmill.sources.view import OTHER_SIDE, Documents
 from shardmill.texts import buffers
 
 HASHES = "shardmill holdout"  # the column that carries them through the steps
+IS_HELD_OUT = "shardmill held out"
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,7 +26,7 @@ class Holdout:
     share: float
     by: str | None = None  # a column. A row without it goes by its text
     as_read: bool = True  # else by the whole text that the steps leave, as the outputs of edition 1 do
-    keeps_held_out: bool = False
+    keeps_held_out: bool | None = False  # None keeps both sides, and marks them in a column
     rewrites: ClassVar[bool] = False
 
     @property
@@ -58,4 +59,7 @@ class Holdout:
 
     def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
         hashes = batch.columns[HASHES] if self.as_read else self._hashes(batch)
-        return ledger.remove(batch, (hashes < np.uint64(self.share * 2**64)) != self.keeps_held_out, OTHER_SIDE)
+        is_held_out = hashes < np.uint64(self.share * 2**64)
+        if self.keeps_held_out is None:
+            return batch._replace(columns={**batch.columns, IS_HELD_OUT: is_held_out})
+        return ledger.remove(batch, is_held_out != self.keeps_held_out, OTHER_SIDE)

@@ -6,8 +6,6 @@ from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from xxhash import xxh3_64_intdigest
-
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.output.manifest import InputFile, InputFiles
@@ -23,6 +21,7 @@ from shardmill.sources.verdicts import SourceVerdicts
 from shardmill.sources.view import ONLY_FOR_WORK, Composer, Reading, Step, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
+from shardmill.storage.local import modified
 
 if TYPE_CHECKING:
     from shardmill.config.source import Source
@@ -68,14 +67,18 @@ class Input:
     @property
     def files_key(self) -> str:
         composer = [self.view.composer.key] if self.view.composer else []
-        return fingerprint(to_json(self.recorded), self.view.reading.column, *composer)
+        files = [replace(file, version=modified(file.version)) for file in self.recorded.files]
+        return fingerprint(to_json(replace(self.recorded, files=files)), self.view.reading.column, *composer)
 
     @property
     def key(self) -> str:
         """Of the source's documents."""
         formats = sorted({whole.format for whole in self.wholes})
         verdicts = [self.verdicts.key] if self.verdicts else []
-        return fingerprint(self.name, self.files_key, self.view.key, formats, self.source.max_documents, *verdicts)
+        versions = [file.version for file in self.recorded.files]
+        return fingerprint(
+            self.name, self.files_key, versions, self.view.key, formats, self.source.max_documents, *verdicts
+        )
 
     @property
     def steps_key(self) -> str | None:
@@ -92,26 +95,21 @@ class Input:
         return self.verdicts.attach(unit) if self.verdicts else unit
 
     @cached_property
-    def seeds(self) -> list[int]:
-        """For each file, from its bare name. So a draw takes the same rows when files move, or others are added."""
-        if self.source.document_per == "file":
-            return [0] * len(self.files)
-        seeds, namesakes = [], Counter[str]()
-        for file in self.recorded.files:
-            stem = file.path.rpartition("/")[2].partition(".")[0]
-            seeds.append(xxh3_64_intdigest(stem.encode(errors="replace"), namesakes[stem]) >> 1)
-            namesakes[stem] += 1
-        return seeds
-
-    @cached_property
     def wholes(self) -> list[Unit]:
         """One uncut unit for each file, or for each group of files that are one document each."""
         return list(self._groups() if self.source.document_per == "file" else map(self._whole, range(len(self.files))))
 
+    @property
+    def file_units(self) -> list[Unit]:
+        """One for each file, whatever its format."""
+        if self.source.document_per != "file":
+            return self.wholes
+        return [group(Unit(self.view, "files", (), 0, 0), [file], at) for at, file in enumerate(self.files)]
+
     def _whole(self, number: int) -> Unit:
         entry = self.files[number]
         kind = "arrow" if self.source.dataset is not None else format_of(entry.location.name, self.source)
-        return Unit(self.view, kind or "arrow", (entry,), number, entry.size, seed=self.seeds[number])
+        return Unit(self.view, kind or "arrow", (entry,), number, entry.size)
 
     def _groups(self) -> Iterator[Unit]:
         for first, stop in group_ranges(self.files, FILES_PER_GROUP, UNIT_BYTES):

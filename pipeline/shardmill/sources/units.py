@@ -3,7 +3,7 @@
 import math
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
-from shardmill.sources.view import Reading, View
+from shardmill.output.index import ROW_BITS as ROW_BITS
+from shardmill.sources.view import OTHER_SIDE, Reading, View
 from shardmill.storage import Entry
 from shardmill.texts import MAX_DOCUMENT_BYTES, Texts
 
@@ -21,8 +22,7 @@ BATCH_BYTES = 4 << 20
 MAX_ROW_BYTES = 3 * MAX_DOCUMENT_BYTES  # as stored: JSON may spell a character with three times its bytes
 OTHER_COLUMNS_SHARE = 8  # beside the largest document, a row may hold an eighth as much again
 ALL_FILES = -1  # stands for a file's number where each file is a row
-GROUPED_FILES = -2  # and where small files share a unit. A row's number there is its file's, and then its own:
-ROW_BITS = 32
+GROUPED_FILES = -2  # and where small files share a unit. A row's number there is its file's, and then its own
 GROUP = " group"  # ends the format of such a unit
 
 
@@ -58,7 +58,6 @@ class Unit:
     max_documents: int | None = None
     window_start: int = 0  # with `window_rows`, a window on a unit that cannot be divided
     window_rows: int | None = None
-    seed: int = 0  # its file's, for its documents' keys in a draw
 
     @property
     def file(self) -> Entry:
@@ -174,11 +173,20 @@ class Tally:
     mended: Counter[str] = field(default_factory=Counter)
     digest: int = 0  # of the documents, however they came in batches
     found: list[int] = field(default_factory=list)  # the evaluation items in removed documents
+    held_out: int = 0  # among `documents`, if both sides were read
 
     @property
     def documents_read(self) -> int:
         """Those that count towards `max_documents`."""
         return self.documents + self.removed.total()
+
+    def of_training(self) -> "Tally":
+        removed = self.removed + Counter({OTHER_SIDE: self.held_out})
+        return replace(self, documents=self.documents - self.held_out, removed=removed, held_out=0)
+
+    def restore(self, stored: Mapping[str, Any]) -> None:
+        for name, value in Tally.from_json(stored).to_json().items():
+            setattr(self, name, value)
 
     def to_json(self) -> dict[str, Any]:
         return {name: getattr(self, name) for name in self.__slots__}
@@ -195,9 +203,9 @@ class Tally:
             total.rows += tally.rows
             total.documents += tally.documents
             total.bytes += tally.bytes
-            total.skipped += tally.skipped
-            total.removed += tally.removed
-            total.mended += tally.mended
+            total.skipped.update(tally.skipped)
+            total.removed.update(tally.removed)
+            total.mended.update(tally.mended)
             found.update(tally.found)
         total.found = sorted(found)
         return total

@@ -127,6 +127,9 @@ class View:
         assert self.holdout is not None
         return replace(self, holdout=replace(self.holdout, keeps_held_out=True))
 
+    def marking(self) -> "View":
+        return replace(self, holdout=self.holdout and replace(self.holdout, keeps_held_out=None))
+
     def both_sides(self) -> "View":
         return replace(self, holdout=None)
 

@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Iterable
-from concurrent.futures import ThreadPoolExecutor
 from urllib.parse import unquote, urlsplit
 
 from shardmill.errors import ShardmillError
@@ -31,5 +30,6 @@ def locate(path: str | os.PathLike[str], access: Access | None = None) -> Locati
 
 
 def delete_all(files: Iterable[Location]) -> None:
-    with ThreadPoolExecutor(16) as pool:
-        list(pool.map(lambda file: file.delete(), files))
+    """They are in one storage."""
+    if listed := list(files):
+        listed[0].delete_many(listed)

@@ -2,7 +2,7 @@
 
 import io
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from typing import Any, BinaryIO, ClassVar, NamedTuple, Protocol, Self, cast
@@ -33,7 +33,6 @@ class Entry(NamedTuple):
     location: "Location"
     size: int
     version: str
-    change_time: int = 0  # of a local file. Unlike the modification time, no program can set it back
 
     def check_unchanged(self) -> None:
         """Reads of a remote file name its version, so only a local one can change unseen."""
@@ -95,6 +94,15 @@ class Location(ABC):
 
     def delete(self) -> None:
         """Remove the file if it exists."""
+        raise NotImplementedError
+
+    @classmethod
+    def delete_many(cls, files: Sequence[Self]) -> None:
+        for file in files:
+            file.delete()
+
+    def move(self, target: Self) -> None:
+        """Within one storage. A file that is there is replaced."""
         raise NotImplementedError
 
     def tidy(self, ours: Callable[[str], bool]) -> None:  # noqa: B027

@@ -58,9 +58,9 @@ class CheckedWriter:
 
 
 @contextmanager
-def create_checked(location: Location, uncached: bool = False) -> Iterator[CheckedWriter]:
+def create_checked(location: Location, durable: bool = False) -> Iterator[CheckedWriter]:
     """Write content, and fill in the writer's `footer`."""
-    with location.create(uncached=uncached) as sink:
+    with location.create(durable) as sink:
         writer = CheckedWriter(sink)
         yield writer
         writer.finish()
@@ -168,8 +168,10 @@ class Arrays(NamedTuple):
     arrays: dict[str, NDArray[Any]]
 
 
-def write_arrays(location: Location, notes: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]]) -> None:
-    with create_checked(location) as writer:
+def write_arrays(
+    location: Location, notes: Mapping[str, Any], arrays: Mapping[str, NDArray[Any]], durable: bool = False
+) -> None:
+    with create_checked(location, durable) as writer:
         places = {}
         for name, array in arrays.items():
             places[name] = [writer.size, array.dtype.str, array.shape]

@@ -29,8 +29,10 @@ def _http() -> Any:
 
 
 def _trouble(error: BaseException | None) -> Trouble | None:
+    from huggingface_hub import constants
+
     http = _http()
-    while error is not None:
+    while error is not None and not constants.HF_HUB_OFFLINE:
         response = getattr(error, "response", None)
         if response is not None:
             if response.status_code not in (408, 429, 500, 502, 503, 504):
@@ -51,7 +53,7 @@ def _trouble(error: BaseException | None) -> Trouble | None:
 
 def ask_hub(what: str, action: Callable[[], T]) -> T:
     """Call the Hub about `what`, backing off when it is busy, and explain a refusal."""
-    from huggingface_hub import errors
+    from huggingface_hub import constants, errors
 
     try:
         return service(NAME).request(action, _trouble)
@@ -64,6 +66,10 @@ def ask_hub(what: str, action: Callable[[], T]) -> T:
     except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
         raise ShardmillError(f"{what} is not on the Hub. Check the name; if it is private, set HF_TOKEN.") from error
     except (_http().HTTPError, errors.LocalEntryNotFoundError, ConnectionError) as error:
+        if constants.HF_HUB_OFFLINE:
+            raise ShardmillError(
+                f"{what} is needed from the Hub, and HF_HUB_OFFLINE is set. Unset it, or give a path."
+            ) from error
         cause = error.__cause__ if isinstance(error, errors.LocalEntryNotFoundError) and error.__cause__ else error
         response = getattr(cause, "response", None)
         # A failed download quotes its signed address, which is a credential.

@@ -11,7 +11,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import BinaryIO, ClassVar
 
-from shardmill.errors import ShardmillError
+from shardmill.errors import Interruption, ShardmillError
 from shardmill.storage.base import Borrow, Entry, Location, MissingFile, Sink
 from shardmill.storage.direct import FileReader, FileWriter
 
@@ -45,6 +45,20 @@ def _temporary(folder: str) -> Iterator[tuple[str, int]]:
             os.close(descriptor)
 
 
+def modified(version: str) -> str:
+    """Without the change time, which new permissions or a link also move."""
+    return version.partition(":")[0]
+
+
+def _flush_names(folder: str) -> None:
+    with suppress(OSError):  # some file systems cannot
+        descriptor = os.open(folder, os.O_RDONLY)
+        try:
+            os.fsync(descriptor)
+        finally:
+            os.close(descriptor)
+
+
 @dataclass(frozen=True)
 class LocalLocation(Location):
     remote: ClassVar[bool] = False
@@ -55,7 +69,7 @@ class LocalLocation(Location):
             yield
         except OSError as error:
             if error.errno in (errno.ENOSPC, errno.EDQUOT):
-                raise ShardmillError(
+                raise Interruption(
                     f"The disk is full: cannot write {self}. Free some space and run the same command again; "
                     "finished work is kept."
                 ) from error
@@ -65,7 +79,8 @@ class LocalLocation(Location):
             ) from error
 
     def _entry(self, status: os.stat_result) -> Entry:
-        return Entry(self, status.st_size, str(status.st_mtime_ns), status.st_ctime_ns)
+        """The version has the change time too, which no program can set back."""
+        return Entry(self, status.st_size, f"{status.st_mtime_ns}:{status.st_ctime_ns}")
 
     def stat(self) -> Entry | None:
         with suppress(MissingFile), self._explained("read"):
@@ -116,6 +131,14 @@ class LocalLocation(Location):
             if durable:
                 os.fsync(descriptor)
             os.replace(path, self.url)
+            if durable:
+                _flush_names(self.parent.url)
+
+    def move(self, target: Location) -> None:
+        with self._explained("move"):
+            os.makedirs(target.parent.url, exist_ok=True)
+            os.replace(self.url, target.url)
+            _flush_names(target.parent.url)
 
     def delete(self) -> None:
         with self._explained("delete"), suppress(FileNotFoundError):

@@ -5,18 +5,19 @@ import math
 import os
 import threading
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
-from shardmill.errors import ShardmillError, first_line
+from shardmill.errors import Interruption, ShardmillError, first_line
 from shardmill.storage.base import Access, Entry, Location, MissingFile, Sink
 from shardmill.storage.retrying import Service, Trouble, service
 
 PART_BYTES = 16 << 20  # all parts but the last are equal, as R2 demands; 10,000 of them hold 167 GB
 PARTS_IN_FLIGHT = 3
+DELETED_AT_ONCE, MOST_COPIED_BYTES = 1000, 5 * 10**9  # the protocol's limits
 CONNECT_ATTEMPTS = 7  # about six seconds: an endpoint that never answered is likelier mistyped than restarting
 CREDENTIAL_ATTEMPTS = 5  # botocore asks a node's metadata service once, for a second
 PASSING_CODES = {"RequestTimeout", "IncompleteBody", "ConditionalRequestConflict"}
@@ -156,26 +157,26 @@ class S3Location(Location):
     def _explain(self, error: Exception) -> ShardmillError:
         status, code = _status(error)
         if _has_expired(error):
-            return ShardmillError(
+            return Interruption(
                 f"The S3 credentials for {self} have expired. Renew them and run the same command again; finished work "
                 "is kept. A profile or a node's role renews itself."
             )
         if code == "NoSuchBucket":
-            return ShardmillError(f"The bucket of {self} does not exist. Create it, or check its name and endpoint.")
+            return Interruption(f"The bucket of {self} does not exist. Create it, or check its name and endpoint.")
         if status == 404:
             return MissingFile(f"{self} does not exist. Check the path.")
         if status == 412:
             return Conflict(f"{self} was changed by another program. Run the same command again.")
         if status in (401, 403):  # the server's own words can quote the access key, so only its code is shown
-            return ShardmillError(
+            return Interruption(
                 f"S3 denied access to {self} ({code}). Check the credentials and their rights. If the bucket's reader "
                 "pays, set `storage.requester_pays: true`."
             )
         if status == 501:
             return Unsupported(f"The service of {self} cannot do what was asked ({code}). Use another.")
         if status == 507:
-            return ShardmillError(f"The storage is full: cannot write {self}. Free some space and run the job again.")
-        return ShardmillError(
+            return Interruption(f"The storage is full: cannot write {self}. Free some space and run the job again.")
+        return Interruption(
             f"S3 failed on {self}: {f'{status} {code}' if status else first_line(error)}. "
             "Check `storage` and AWS_ENDPOINT_URL, then run the same command again; finished work is kept."
         )
@@ -196,13 +197,19 @@ class S3Location(Location):
         if start or stop is not None:
             arguments["Range"] = f"bytes={start}-{'' if stop is None else stop - 1}"
         try:
-            return self.call("get_object", Key=self.key, **arguments)["Body"]
+            answer = self.call("get_object", Key=self.key, **arguments)
         except Conflict:
             raise self.changed() from None
         except ShardmillError as error:
             if isinstance(error.__cause__, Exception) and _status(error.__cause__)[0] == 416:
                 return b""  # the range starts past the end
             raise
+        if "ContentRange" not in answer and (start or len(answer["Body"]) > (stop or math.inf)):
+            raise ShardmillError(
+                f"The service of {self} ignores requests for a range of bytes, which shardmill reads by. Check "
+                "`storage` and any proxy before it, or copy the files to a disk."
+            )
+        return answer["Body"]
 
     def walk(self, depth: int | None = None) -> Iterator[Entry]:
         arguments = {"Prefix": self._prefix} | ({"Delimiter": "/"} if depth == 1 else {})
@@ -229,6 +236,30 @@ class S3Location(Location):
     def delete(self) -> None:
         with suppress(MissingFile):
             self.call("delete_object", Key=self.key)
+
+    @classmethod
+    def delete_many(cls, files: Sequence[Self]) -> None:
+        def delete(some: Sequence[Self]) -> None:
+            with suppress(ShardmillError):  # some services lack this request, or its checksum
+                objects = [{"Key": file.key} for file in some]
+                if not some[0].call("delete_objects", Delete={"Objects": objects, "Quiet": True}).get("Errors"):
+                    return
+            with ThreadPoolExecutor(16) as singly:
+                list(singly.map(cls.delete, some))
+
+        with ThreadPoolExecutor(4) as pool:
+            list(pool.map(delete, (files[at : at + DELETED_AT_ONCE] for at in range(0, len(files), DELETED_AT_ONCE))))
+
+    def move(self, target: Self) -> None:
+        if (entry := self.stat()) is None and target.stat():  # a task can run twice
+            return
+        if entry and entry.size > MOST_COPIED_BYTES:
+            with target.create() as sink:
+                for start in range(0, entry.size, PART_BYTES):
+                    sink.write(self.read(start, start + PART_BYTES))
+        else:
+            self.call("copy_object", Key=target.key, CopySource={"Bucket": self.bucket, "Key": self.key})
+        self.delete()
 
     def tidy(self, ours: Callable[[str], bool]) -> None:
         with suppress(ShardmillError):  # listing uploads is a right of its own, and a job can do without it

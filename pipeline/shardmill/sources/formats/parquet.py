@@ -1,6 +1,6 @@
 """Parquet, cut by row group. Only the wanted columns of the wanted row groups are fetched."""
 
-import functools
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -8,10 +8,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from shardmill.sources.formats import parquet_pages
 from shardmill.sources.formats.columns import (
     Path,
-    Paths,
     find_columns,
     group_into_units,
     rows_of,
@@ -21,6 +19,7 @@ from shardmill.sources.formats.columns import (
 from shardmill.sources.units import BATCH_BYTES, UNIT_BYTES, Rows, Unit
 from shardmill.storage import Entry
 
+FOOTER_BYTES = 32 << 20  # as they are stored
 FIRST_BATCH_ROWS = 16
 MOST_BATCH_ROWS = 1 << 16
 STREAMED_BYTES = 4 * UNIT_BYTES  # a larger unit is read through a small buffer, not a column chunk at a time
@@ -35,10 +34,22 @@ def _opened(entry: Entry, what: object) -> Iterator[Any]:
         raise unreadable(entry, what, "parquet", error) from error
 
 
-@functools.lru_cache(maxsize=8)
+_footers: dict[Entry, Any] = {}  # the newest last
+_footer_bytes, _remembering = 0, threading.Lock()
+
+
 def _footer(entry: Entry) -> Any:
-    with _opened(entry, entry.location) as file:
-        return pq.ParquetFile(file).metadata
+    """A pool takes a stretch from each of many files, so many are remembered."""
+    global _footer_bytes
+    if (footer := _footers.get(entry)) is None:
+        with _opened(entry, entry.location) as file:
+            footer = pq.ParquetFile(file).metadata
+        with _remembering:
+            _footer_bytes += footer.serialized_size * (entry not in _footers)
+            _footers[entry] = footer
+            while _footer_bytes > FOOTER_BYTES and len(_footers) > 1:
+                _footer_bytes -= _footers.pop(next(iter(_footers))).serialized_size
+    return footer
 
 
 def _leaf_numbers(footer: Any, paths: list[Path]) -> list[int]:
@@ -64,48 +75,8 @@ def _batches(file: Any, groups: range, leaves: list[int]) -> Iterator[Any]:
     wanted = FIRST_BATCH_ROWS
     for batch in file.reader.iter_batches(wanted, groups, leaves, use_threads=False):
         yield batch
-        wanted = max(1, min(8 * wanted, MOST_BATCH_ROWS, len(batch) * BATCH_BYTES // max(1, batch.nbytes)))
+        wanted = max(1, min(64 * wanted, MOST_BATCH_ROWS, len(batch) * BATCH_BYTES // max(1, batch.nbytes)))
         file.reader.set_batch_size(wanted)
-
-
-def _stored_range(column: Any) -> tuple[int, int]:
-    start = column.data_page_offset
-    if column.has_dictionary_page and 0 < column.dictionary_page_offset < start:
-        start = column.dictionary_page_offset
-    return start, column.total_compressed_size
-
-
-def _quick_batches(file: Any, source: Any, groups: range, paths: Paths) -> Iterator[Any]:
-    """As `_batches`, with the text decoded by `parquet_pages`. Arrow takes over where that gives up."""
-    footer, (name,) = file.metadata, paths.text
-    (leaf,), others = _leaf_numbers(footer, [paths.text]), _leaf_numbers(footer, paths.all[1:])
-    is_nullable = footer.schema.column(leaf).max_definition_level > 0
-    for number in groups:
-        group, done = footer.row_group(number), 0
-        beside = file.reader.read_row_group(number, others, use_threads=False) if others else None
-        start, size = _stored_range(group.column(leaf))
-        try:
-            source.seek(start)
-            for texts in parquet_pages.read_chunk(source.read_buffer(size), group.num_rows, is_nullable, BATCH_BYTES):
-                yield (
-                    beside.slice(done, len(texts)).append_column(name, texts)
-                    if beside
-                    else pa.record_batch([texts], [name])
-                )
-                done += len(texts)
-        except parquet_pages.Unusual:
-            for batch in _batches(file, range(number, number + 1), sorted([leaf, *others])):
-                yield batch.slice(min(done, len(batch)))
-                done = max(0, done - len(batch))
-
-
-def _is_quick(footer: Any, groups: range, paths: Paths) -> bool:
-    leaf = _leaf_numbers(footer, [paths.text])[0]
-    columns = [footer.row_group(number).column(leaf) for number in groups]
-    return len(paths.text) == 1 and all(
-        parquet_pages.is_usual(column, footer.schema.column(leaf)) and column.total_compressed_size <= UNIT_BYTES
-        for column in columns
-    )
 
 
 def read(unit: Unit) -> Iterator[Rows]:
@@ -122,10 +93,7 @@ def read(unit: Unit) -> Iterator[Rows]:
             binary_type=pa.large_binary(),
             page_checksum_verification=True,
         )
-        if not (remote or unit.view.composer or () in paths.all) and _is_quick(footer, groups, paths):
-            batches = _quick_batches(file, source, groups, paths)
-        else:
-            batches = _batches(file, groups, _leaf_numbers(footer, paths.all))
+        batches = _batches(file, groups, _leaf_numbers(footer, paths.all))
         found = 0
         for rows in rows_of(batches, paths, unit):
             found = rows.next_number

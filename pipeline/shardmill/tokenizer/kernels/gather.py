@@ -1,29 +1,27 @@
-"""Copies documents' tokens into their order in a shard, widening them on the way."""
+"""Copies stretches from anywhere in memory into their order, widening them on the way."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.jit import kernel, signed, u
+from shardmill.tokenizer.kernels.intrinsics import load_from
+from shardmill.tokenizer.kernels.jit import kernel, u
 
 
 @kernel
-def gather_tokens(
-    tokens: NDArray[Any],
-    starts: NDArray[np.uint32],
-    stops: NDArray[np.uint32],
-    order: NDArray[np.uint32],
-    skip: int,
+def gather(
+    addresses: NDArray[np.int64],
+    sizes: NDArray[np.int64],
+    places: NDArray[np.int64],
+    first: int,
+    like: NDArray[Any],
     out: NDArray[Any],
 ) -> None:
-    """Fills `out` with `tokens[starts[i]:stops[i]]` for each i of `order`, leaving out the first `skip`."""
-    filled = 0
-    for document in order:
-        start = signed(starts[document]) + skip
-        count = min(signed(stops[document]) - start, len(out) - filled)
-        for at in range(count):
-            out[u(filled + at)] = tokens[u(start + at)]
-        filled, skip = filled + count, 0
-        if filled == len(out):
+    """Stretch i has `sizes[i]` elements like those of `like`, and belongs at `places[i]`. `out` starts at `first`."""
+    for stretch in range(len(addresses)):
+        place, address = places[stretch] - first, addresses[stretch]
+        if place >= len(out):
             break
+        for at in range(max(0, -place), min(sizes[stretch], len(out) - place)):
+            out[u(place + at)] = load_from(address, at, like)

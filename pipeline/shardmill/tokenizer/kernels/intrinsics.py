@@ -287,3 +287,14 @@ def trailing_zeros(_: Any, word: Any) -> Any:
 @intrinsic
 def bit_count(_: Any, word: Any) -> Any:
     return _emits(types.int64(types.uint64), lambda call, builder: builder.ctpop(call.arguments[0]))
+
+
+@intrinsic
+def load_from(_: Any, address: Any, at: Any, like: Any) -> Any:
+    """An element of the array that starts at an address, and has the type of another. No bounds are checked."""
+
+    def body(call: _Call, builder: Any) -> Any:
+        start = builder.inttoptr(call.arguments[0], ir.IntType(like.dtype.bitwidth).as_pointer())
+        return builder.load(builder.gep(start, [call.arguments[1]]), align=1)
+
+    return _emits(like.dtype(types.int64, types.int64, like), body)

@@ -1,0 +1,1 @@
+"""Deduplication: a scan of everything, and the matching of its signatures."""

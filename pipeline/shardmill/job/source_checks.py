@@ -1,0 +1,95 @@
+"""Stops a job, or warns, when a source does not give what its config expects of it."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+
+from shardmill.config.output import Output
+from shardmill.curation.losses import check_filters
+from shardmill.errors import ShardmillError
+from shardmill.job.feeds import Feed
+from shardmill.log import log
+from shardmill.mixture.blend import ALL, Blend
+from shardmill.parts.encoding import LEFT_OUT, PEEKED, SPELT
+from shardmill.sources.documents import BAD_ROW, check_bad_share, why_empty
+from shardmill.sources.units import Tally
+
+MUCH_SPELT = 0.25
+MOST_TOO_LONG = 0.01
+
+
+def _check_few_are_long(feed: Feed, output: Output) -> None:
+    long, documents = sorted(feed.long), len(feed.long) + feed.documents
+    if output.long_conversations != "skip_few" or len(long) <= (allowed := int(MOST_TOO_LONG * documents)):
+        return
+    most, every = (-(-length // 128) * 128 for length in (long[-1 - allowed], long[-1]))
+    raise ShardmillError(
+        f"{len(long):,} of the {documents:,} conversations of source {feed.catalog.source.name} do not fit in a row of "
+        f"{output.pack:,} tokens. Set output.pack to {every} to hold them all"
+        f"{f', or to {most} to hold 99%' * (most < every)}; or set output.long_conversations to skip or cut."
+    )
+
+
+def check_early(feed: Feed, output: Output) -> None:
+    """A first pool is a fair sample, so it can tell."""
+    check_filters(feed.catalog, feed.tally)
+    _check_few_are_long(feed, output)
+
+
+def check_whole(feed: Feed, output: Output) -> None:
+    source, tally = feed.catalog.source, feed.tally
+    skipped = tally.skipped + Counter({BAD_ROW: feed.notes[BAD_ROW]})
+    check_bad_share(source.name, replace(tally, skipped=skipped), source.max_bad_share)
+    check_early(feed, output)
+
+
+def check_at_the_end(feed: Feed, validation: Feed | None, output: Output, is_new: bool) -> None:
+    source, read = feed.catalog.source, feed.tally.documents_read
+    for one in filter(None, (feed, validation)):
+        check_whole(one, output)
+    if is_new and feed.tally.rows and read < (source.max_documents or 0):
+        log.warning(f"Source {source.name} has only {read:,} of the {source.max_documents:,} documents asked for.")
+    if feed.notes[SPELT] >= MUCH_SPELT * feed.notes[PEEKED] > 0:
+        log.warning(
+            f"Many documents of source {source.name} spell out special tokens, and those stay text. If it was "
+            "rendered with a chat template, set its `parse_special_tokens: true`, or give the conversations as "
+            "`messages`."
+        )
+
+
+def _why_empty(feeds: Sequence[Feed]) -> str:
+    left_out = (Counter({kind: feed.notes[kind] for kind in LEFT_OUT}) for feed in feeds)
+    return why_empty(Tally(removed=feed.tally.removed + own) for feed, own in zip(feeds, left_out, strict=True))
+
+
+def no_documents(feeds: Sequence[Feed], source: int, some_were_used: bool) -> ShardmillError:
+    if source != ALL:
+        fix = _why_empty([feeds[source]]) or "Check it, or set its weight to 0."
+        return ShardmillError(f"Source {feeds[source].catalog.source.name} has no documents. {fix}")
+    if some_were_used:
+        return ShardmillError(
+            "Earlier phases have used up a source of a phase that has no `tokens`. Give it some, and raise max_epochs."
+        )
+    if why := _why_empty(feeds):
+        return ShardmillError(f"The sources hold no documents. {why}")
+    return ShardmillError(
+        "The sources hold no documents: every row is null, empty or skipped. Check `path` and `column`."
+    )
+
+
+def warn_of_absent_sources(feeds: Sequence[Feed], blend: Blend, documents: Sequence[int], is_first: bool) -> None:
+    """Takes the documents that each gave to the phase."""
+    for at, feed in enumerate(feeds):
+        name, weights = feed.catalog.source.name, blend.mixture.weights
+        if weights and weights[at] and not documents[at]:
+            log.warning(
+                f"Source {name} has a weight but gets no tokens: its share, {blend.targets[at]:,} tokens, holds none "
+                "of its documents. Raise its weight or the total."
+            )
+        elif not weights and is_first and not feed.documents:
+            log.warning(f"Source {name} has no documents. {_why_empty([feed])}".strip())
+
+
+def warn_of_no_validation(sources: Sequence[str]) -> None:
+    for name in sources:
+        log.warning(f"Source {name} has no validation documents. Raise holdout.share or holdout.max_tokens.")

@@ -1,0 +1,1 @@
+"""Encoding: a source's units go in pools, and each task turns some of a pool into parts."""

@@ -1,0 +1,242 @@
+"""The task that turns some units into parts. It leaves a receipt, from which a resumed job plans without encoding."""
+
+import json
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from xxhash import xxh3_64
+
+from shardmill.chat.encoding import TOO_LONG_TOKENS
+from shardmill.errors import DamagedFile
+from shardmill.hashing import fingerprint, random_keys
+from shardmill.mixture.slices import BANDS, Slices, band_of, cut_into_slices, joined
+from shardmill.parts.accounts import Reads, read_row
+from shardmill.parts.batches import Batch
+from shardmill.parts.encoding import PEEKED, SPELT, Encoded, Marks, Turns, UnitEncoder
+from shardmill.parts.store import Part, Store
+from shardmill.parts.usage import Usage
+from shardmill.records import to_json
+from shardmill.sources.units import Tally, Unit
+from shardmill.storage.checked import CheckedWriter, create_checked, read_footer
+
+PART_WEIGHT = 1 << 25  # in tokens, with some for each document and its id
+DOCUMENT_WEIGHT = 16
+
+
+@dataclass(frozen=True, slots=True)
+class EncodeTask:
+    source: int
+    units: tuple[Unit, ...]
+    in_order: bool = False  # its parts keep the rows' order, and have no bands
+    bands: range = BANDS
+    is_held_out: bool = False  # which side it is about
+    also_held_out: bool = False  # whether the same reading serves the other side's task too
+    most_uses: int = 0  # by earlier runs
+    known: tuple[int, ...] = ()  # for each unit, the documents that it is known to have, or -1
+    step: int = 0  # for its slices
+    needs_tokens: bool = False  # else a receipt will do
+
+    @property
+    def unit(self) -> Unit:
+        return self.units[0]
+
+    def held_out(self) -> "EncodeTask":
+        return EncodeTask(self.source, self.units, is_held_out=True)
+
+    def __str__(self) -> str:
+        return str(self.unit) + f" and {len(self.units) - 1} more" * (len(self.units) > 1)
+
+
+class Done(NamedTuple):
+    parts: list[Part]
+    slices: Slices  # `part` is a place in that list
+    step: int
+    tally: Tally
+    reads: Reads
+    lines: list[int]  # in each unit, if it was read
+    notes: Counter[str]
+    text_bytes: int  # of its parts
+    long: list[int]  # the tokens of the conversations that fit no row
+    is_stored: bool
+    reused: int  # units
+
+
+def slices_of(parts: list[Part], store: Store, step: int) -> Slices:
+    found = [cut_into_slices(store.lengths(part), part.band_ends, step) for part in parts]
+    for number, slices in enumerate(found):
+        slices["part"] = number
+    return joined(found)
+
+
+class _Chooser(NamedTuple):
+    """Of one unit's documents."""
+
+    task: EncodeTask
+    unit: Unit
+    usage: Usage | None
+    before: int  # documents, in the task's earlier units
+
+    def keys(self, marks: Marks) -> NDArray[np.uint64]:
+        """They follow no seed, and in a source of one task not even its files. An append may pass over units."""
+        first, numbers = (self.unit, marks.rows) if self.usage else (self.task.unit, self.before + marks.numbers)
+        return random_keys(numbers, "draw", first.file_number, first.start, first.window_start)
+
+    def __call__(self, marks: Marks) -> NDArray[np.bool_]:
+        task, chosen = self.task, marks.is_held_out == self.task.is_held_out
+        if task.bands != BANDS:
+            bands = band_of(self.keys(marks))
+            chosen &= (task.bands.start <= bands) & (bands < task.bands.stop)
+        if self.usage:
+            addresses = self.unit.addresses[0] + (marks.rows << self.unit.row_shift)
+            chosen &= self.usage.counts(task.source, addresses) <= task.most_uses
+        return chosen
+
+
+def _any(choosers: Sequence[_Chooser], marks: Marks) -> NDArray[np.bool_]:
+    return np.logical_or.reduce([choose(marks) for choose in choosers])
+
+
+class _Side:
+    """Gathers the documents of one side of the holdout into parts, and writes their receipt."""
+
+    def __init__(self, task: EncodeTask, key: str, store: Store, receipt: CheckedWriter) -> None:
+        self.task, self._key, self._store, self._receipt = task, key, store, receipt
+        self._batches, self._keys, self._weight = list[Batch](), list[NDArray[np.uint64]](), 0
+        self._notes: dict[int, Counter[str]] = defaultdict(Counter)  # by unit
+        self._facts: dict[str, Any] = {"parts": [], "long": [], "text_bytes": 0}
+
+    def add(self, number: int, encoded: Encoded, choose: _Chooser) -> None:
+        chosen = choose(encoded.marks)
+        self._notes[number] += Counter({kind: int(counts[chosen].sum()) for kind, counts in encoded.notes.items()})
+        if (long := encoded.notes.get(TOO_LONG_TOKENS)) is not None:
+            self._facts["long"] += long[chosen & (long > 0)].tolist()
+        places = np.flatnonzero(chosen & ~encoded.is_left_out)
+        batch, keys = encoded.batch(self._store.dtype).take(places), choose.keys(encoded.marks)[places]
+        while len(table := batch.table):
+            weights = np.cumsum(table["tokens"].astype(np.int64) + table["id_bytes"] + DOCUMENT_WEIGHT) + self._weight
+            count = min(len(table), int(np.searchsorted(weights, PART_WEIGHT)) + 1)
+            own, batch = batch.take(slice(count)).compact(), batch.take(slice(count, None))
+            self._keys.append(keys[:count])
+            keys = keys[count:]
+            own.table["address"] <<= choose.unit.row_shift
+            own.table["owner"] = number
+            self._batches.append(own)
+            self._weight = int(weights[count - 1])
+            if self._weight >= PART_WEIGHT:
+                self._end_part()
+
+    def _end_part(self) -> None:
+        batch, keys, digests = Batch.of_all(self._batches), np.concatenate(self._keys), (xxh3_64(), xxh3_64())
+        for one in self._batches:
+            for digest, buffer in zip(digests, one.buffers, strict=True):
+                digest.update(buffer.data)
+        band_ends = [len(keys)]
+        if not self.task.in_order:
+            batch = batch.take(np.argsort(keys, kind="stable"))
+            band_ends = np.cumsum(np.bincount(band_of(keys), minlength=len(BANDS))).tolist()
+        digest = xxh3_64(b"".join(one.digest() for one in digests))
+        for field in ("address", "owner", "tokens", "id_bytes", "text_bytes"):
+            digest.update(batch.table[field].tobytes())
+        lengths, name = batch.table["tokens"], f"{self._key}-{len(self._facts['parts']):x}"
+        lengths = lengths.astype(np.min_scalar_type(lengths.max()))
+        where = f"{self._key}.encoded", self._receipt.size, lengths.dtype.str
+        self._facts["parts"].append(Part(name, *where, band_ends, digest.intdigest()))
+        self._facts["text_bytes"] += int(batch.table["text_bytes"].sum(dtype=np.int64))
+        self._receipt.write(lengths)
+        self._store.put(name, batch)
+        self._batches, self._keys, self._weight = [], [], 0
+
+    def finish(self, tallies: list[Tally | None]) -> None:
+        if self._batches:
+            self._end_part()
+        units = [tally and [to_json(tally), self._notes[number]] for number, tally in enumerate(tallies)]
+        self._receipt.footer = self._facts | {"units": units}
+
+
+@dataclass(frozen=True)
+class PartMaker:
+    encoder: UnitEncoder
+    store: Store
+    usage: Usage | None = None
+
+    def _key(self, task: EncodeTask) -> str:
+        units = [(self.encoder.shape_key(one), one.files_key, one.file_number) for one in task.units]
+        uses = None if task.is_held_out or not self.usage else (self.usage.key, task.most_uses)
+        return fingerprint(units, task.in_order, task.bands.start, task.bands.stop, task.is_held_out, uses)
+
+    def _is_spent(self, task: EncodeTask, number: int) -> bool:
+        unit = task.units[number]
+        if not (self.usage and task.known) or task.also_held_out or unit.window_rows or unit.window_start:
+            return False
+        _, counts = self.usage.between(task.source, *unit.addresses)
+        return np.count_nonzero(counts > task.most_uses) == task.known[number]
+
+    def _encode(self, task: EncodeTask) -> tuple[dict[str, Any], int]:
+        """Returns its receipt, and how many of its units were kept from an earlier job."""
+        turns, tallies, before, reused = Turns(), list[Tally | None](), 0, 0
+        with ExitStack() as stack:
+            sides, receipts = [], []
+            for one in (task, task.held_out())[: 1 + task.also_held_out]:
+                receipts.append(
+                    stack.enter_context(create_checked(self.store.receipts / f"{(key := self._key(one))}.encoded"))
+                )
+                sides.append(_Side(one, key, self.store, receipts[-1]))
+            for number, unit in enumerate(task.units):
+                tallies.append(tally := None if self._is_spent(task, number) else Tally())
+                if tally is None:
+                    continue
+                choosers = [
+                    _Chooser(one.task, unit, None if one.task.is_held_out else self.usage, before) for one in sides
+                ]
+                marked, earlier_turns = replace(unit, view=unit.view.marking()), turns.count
+                with closing(self.encoder.batches(marked, tally, partial(_any, choosers), turns)) as batches:
+                    for encoded in batches:
+                        for side, choose in zip(sides, choosers, strict=True):
+                            side.add(number, encoded, choose)
+                before, reused = (
+                    before + tally.documents,
+                    reused + (self.encoder.is_kept and turns.count == earlier_turns),
+                )
+            for side in sides:
+                side.finish(tallies)
+        return receipts[0].footer, reused
+
+    def __call__(self, task: EncodeTask) -> Done:
+        with suppress(DamagedFile):
+            receipt = read_footer(self.store.receipts / f"{self._key(task)}.encoded", check_all=True)
+            is_stored = all(self.store.has(Part(*part).name, task.needs_tokens) for part in receipt["parts"])
+            if is_stored or not task.needs_tokens:
+                return self._done(task, receipt, is_stored, len(task.units))
+        receipt, reused = self._encode(task)
+        return self._done(task, receipt, True, reused)
+
+    def _done(self, task: EncodeTask, receipt: dict[str, Any], is_stored: bool, reused: int) -> Done:
+        parts, notes, rows, details, tallies, lines = (
+            [Part(*one) for one in receipt["parts"]],
+            Counter[str](),
+            [],
+            [],
+            [],
+            [],
+        )
+        for unit, found in zip(task.units, receipt["units"], strict=True):
+            lines.append(found[0].get("next_number", 0) if found else -1)
+            if found:
+                tallies.append(tally := Tally.from_json(found[0]).of_training())
+                notes.update(found[1])
+                rows.append(read_row(task.source, unit, tally, task.is_held_out, task.bands))
+                own = {
+                    kind: count
+                    for kind, count in sorted(found[1].items())
+                    if kind not in (SPELT, PEEKED, TOO_LONG_TOKENS)
+                }
+                details.append(json.dumps([to_json(Tally.sum([tally])), own], separators=(",", ":"), sort_keys=True))
+        slices, reads = slices_of(parts, self.store, task.step), Reads.of(rows, details)
+        facts = receipt["text_bytes"], receipt["long"], is_stored, reused
+        return Done(parts, slices, task.step, Tally.sum(tallies), reads, lines, notes, *facts)

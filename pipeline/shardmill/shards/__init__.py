@@ -1,0 +1,1 @@
+"""Writing: runs of shards from parts, or again from their index."""

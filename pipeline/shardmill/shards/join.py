@@ -1,0 +1,44 @@
+"""Copies files into one: above all each split's shards, for a trainer that reads no more."""
+
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from shardmill.engines import Load
+from shardmill.engines.runner import Runner
+from shardmill.output.files import HASHED_BYTES, File
+from shardmill.output.manifest import Shard
+from shardmill.storage import Location
+
+
+class JoinTask(NamedTuple):
+    out: Location
+    path: str
+    folder: Location  # of the files
+    files: list[File]
+
+    def __str__(self) -> str:
+        return self.path
+
+
+def _join(task: JoinTask) -> File:
+    chunks = (
+        (task.folder / file.path).read(start, start + HASHED_BYTES)
+        for file in task.files
+        for start in range(0, file.size, HASHED_BYTES)
+    )
+    return File.write(task.out, task.path, chunks)
+
+
+def join_files(runner: Runner, tasks: Sequence[JoinTask]) -> list[File]:
+    return runner.results(_join, tasks, Load(remote=any(task.out.remote or task.folder.remote for task in tasks)))
+
+
+def join_shards(
+    runner: Runner, out: Location, folder: Location, paths: Mapping[str, str], shards: Sequence[Shard]
+) -> list[File]:
+    """`paths` are by split. The shards have no headers."""
+    tasks = [
+        JoinTask(out, path, folder, [shard.tokens_file for shard in shards if shard.split == split])
+        for split, path in paths.items()
+    ]
+    return join_files(runner, tasks)
