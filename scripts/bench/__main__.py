@@ -4,7 +4,22 @@ import argparse
 import tempfile
 from pathlib import Path
 
-from bench import chat, curation, encoding, jobs, languages, loading, memory, routes, scale, script, shuffling, training
+from bench import (
+    chat,
+    curation,
+    driver,
+    encoding,
+    flow,
+    jobs,
+    languages,
+    loading,
+    memory,
+    routes,
+    scale,
+    script,
+    shuffling,
+    training,
+)
 from bench.common import DOCS, Bench
 
 SECTIONS = {
@@ -12,6 +27,7 @@ SECTIONS = {
     "models": encoding.models,
     "train": training.measure,
     "script": script.measure,
+    "flow": flow.measure,
     "job": jobs.against_datatrove,
     "curation": curation.measure,
     "dedup": curation.growth,
@@ -24,7 +40,7 @@ SECTIONS = {
     "plan": jobs.plan,
     "shuffle": shuffling.measure,
     "scale": scale.growth,
-    "scheduling": scale.scheduling,
+    "driver": driver.measure,
     "memory": memory.measure,
     "loader": loading.measure,
 }

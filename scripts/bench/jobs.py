@@ -1,30 +1,9 @@
 """Whole jobs on two cores: beside datatrove, and against `plan`."""
 
-import shutil
-import threading
-import time
-from pathlib import Path
-
 import numpy as np
 
 import shardmill
-from bench.common import ROUNDS, Bench, Timed, hashes, median, table, timed
-
-
-def _watched(bench: Bench, config: Path, *overrides: str) -> tuple[Timed, list[float], dict]:
-    """Also gives the seconds from a worker opening the first part until the layout, and the manifest, are written."""
-    began: list[float] = []
-
-    def watch() -> None:
-        while not (bench.scratch / "out/_work/parts").exists():
-            time.sleep(0.02)
-        began.append(time.time())
-
-    shutil.rmtree(bench.scratch / "out", ignore_errors=True)
-    threading.Thread(target=watch, daemon=True).start()
-    run, manifest = bench.shardmill("run", config, *overrides)
-    ends = [(bench.scratch / "out" / name).stat().st_mtime for name in ("_layout", "manifest.json")]
-    return run, [end - began[0] for end in ends], manifest
+from bench.common import ROUNDS, Bench, hashes, median, table, timed
 
 
 def _sum_of_ids(arrays: list) -> int:
@@ -42,10 +21,11 @@ def against_datatrove(bench: Bench) -> str:
     }
     config = bench.config()
     rounds = [
-        {name: _watched(bench, config, *overrides) for name, overrides in variants.items()} for _ in range(ROUNDS)
+        {name: bench.shardmill("run", config, *overrides) for name, overrides in variants.items()}
+        for _ in range(ROUNDS)
     ]
     runs = {name: median((turn[name] for turn in rounds), lambda one: one[0].seconds) for name in variants}
-    if hashes(runs["Ray"][2]) != hashes(runs["inline"][2]):
+    if hashes(runs["Ray"][1]) != hashes(runs["inline"][1]):
         raise SystemExit("The engines wrote different shards.")
 
     out = bench.scratch / "out"
@@ -65,16 +45,19 @@ def against_datatrove(bench: Bench) -> str:
     rows = [
         (
             f"shardmill, {name}",
-            *(f"{seconds:.1f} s, {peer.seconds / seconds:.1f}×" for seconds in (run.seconds, to_manifest, to_parts)),
+            *(
+                f"{seconds:.1f} s, {peer.seconds / seconds:.1f}×"
+                for seconds in (run.seconds, manifest["seconds"]["encode"])
+            ),
             f"{max(run.peak if name == 'inline' else 0, run.worker_peak):.0f}",
         )
-        for name, (run, (to_parts, to_manifest), _) in runs.items()
+        for name, (run, manifest) in runs.items()
     ]
     label = "datatrove" if same else "datatrove (**ids differ**)"
-    rows.append((label, f"{peer.seconds:.0f} s", "", "", f"{peer.worker_peak:.0f}"))
+    rows.append((label, f"{peer.seconds:.0f} s", "", f"{peer.worker_peak:.0f}"))
     shard = ours.manifest["shard_tokens"] * 4 / 1e6
     shuffling = runs["Ray, shuffled"][0].seconds / runs["Ray"][0].seconds - 1
-    header = ["Time, and our lead", "whole process", "once workers run", "the same, parts only", "worker's peak MB"]
+    header = ["Time, and our lead", "whole process", "from the first task to the last", "worker's peak MB"]
     return (
         f"{table(header, rows)}\n\nShuffling changes the whole job's time by {shuffling:+.0%}. "
         f"A shard is {shard:.0f} MB."

@@ -33,7 +33,7 @@ FETCH = "import shardmill, json; print(json.dumps(shardmill.open_shards('s3://bu
 def test_a_job_takes_on_a_new_node_and_survives_the_loss_of_another(job, tmp_path, documents):
     need(os.geteuid() == 0 and shutil.which("ip") and shutil.which("minio"), "root, and the programs ip and minio")
     for number in range(120):
-        texts = [f"{number % 110} {text}" for text in (documents * 40)[number % 110 :: 120]]
+        texts = [f"{number % 110} {text}" for text in (documents * 120)[number % 110 :: 120]]
         write_parquet(tmp_path / f"in/{number:03}.parquet", texts, row_group_size=500)
     # The workers get the evaluation items through the work folder, since only the head has their file.
     items = write_parquet(tmp_path / "items.parquet", documents[20:23])

@@ -72,7 +72,7 @@ def test_a_resumed_job_repeats_no_step(job, steps, stage):
 
 def test_of_parts_in_memory_only_those_that_no_shard_holds_are_encoded_again(job, steps, monkeypatch):
     monkeypatch.setattr("shardmill.job.flow.HELD_BYTES", 1 << 30)
-    monkeypatch.setattr("shardmill.parts.pools.LEAST_UNITS", 4)
+    monkeypatch.setattr("shardmill.parts.pools.MOST_UNITS", 4)
     monkeypatch.setattr("shardmill.mixture.sections.RUN_TOKENS", 1)
     monkeypatch.setattr("shardmill.job.mill.RUN_TOKENS", 1)
     expected, once = hashes(job.run()), steps["encode"]
@@ -82,7 +82,7 @@ def test_of_parts_in_memory_only_those_that_no_shard_holds_are_encoded_again(job
     steps.stop = {}
     assert not list(job.out.glob("_work/parts/*.part"))
     assert hashes(job.run(out=job.out)) == expected
-    assert 2 * once < steps["encode"] < 2.7 * once
+    assert 2 * once < steps["encode"] < 2.5 * once
 
 
 def test_damaged_parts_and_shards_are_not_trusted(job, steps):

@@ -225,7 +225,7 @@ def test_a_bare_format_says_what_its_reader_must_be_told(job, caplog):
 
 def test_too_many_shards_are_refused_before_all_is_encoded(job, monkeypatch, small_units):
     monkeypatch.setattr("shardmill.mixture.sharding.MAX_SHARDS", 100)
-    monkeypatch.setattr("shardmill.parts.pools.LEAST_UNITS", 4)
+    monkeypatch.setattr("shardmill.parts.pools.MOST_UNITS", 4)
     for overrides, most_parts in ((["output.total_tokens=10k"], 0), ([], 12)):
         with pytest.raises(ShardmillError, match="over 100 shards"):
             job.run("output.shard_tokens=10", *overrides)

@@ -5,13 +5,15 @@ import signal
 import subprocess
 import sys
 import time
+import types
 
 import pytest
 
 from shardmill import ShardmillError
+from shardmill.engines.ray_session import RaySession
 from shardmill.engines.worker import Setting
 from shardmill.storage import Access, claims, locate, retrying
-from support.jobs import hashes, write_parquet
+from support.jobs import command, hashes, write_parquet
 from support.servers import ACCESS_KEY, SECRET_KEY, wait_until
 
 
@@ -134,3 +136,16 @@ def test_a_signal_stops_the_librarys_trainer(job, tmp_path, documents):
     source = {"path": write_parquet(tmp_path / "a.parquet", [text + text[::-1] + text[::2] + text[1::2]])}
     train = {"model": "characters", "special_tokens": ["<unk>", "<s>"], "vocab_size": 50_000}
     stops_on_sigterm(job.file(source, tokenizer={"train": train}), lambda log: "sample  source1" in log)
+
+
+def test_offline_mode_is_named_at_once(job):
+    done = command("plan", job.file({"hub": "example/data"}), env={"HF_HUB_OFFLINE": "1"})
+    assert "HF_HUB_OFFLINE is set" in done.stderr and "Waiting" not in done.stderr
+
+
+def test_a_ray_that_starts_too_slowly_is_named(job, monkeypatch):
+    def timing_out(**_):
+        raise Exception("The current node timed out during startup.")
+
+    with pytest.raises(ShardmillError, match="Ray did not start: The current node timed out"):
+        RaySession()._initialize(types.SimpleNamespace(init=timing_out))

@@ -140,3 +140,20 @@ def test_the_commands_work_on_s3(job, s3):
         done = command(*arguments, "--json")
         assert done.returncode == 0, done.stderr
         assert json.loads(done.stdout)[key]
+
+
+def test_files_are_deleted_in_batches_and_an_overwrite_moves_its_own(job, s3, proxy):
+    job.run("output.shard_tokens=5k", out=f"{s3}/out")
+    proxy.requests.clear()
+    manifest = job.run("name=new", "output.shard_tokens=200k", out=f"{s3}/out", overwrite=True)
+    assert sum(method == "DELETE" for method, _, _ in proxy.requests) < 20
+    found = {locate(f"{s3}/out").relative(entry.location) for entry in locate(f"{s3}/out").walk()}
+    assert {path for path in found if path.endswith(".bin")} == {one["files"][0]["path"] for one in manifest["shards"]}
+
+
+def test_a_store_that_ignores_ranges_is_named(s3, monkeypatch):
+    (file := locate(f"{s3}/a.txt")).write(b"0123456789")
+    call = type(file).call
+    monkeypatch.setattr(type(file), "call", lambda self, method, Range=None, **others: call(self, method, **others))
+    with pytest.raises(ShardmillError, match="ignores requests for a range"):
+        file.read(2, 4)

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import subprocess
@@ -28,11 +29,16 @@ from support.chat import talk
 from support.jobs import Job, real_documents, write_parquet
 from support.servers import FaultyProxy, minio, wait_until
 
-STAGES = {"count": "_work/counts/*.counts", "encode": "_work/parts/*.part", "write": "*.bin"}
+STAGES = {
+    "count": "_work/counts/*.counts",
+    "encode": "_work/job/*.encoded",
+    "write": "*.bin",
+    "parts": "_work/parts/*.part",
+}
 CURATING = {"scan": "_work/curation/*.scan", "match": "_work/curation/*.sent"}
 VICTIMS = ("driver", "worker")
 KINDS = [
-    *(f"kill the {victim} in {stage}" for victim in VICTIMS for stage in STAGES | CURATING),
+    *(f"kill the {victim} in {stage}" for victim in VICTIMS for stage in ("count", "encode", "write", *CURATING)),
     *(f"kill the {victim} of an append in {stage}" for victim in VICTIMS for stage in ("encode", "write")),
     *(f"kill the {victim} of a chat job in {stage}" for victim in VICTIMS for stage in ("encode", "write")),
     "storage errors",
@@ -42,6 +48,21 @@ KINDS = [
     "damaged part, unnoticed until writing",
 ]
 FILES = 60
+# So that a small job has many tasks, in several pools.
+SMALL = {"shardmill.sources.units.UNIT_BYTES": 1 << 20, "shardmill.parts.pools.LEAST_UNITS": 30}
+MAIN = f"""
+import importlib, runpy
+for name, value in {SMALL}.items():
+    setattr(importlib.import_module(name.rpartition(".")[0]), name.rpartition(".")[2], value)
+runpy.run_module("shardmill", run_name="__main__")
+"""
+
+
+def run(*arguments, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        for name, value in SMALL.items():
+            patch.setattr(name, value)
+        shardmill.run(*arguments, **options)
 
 
 def can_mount():
@@ -86,7 +107,7 @@ class Faults:
             )
         job = Job(folder, folder / "in", {"train": {"vocab_size": 800}})
         self.config = job.file(output={"path": folder / "clean", "shard_tokens": 150_000})
-        shardmill.run(self.config)
+        run(self.config)
         self.expected = _files(folder / "clean")
         # An append brings a new source, and repeats the old one.
         sources = [{"path": folder / "in", "id_column": "id", "max_epochs": 2}, {"name": "late", "path": folder / "in"}]
@@ -99,7 +120,7 @@ class Faults:
     @functools.cached_property
     def appended(self):
         out = shutil.copytree(self.folder / "clean", self.folder / "appended")
-        shardmill.run(self.config, f"output.path={out}", *self.appending, append=True)
+        run(self.config, f"output.path={out}", *self.appending, append=True)
         return _files(out)
 
     @functools.cached_property
@@ -110,7 +131,7 @@ class Faults:
             write_parquet(self.folder / f"raw/{number:02}.parquet", texts, number * 10_000, row_group_size=10_000)
         sources = [{"path": str(self.folder / "raw"), "id_column": "id", "where": "id NOT LIKE '%0'"}]
         overrides = [f"sources={json.dumps(sources)}", "dedup=minhash"]
-        shardmill.run(self.config, f"output.path={self.folder / 'curated'}", *overrides)
+        run(self.config, f"output.path={self.folder / 'curated'}", *overrides)
         return overrides, _files(self.folder / "curated")
 
     @functools.cached_property
@@ -122,14 +143,14 @@ class Faults:
             pq.write_table(pa.table({"messages": chats}), self.folder / f"chats/{number:02}.parquet")
         sources = [{"path": str(self.folder / "chats"), "messages": "messages"}, {"path": str(self.folder / "in")}]
         overrides = [f"sources={json.dumps(sources)}", "tokenizer.chat_template=chatml", "output.pack=1000"]
-        shardmill.run(self.config, f"output.path={self.folder / 'packed'}", *overrides)
+        run(self.config, f"output.path={self.folder / 'packed'}", *overrides)
         return overrides, _files(self.folder / "packed")
 
     def start(self, out, engine, **environment):
         arguments = [
             sys.executable,
-            "-m",
-            "shardmill",
+            "-c",
+            MAIN,
             "run",
             self.config,
             f"output.path={out}",
@@ -167,9 +188,9 @@ class Faults:
         wait_until(lambda: not any(map(alive, family)), 30, "the job's processes to end")
 
     def _strike_running(self, kind, out, engine, draw):
-        stage = kind.split()[-1] if kind.startswith("kill") or "scan" in kind else "encode"
+        stage = kind.split()[-1] if kind.startswith("kill") or "scan" in kind else "parts"
         process = self.start(out, engine)
-        family = self.reach(process, out, stage, draw.randint(1, 7 if stage == "match" else 12))
+        family = self.reach(process, out, stage, draw.randint(1, 7 if stage in ("match", "parts") else 12))
         while "worker" in kind and not (busy := _writing_in(out, family[1:])):  # an idle one's death proves nothing
             self.signal(family, signal.SIGCONT)
             time.sleep(0.003)
@@ -189,6 +210,7 @@ class Faults:
         """Returns what was done. Raises if the output is not the clean one."""
         draw, kind = random.Random(seed), KINDS[seed % len(KINDS)]
         engine = "ray" if "worker" in kind or (kind.startswith("kill") and seed // len(KINDS) % 2) else "inline"
+        engine = "processes" if "damaged part" in kind else engine  # threads keep their parts in memory
         out, environment = self.folder / f"out-{seed}", {}
         expected, self.extra = self.expected, []
         if "append" in kind:
@@ -205,7 +227,7 @@ class Faults:
                     f"s3://{server.bucket}/{self.folder.name}-{seed}",
                     server.environment | {"AWS_ENDPOINT_URL": proxy.url},
                 )
-                outage = draw.randint(30, 450)  # errors that retries cover, then one that they cannot
+                outage = draw.randint(30, 350)  # errors that retries cover, then one that they cannot
                 proxy.fault = lambda *_: (
                     403 if len(proxy.requests) > outage else draw.choice([429, 503, "drop", "cut", *[None] * 96])
                 )
@@ -230,7 +252,7 @@ class Faults:
             assert not [
                 entry
                 for entry in locate(out).walk()
-                if "/_work/" in entry.location.url or ".tmp" in entry.location.name
+                if re.search("/_(work|journal)/", entry.location.url) or ".tmp" in entry.location.name
             ]
         self.extra = []
         shutil.rmtree(out, ignore_errors=True)

@@ -36,7 +36,7 @@ LOCAL_BYTES, REMOTE_BYTES = 1 << 30, 128 << 20  # read, of all sources together
 FILTERED_BYTES, SLOWLY_FILTERED_BYTES = 128 << 20, 16 << 20
 FAST_BYTES, SLOW_BYTES = 48 << 20, 2 << 20  # encoded, by the kernels or by a library
 STAND_IN_ERROR = 0.04
-INDEX_BYTES, TABLE_BYTES = 16, 32  # for each document: in the index, about; and in its part
+INDEX_BYTES, TABLE_BYTES = 16, 40  # for each document: in the index, about; and in its part
 WRITE_BYTES_PER_SECOND = 500e6  # on one core
 
 

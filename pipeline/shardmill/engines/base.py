@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any, NamedTuple, Protocol, Self, TypeVar
 
 from shardmill.errors import DEBUG, ShardmillError, first_line
+from shardmill.stopping import Stopped
 from shardmill.storage import Entry
 
 Task = TypeVar("Task")
@@ -115,8 +116,8 @@ class ThreadCrew:
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        """After an error of ours it waits for the tasks in progress, so that their work is kept."""
-        self._pool.shutdown(wait=kind is None or issubclass(kind, ShardmillError), cancel_futures=True)
+        """It waits for the tasks in progress, so that their work is kept, unless the process is about to end."""
+        self._pool.shutdown(wait=kind is not Stopped, cancel_futures=True)
 
     def submit(self, number: int, task: Any) -> None:
         self._pool.submit(attempt, self._work, task).add_done_callback(lambda done: self._done.put((number, done)))

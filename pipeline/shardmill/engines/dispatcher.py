@@ -72,7 +72,9 @@ class Dispatcher:
 
     def _fill(self, only_writes_are_left: bool = False) -> None:
         while len(self._running) < self.crew.capacity:
-            is_write = bool(self._writes) and (only_writes_are_left or 2 * self._writing + 2 < self.crew.capacity or not self._writing)
+            is_write = bool(self._writes) and (
+                only_writes_are_left or 2 * self._writing + 2 < self.crew.capacity or not self._writing
+            )
             if not (is_write or self._others):
                 break
             ticket = (self._writes if is_write else self._others).popleft()

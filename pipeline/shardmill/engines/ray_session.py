@@ -10,7 +10,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 from shardmill import stopping
-from shardmill.errors import DEBUG, ShardmillError, first_line
+from shardmill.errors import DEBUG, Interruption, first_line
 
 DEFAULTS = {
     "RAY_preload_python_modules": "shardmill.preload",
@@ -21,14 +21,16 @@ DEFAULTS = {
     "MIMALLOC_PURGE_DELAY": "5000",
 }
 # A private cluster has no use for these, and Ray has no switch for them. The first asks cloud metadata addresses who
-# hosts it, and the second costs a second at shutdown. This file replaces four private functions of Ray in all, so
-# pyproject.toml caps its version, and a test checks that each replacement takes hold.
+# hosts it, and the second costs a second at shutdown. Only a private Ray's start is changed, and a function that
+# another version of Ray lacks is left alone.
 UNUSED_SERVICES = ("start_api_server", "start_monitor")
 
 
 @contextmanager
 def _replaced(owner: Any, name: str, value: Any) -> Iterator[None]:
-    original = getattr(owner, name)
+    if (original := getattr(owner, name, None)) is None:
+        yield
+        return
     setattr(owner, name, value)
     try:
         yield
@@ -53,10 +55,13 @@ def _lean_start() -> Iterator[None]:
             stack.callback(os.close, kept := os.dup(2))
             stack.callback(os.dup2, kept, 2)
             os.dup2(stack.enter_context(open(os.devnull, "wb")).fileno(), 2)
+        if os.environ.get("RAY_ADDRESS", "local") not in ("", "local"):
+            yield
+            return
         node = importlib.import_module("ray._private.node").Node
         for service in UNUSED_SERVICES:
             stack.enter_context(_replaced(node, service, lambda *_, **__: None))
-        stack.enter_context(_replaced(node, "start_raylet", _then_import_data(node.start_raylet)))
+        stack.enter_context(_replaced(node, "start_raylet", _then_import_data(getattr(node, "start_raylet", print))))
         # As without `ray[default]`. To find out, Ray would import all that its dashboard needs.
         utilities = importlib.import_module("ray._private.utils")
         stack.enter_context(_replaced(utilities, "get_dashboard_dependency_error", ImportError))
@@ -123,10 +128,10 @@ class RaySession:
         try:
             with _signals_held(), _lean_start():
                 ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
-        except (ConnectionError, RuntimeError, ValueError, OSError, ray.exceptions.RayError) as error:
-            raise ShardmillError(
+        except Exception as error:  # a start that times out raises just that
+            raise Interruption(
                 f"Ray did not start: {first_line(error)}. Check RAY_ADDRESS, run `ray stop` if a cluster was left "
-                "behind, or set execution.engine=inline."
+                "behind, or set execution.engine=processes."
             ) from error
 
     def close(self) -> None:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -135,7 +135,8 @@ class Feed:
     def _task(self, units: tuple[Unit, ...], pool: Pool) -> EncodeTask:
         most_uses = max((count for count in self.earlier_counts if count <= self._epoch), default=0)
         both = not (most_uses or pool.bands.start) and self.with_held_out(units)
-        known = tuple(self.known.get(unit_name(unit), -1) for unit in units) if self.known else ()
+        may_pass_over = self.known and not self.catalog.source.max_documents  # whose end is found by counting
+        known = tuple((self.known or {}).get(unit_name(unit), -1) for unit in units) if may_pass_over else ()
         return replace(self._like, units=units, bands=pool.bands, also_held_out=both, most_uses=most_uses, known=known)
 
     def _numbered(self, tasks: list[EncodeTask]) -> list[EncodeTask]:
@@ -174,10 +175,10 @@ class Feed:
         for task, done in zip(load.tasks, results, strict=True):
             for unit, lines in zip(task.units, done.lines, strict=True):
                 self.catalog.numbering.learn(unit, lines)
-            self._account.reads.append(done.reads)
             self.notes.update(done.notes)
             self.long += done.long
             self.documents += sum(part.documents for part in done.parts)
+        self._account.add([done.reads for done in results])
         self.tally = Tally.sum([self.tally, *(one.tally for one in results if not load.tasks[0].bands.start)])
         tokens, self._counted = _tokens(results), number + 1
         if tokens or self.known is None:  # a pool that earlier runs used up says nothing of the others
@@ -252,7 +253,7 @@ class Feed:
     def place(self, part: int) -> tuple[int, ...]:
         return self._stock.parts[part].place
 
-    def expect(self, tokens: int, share_done: float, share_per_token: float) -> None:
+    def expect(self, tokens: float, share_done: float, share_per_token: float) -> None:
         rate = max(self._tokens, 1) / max(1, self._size)
         self._expected = self._reach[self._next], tokens / rate, share_done, share_per_token * rate
 
@@ -268,9 +269,17 @@ class Feed:
             return math.inf
         return share_done + ahead * share_per_byte
 
-    def start_next(self) -> None:
-        self._start(load := self._load(self._unstarted), 1)
+    def start_next(self) -> bool:
+        started = len((load := self._load(self._unstarted)).tickets)
+        self._start(load, 1)
         self._unstarted += len(load.tickets) == len(load.tasks)
+        return len(load.tickets) > started
+
+
+def look_ahead(feeds: Sequence[Feed]) -> None:
+    """Starts the task that will be needed first, if any is likely to be."""
+    while (feed := min(feeds, key=Feed.due)).due() < math.inf and not feed.start_next():
+        pass
 
 
 def _tokens(results: list[Done]) -> int:

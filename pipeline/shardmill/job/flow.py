@@ -1,9 +1,11 @@
 """One run, from text to shards: the first run of a job, or an append."""
 
+import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import NamedTuple
 
 from shardmill.engines import InlineEngine, Load
@@ -12,7 +14,7 @@ from shardmill.engines.dispatcher import Dispatcher
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.job import source_checks, trainers
-from shardmill.job.feeds import Feed, Stock
+from shardmill.job.feeds import Feed, Stock, look_ahead
 from shardmill.job.mill import Mill, Place
 from shardmill.job.setting import Job
 from shardmill.mixture.blend import DOUBT, Blend, NoDocuments
@@ -174,8 +176,10 @@ class Flow:
         """Encodes each source's first pool. Settles the shards' size, and returns a guess at the run's tokens."""
         progress, output, known = self.progress, self.output, [one.tokens or 0 for one in self.mixtures]
         needed = [(feed, need) for feed, need in zip(feeds, self._needs, strict=True) if need != 0]
-        for feed, _ in needed:
+        for at, (feed, need) in enumerate(needed):
             feed.request()
+            if not (at and self._is_in_order):  # until a pool tells more, a token is taken for a byte
+                feed.expect(math.inf if self._takes_all else (need or 0) / len(needed), 0, 0)
         for feed, need in needed:
             feed.probe()
             feed.is_kept = (
@@ -238,14 +242,12 @@ class Flow:
                 [one for one, _ in pairs],
                 {name: one for name, (_, one) in zip(self.names, pairs, strict=True) if one},
             )
+            stock.dispatcher.look_ahead = partial(look_ahead, [*feeds, *validation.values()])
             stock.meter.total = self._probe(feeds)
             is_merged = self._seed is None and not self._is_in_order
             stock.step = 0 if is_merged else -(-progress.shard_tokens // SLICES_PER_SHARD)
             key = fingerprint(self.tools.key, self._seed, self.run.has_masks, journal.is_staged and STAGED)
-            mill = Mill(
-                stock, [*feeds, *validation.values()], self.output, progress.shard_tokens, len(earlier), key, kept, only
-            )
-            stock.dispatcher.look_ahead = mill.look_ahead
+            mill = Mill(stock, self.output, progress.shard_tokens, len(earlier), key, kept, only)
             self._phases(mill, feeds, lanes := self._lanes(feeds))
             for feed in feeds:
                 feed.expect(0, 0, 0)

@@ -1,7 +1,6 @@
 """Cuts blended streams into sections of shards, and has those written as they become certain."""
 
 import itertools
-import math
 from collections import Counter, deque
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -15,7 +14,7 @@ from shardmill.config.output import Output
 from shardmill.engines.dispatcher import Ticket
 from shardmill.engines.runner import MAX_ROUNDS
 from shardmill.errors import DamagedFile, ShardmillError, raise_if_error
-from shardmill.job.feeds import Feed, OpenPart, Stock
+from shardmill.job.feeds import OpenPart, Stock
 from shardmill.mixture.blend import Blend
 from shardmill.mixture.sections import RUN_TOKENS, End, RunPlan, Section
 from shardmill.mixture.sharding import MAX_SHARDS, check_shard_count
@@ -35,7 +34,6 @@ class Place(NamedTuple):
 @dataclass
 class Mill:
     stock: Stock
-    feeds: Sequence[Feed]
     output: Output
     shard_tokens: int
     next_shard: int
@@ -47,11 +45,6 @@ class Mill:
     dropped_tokens: int = 0
     _failed: deque[tuple[WriteTask, list[OpenPart], DamagedFile]] = field(default_factory=deque)
     _failures: Counter[str] = field(default_factory=Counter)
-
-    def look_ahead(self) -> None:
-        feed = min(self.feeds, key=Feed.due)
-        if feed.due() < math.inf:
-            feed.start_next()
 
     def _parts_in(self, slices: Slices) -> dict[int, OpenPart]:
         return {number: self.stock.parts[number] for number in np.unique(slices["part"]).tolist()}

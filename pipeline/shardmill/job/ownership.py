@@ -249,7 +249,7 @@ class Ownership:
             return
         self.files |= {path for entry in read_journal(self.job).values() for path in entry.paths}
         kept |= {MANIFEST, *(run.layout for run in self.record.runs if run.layout)}
-        Journal(self.out).delete(path for path in self.files - kept if not path.startswith(f"{TOKENIZER}/"))
+        Journal(self.out).delete([path for path in self.files - kept if not path.startswith(f"{TOKENIZER}/")])
         self.files &= kept
 
     def clean_up(self, has_changed: bool = False) -> None:

@@ -110,7 +110,8 @@ def _account(source: int, read: Sequence[tuple[Unit, Tally]], notes: Sequence[Co
         for side in (False, True) if at == len(read) - 1 and notes[1] else (False,):
             rows.append(read_row(source, unit, replace(tally, digest=NO_DIGEST), side, BANDS))
             details.append(json.dumps([to_json(Tally.sum([tally])), notes[side] if at == len(read) - 1 else {}]))
-    return Account([Reads.of(rows, details)])
+    (account := Account()).add([Reads.of(rows, details)])
+    return account
 
 
 def accounts(layout: Arrays, inputs: Sequence[Input], runner: Runner) -> list[Account]:

@@ -76,7 +76,7 @@ class Blend:
                 lane.max_epochs,
             )
             if problem := shortage(*args, unused=unused, is_guess=bool(guess)):
-                raise ShardmillError(problem) if supply else NoDocuments(at)
+                raise ShardmillError(problem) if supply or guess else NoDocuments(at)
 
     def _next_goals(self, tokens: int) -> list[int]:
         """Opens what they need. That may show that a source has less than was thought, and so change them."""

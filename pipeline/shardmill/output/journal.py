@@ -76,12 +76,10 @@ class Journal:
         Journal(self.out).announce(paths)
         return [Move(self.target / path, self.out / path) for path in paths]
 
-    def delete(self, paths: Iterable[str]) -> None:
-        present = self.out.present(paths)
-        delete_all(self.out / path for path in present)
-        for folder in sorted(
-            {path[:at] for path in present for at, one in enumerate(path) if one == "/"}, reverse=True
-        ):
+    def delete(self, paths: Collection[str]) -> None:
+        delete_all(self.out / path for path in self.out.present(paths))
+        for folder in sorted({path[:at] for path in paths for at, one in enumerate(path) if one == "/"}, reverse=True):
+            (self.out / folder).tidy(lambda name: folder.startswith(STAGED))  # noqa: B023
             (self.out / folder).prune()
 
     def clear(self) -> None:

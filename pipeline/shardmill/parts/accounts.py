@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import zlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -46,18 +47,22 @@ class Reads(NamedTuple):
         return cls(np.array(rows, np.int64).reshape(-1, STOP_BAND + 1), "".join(f"{one}\n" for one in details).encode())
 
 
-def _outermost(rows: NDArray[np.int64], by_band: bool) -> NDArray[np.bool_]:
-    """Units lie apart, or one inside another. Of equal ones, the first counts."""
-    if not len(rows):
+def _outermost(rows: NDArray[np.int64], one_side: NDArray[np.int64] | None = None) -> NDArray[np.bool_]:
+    """Units lie apart, or one inside another. Of equal ones, the first counts. Within `one_side`, so do bands."""
+
+    def column(at: int, default: int = -1) -> NDArray[np.int64]:
+        values = rows[:, at] if one_side is None else rows[one_side, at]
+        return np.where(values < 0, default, values) * (at < FIRST_BAND or one_side is not None)
+
+    if not (count := len(column(FILE))):
         return np.zeros(0, bool)
-    end = np.iinfo(np.int64).max
-    stop, cap = (np.where(rows[:, at] < 0, end, rows[:, at]) for at in (STOP, CAP))
-    last_row = np.minimum(cap, np.where(rows[:, WINDOW_ROWS] < 0, end, rows[:, WINDOW] + rows[:, WINDOW_ROWS]))
-    lows = [rows[:, FILE], rows[:, START], rows[:, WINDOW], rows[:, FIRST_BAND] * by_band]
-    highs = np.stack([rows[:, FILE] + rows[:, FILES], stop, last_row, rows[:, STOP_BAND] * by_band])
-    by_high, ranks = np.lexsort(highs[::-1]), np.empty(len(rows), np.int64)
+    end = 1 << 61
+    last_row = np.minimum(column(CAP, end), np.minimum(end, column(WINDOW) + column(WINDOW_ROWS, end)))
+    lows = [column(at) for at in (FILE, START, WINDOW, FIRST_BAND)]
+    highs = np.stack([lows[0] + column(FILES), column(STOP, end), last_row, column(STOP_BAND)])
+    by_high, ranks = np.lexsort(highs[::-1]), np.empty(count, np.int64)
     ranks[by_high] = np.cumsum(np.append(True, np.diff(highs[:, by_high]).any(axis=0)))
-    order, kept = np.lexsort((-ranks, *lows[::-1])), np.empty(len(rows), bool)
+    order, kept = np.lexsort((-ranks, *lows[::-1])), np.empty(count, bool)
     kept[order] = np.diff(np.maximum.accumulate(ranks[order]), prepend=0) > 0
     return kept
 
@@ -69,22 +74,29 @@ class Totals(NamedTuple):
 
 @dataclass
 class Account:
-    reads: list[Reads] = field(default_factory=list)
+    _rows: list[NDArray[np.int64]] = field(default_factory=list)
+    details: list[bytes] = field(default_factory=list)  # compressed
     others: list[NDArray[np.int64]] = field(default_factory=list)  # reads that only vouch for the input, as rows
+
+    def add(self, reads: Sequence[Reads]) -> None:
+        self._rows.append(np.concatenate([one.rows for one in reads]))
+        self.details.append(zlib.compress(b"".join(one.details for one in reads), 1))
 
     @property
     def rows(self) -> NDArray[np.int64]:
-        return np.concatenate([one.rows for one in (*self.reads, Reads.of([], []))])
+        if len(self._rows) != 1:
+            self._rows = [np.concatenate([*self._rows, Reads.of([], []).rows])]
+        return self._rows[0]
 
     def _details(self, wanted: NDArray[np.bool_]) -> Iterator[Any]:
-        lines = (line for one in self.reads for line in one.details.splitlines())
+        lines = (line for block in self.details for line in zlib.decompress(block).splitlines())
         return map(json.loads, itertools.compress(lines, wanted.tolist()))
 
     def totals(self) -> Totals:
         rows, notes = self.rows, (Counter[str](), Counter[str]())
-        counted, noted = _outermost(rows, by_band=False), np.zeros(len(rows), bool)
+        counted, noted = _outermost(rows), np.zeros(len(rows), bool)
         for side in (rows[:, SIDE] == 0, rows[:, SIDE] == 1):
-            noted[side] = _outermost(rows[side], by_band=True)
+            noted[side] = _outermost(rows, np.flatnonzero(side))
 
         def tallies() -> Iterator[Tally]:
             for at, (tally, own) in zip(np.flatnonzero(counted | noted), self._details(counted | noted), strict=True):
@@ -113,7 +125,7 @@ class Account:
     def removals(self, resolved: "Input") -> list[tuple[Unit, int]]:
         """The units that lost documents, without their verdicts, and how many."""
         rows, plain = self.rows, [replace(resolved, verdicts=None)]
-        rows = rows[_outermost(rows, by_band=False) & (rows[:, REMOVED] > 0)].tolist()
+        rows = rows[_outermost(rows) & (rows[:, REMOVED] > 0)].tolist()
         return [(unit_from_row([0, *row[1:WIDTH]], plain)[1], row[REMOVED]) for row in rows]
 
     def vouchers(self, inputs: Sequence["Input"]) -> Iterator[Read]:
@@ -129,7 +141,8 @@ def save_accounts(accounts: Sequence[Account], location: Location) -> None:
     arrays = {}
     for at, account in enumerate(accounts):
         arrays[f"rows {at}"] = account.rows
-        arrays[f"details {at}"] = np.frombuffer(b"".join(one.details for one in account.reads), np.uint8)
+        arrays[f"details {at}"] = np.frombuffer(b"".join(account.details), np.uint8)
+        arrays[f"blocks {at}"] = np.cumsum([0, *map(len, account.details)])
         arrays[f"others {at}"] = np.concatenate([np.zeros((0, DIGEST + 1), np.int64), *account.others])
     write_arrays(location, {"format_version": FORMAT_VERSION, "sources": len(accounts)}, arrays, durable=True)
 
@@ -147,7 +160,10 @@ def read_layout(location: Location) -> Arrays | None:
 
 def accounts_in(stored: Arrays) -> list[Account]:
     notes, arrays = stored
-    return [
-        Account([Reads(arrays[f"rows {at}"], arrays[f"details {at}"].tobytes())], [arrays[f"others {at}"]])
-        for at in range(notes["sources"])
-    ]
+    accounts = []
+    for at in range(notes["sources"]):
+        blocks = [
+            arrays[f"details {at}"][start:stop].tobytes() for start, stop in itertools.pairwise(arrays[f"blocks {at}"])
+        ]
+        accounts.append(Account([arrays[f"rows {at}"]], blocks, [arrays[f"others {at}"]]))
+    return accounts

@@ -203,9 +203,13 @@ class Tally:
             total.rows += tally.rows
             total.documents += tally.documents
             total.bytes += tally.bytes
-            total.skipped.update(tally.skipped)
-            total.removed.update(tally.removed)
-            total.mended.update(tally.mended)
+            for counts, more in (
+                (total.skipped, tally.skipped),
+                (total.removed, tally.removed),
+                (total.mended, tally.mended),
+            ):
+                for reason, count in more.items():
+                    counts[reason] += count
             found.update(tally.found)
         total.found = sorted(found)
         return total
