@@ -1,5 +1,9 @@
 """The Ray engine, on one shared Ray."""
 
+import json
+import os
+import pwd
+import re
 import subprocess
 import sys
 
@@ -11,7 +15,7 @@ from shardmill.engines.ray_engine import bundle_size
 from shardmill.engines.worker import Setting, versions_of
 from shardmill.storage import locate
 from support import tasks
-from support.jobs import command, hashes, snapshot
+from support.jobs import ROOT, command, hashes, snapshot
 
 
 def test_ray_gives_the_inline_engines_bytes_and_leaves_its_cluster_running(shared_ray, job, small_units):
@@ -41,6 +45,21 @@ session.close()
 def test_the_changes_to_a_private_rays_start_take_hold():
     done = subprocess.run([sys.executable, "-c", LEAN_START], capture_output=True, text=True)
     assert done.stdout == "['raylet'] True\nFalse\n", done.stderr
+
+
+def test_the_oldest_ray_that_is_allowed(job, tmp_path):
+    oldest = re.search(r'"ray\[data\]>=([\d.]+)', (ROOT / "pyproject.toml").read_text())[1]
+    install = ["install", "--quiet", "--no-deps", "--target", tmp_path / "old", f"ray=={oldest}"]
+    subprocess.run(
+        [sys.executable, "-m", "pip", *install], check=True, env=os.environ | {"HOME": pwd.getpwuid(os.getuid()).pw_dir}
+    )
+    environment = {"PYTHONPATH": str(tmp_path / "old")}
+    program = f"{LEAN_START}print(sys.modules['ray'].__version__)"
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, env=os.environ | environment)
+    assert done.stdout.startswith("['raylet']") and oldest in done.stdout, done.stderr
+    config = job.file(tokenizer={"train": {"vocab_size": 400}})
+    done = command("run", config, "execution.engine=ray", "--json", env=environment)
+    assert hashes(json.loads(done.stdout)) == hashes(job.run(tokenizer={"train": {"vocab_size": 400}})), done.stderr
 
 
 def test_a_ray_dataset_as_a_source(shared_ray, job, documents):

@@ -94,6 +94,7 @@ VERSION_3 = {
     "documents": ("curate", CURATED),
     "packed": ("run", config([PAIRS, TALK], CHATML, pack=200, shard_tokens=3000, format="parquet")),
 }
+VERSION_4 = ("output.pack=100", "dedup=exact")  # of `_layout`, with version 3 of `_job.json`, and `.edges`
 APPENDED = PHASED | {"sources": [WEB, TALK, TABLE], "phases": PHASES}
 
 
@@ -203,5 +204,14 @@ def store_version_2(target):
         shutil.copytree("out", target / "appended")
 
 
+def store_version_4(target):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        copy_input(Path(scratch))
+        shardmill.run(PHASED, *VERSION_4)
+        shardmill.run(APPENDED, *VERSION_4, append=True)
+        shutil.move("out", target / "appended")
+
+
 if __name__ == "__main__":
-    {"v1": store, "v2": store_version_2, "v3": store_version_3}[sys.argv[1]](STORED / sys.argv[1])
+    stores = {"v1": store, "v2": store_version_2, "v3": store_version_3, "v4": store_version_4}
+    stores[sys.argv[1]](STORED / sys.argv[1])

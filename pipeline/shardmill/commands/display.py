@@ -207,7 +207,8 @@ def plan(result: dict[str, Any]) -> str:
         "",
         *_phases(result["phases"]),
         f"About {brief(result['tokens'])} tokens, in {result['shards']:,} shard(s) of {brief(result['shard_tokens'])}.",
-        f"Storage: {brief_bytes(result['output_bytes'])}, and {brief_bytes(result['work_bytes'])} more while the job "
+        f"Storage: {brief_bytes(result['output_bytes'])}, and at most {brief_bytes(result['work_bytes'])} "
+        "more while the job "
         "runs.",
         f"Time: roughly {duration(result['seconds'])} on {result['workers']:,} core(s), if transfers keep up.",
     ]

@@ -196,7 +196,8 @@ class RayEngine(Engine):
         ]
         try:
             self._check_nodes(setting := self._setting(), nodes)
-            holder = self._broadcast(setting, work, LIGHT_THREADS if load.light and load.remote else 1)
+            threads = LIGHT_THREADS if load.light else OVERLAP if load.pooled else 1
+            holder = self._broadcast(setting, work, threads if load.remote else 1)
             yield holder, max(1, min(int(sum(fitting)), self.workers or count, count)), memory
         except ray.exceptions.RayError as error:
             cause = str(error).strip().splitlines()[-1]
@@ -210,10 +211,10 @@ class RayEngine(Engine):
             yield from on_the_driver(work, tasks, load)
             return
         with self._prepared(work, count, load) as (holder, slots, memory):
-            bundles = _bundles(tasks, bundle_size(count, slots) if load.light or load.pooled else 1)
+            size = bundle_size(count, slots) if load.light or load.pooled else 1
+            bundles = _bundles(tasks, max(size, OVERLAP) if load.pooled and load.remote else size)
             if load.pooled:
-                calls = OVERLAP if load.remote else 1
-                results = self._on_pool(PoolWorker, (holder,), list(bundles), slots, memory, calls, 2 * calls)
+                results = self._on_pool(PoolWorker, (holder,), list(bundles), slots, memory, 2)
             else:
                 results = self._as_tasks(holder, bundles, memory)
             with closing(results):
@@ -227,14 +228,17 @@ class RayEngine(Engine):
             import ray
             from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=True)
+            here = NodeAffinitySchedulingStrategy(ray.get_runtime_context().get_node_id(), soft=False)
             board = ray.remote(Board).options(num_cpus=0, max_concurrency=1 << 20, scheduling_strategy=here).remote()
             seats = list(range(min(count, self.workers or 2 * slots + SPARE_BUNDLES)))
             threads, pool = OVERLAP if load.remote else 1, Future[None]()
+            is_closed = threading.Event()
 
             def run_pool() -> None:
                 try:
-                    deque(self._on_pool(SeatWorker, (holder, board, threads), seats, slots, memory, 1, 1), 0)
+                    while not is_closed.is_set():
+                        with suppress(ray.exceptions.ActorUnavailableError):  # a node was lost as an actor began there
+                            deque(self._on_pool(SeatWorker, (holder, board, threads), seats, slots, memory, 1), 0)
                     pool.set_result(None)
                 except BaseException as error:
                     pool.set_exception(error)
@@ -243,6 +247,7 @@ class RayEngine(Engine):
             try:
                 yield _PoolCrew(board, pool, slots, threads)
             finally:
+                is_closed.set()
                 with suppress(Exception):
                     board.close.remote()
                     pool.result(0 if stopping.requested.is_set() else CLOSING_SECONDS)
@@ -255,10 +260,9 @@ class RayEngine(Engine):
         rows: list[Any],
         slots: int,
         memory: int,
-        calls: int,
         queued: int,
     ) -> Any:
-        """Each actor has so many `calls` in progress, and `queued` with those."""
+        """Each actor has so many rows `queued`."""
         import ray.data
 
         with configure_data():
@@ -268,7 +272,6 @@ class RayEngine(Engine):
                 initial_size=min(slots, len(rows)),
                 max_size=min(self.workers or len(rows), len(rows)),
                 max_tasks_in_flight_per_actor=queued,
-                **{"max_concurrent_calls_per_actor": calls, "enable_true_multi_threading": True} if calls > 1 else {},
             )
             dataset = dataset.map_batches(
                 worker,

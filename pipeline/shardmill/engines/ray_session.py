@@ -151,9 +151,11 @@ def configure_data() -> Iterator[None]:
     context.enable_progress_bars = context.print_on_execution_start = False
     context.execution_no_progress_timeout_s = context.max_consecutive_actor_init_deaths = -1
     context.execution_options.preserve_order = False
+    context.autoscaling_config.actor_pool_util_upscaling_threshold = 0.9  # the pool grows once each actor has a task
     handlers = [handler for handler in logging.getLogger("ray.data").handlers if handler.name == "console"]
     with ExitStack() as stack:
-        stack.enter_context(DataContext.current(context))
+        stack.callback(DataContext._set_current, DataContext.get_current())
+        DataContext._set_current(context)
         for handler in handlers:
             stack.callback(handler.setLevel, handler.level)
             handler.setLevel(logging.CRITICAL)
