@@ -17,7 +17,7 @@ from shardmill.storage.checked import read_arrays, write_arrays
 
 FORMAT_VERSION = 1
 LEAST_SHARDS = 1000  # with fewer, the manifest itself is quick
-BLOCK_SHARDS = 8
+BLOCK_SHARDS = 32
 OPENING_BYTES = 1024  # of the manifest, which has the run's timings there
 
 
@@ -69,7 +69,7 @@ def _stamp(manifest_file: Location) -> list[Any]:
 def write_brief(location: Location, manifest: Manifest, manifest_file: Location) -> None:
     shards, head = manifest.shards, replace(manifest, shards=[], inputs={}, curation=None)
     blocks = [
-        zlib.compress(json.dumps(to_json(shards[first : first + BLOCK_SHARDS])).encode(), 1)
+        zlib.compress(json.dumps(to_json(shards[first : first + BLOCK_SHARDS])).encode())
         for first in range(0, len(shards), BLOCK_SHARDS)
     ]
     packed = {"data": np.frombuffer(b"".join(blocks), np.uint8), "starts": np.cumsum([0, *map(len, blocks)])}
