@@ -12,18 +12,17 @@ from bench.common import Bench, Timed, table, timed
 from bench.script import local_tokenizer
 
 FILTER = """
-import atexit, itertools
-calls = itertools.count()
-atexit.register(lambda: open("{}", "w").write(str(next(calls))))
+import __main__
 def keep(row):
-    return next(calls) >= 0
+    return next(__main__.calls) >= 0
 """
 READING = """
-import sys, psutil, shardmill
+import itertools, sys, psutil, shardmill
+calls = itertools.count()
 shardmill.run(sys.argv[1], "output.path=" + sys.argv[2], "sources.0.max_documents=1000", "phases=null")
-before = psutil.Process().io_counters().read_chars
+calls, before = itertools.count(), psutil.Process().io_counters().read_chars
 rows = shardmill.run(sys.argv[1])["sources"]["source1"]["rows"]
-print(psutil.Process().io_counters().read_chars - before, rows)
+print(psutil.Process().io_counters().read_chars - before, rows, next(calls))
 """
 
 
@@ -62,13 +61,13 @@ def _watched(bench: Bench, sources: Any, *overrides: str) -> tuple[Timed, float,
 
 def _reading(bench: Bench) -> tuple[float, float]:
     """With a holdout and two phases."""
-    (function := bench.scratch / "counting.py").write_text(FILTER.format(count := bench.scratch / "calls"))
+    (function := bench.scratch / "counting.py").write_text(FILTER)
     source = {"path": str(bench.corpus), "filters": [{"python": {"function": f"{function}:keep", "columns": []}}]}
     phases = [{"name": "main", "tokens": "200M"}, {"name": "rest"}]
     config = bench.config(sources=[source], holdout={}, phases=phases, execution={"engine": "inline"})
     shutil.rmtree(bench.scratch / "out", ignore_errors=True)
-    size, rows = map(int, timed("-c", READING, config, bench.scratch / "warm").output.split())
-    return size / sum(file.stat().st_size for file in bench.files), int(count.read_text()) / rows
+    size, rows, calls = map(int, timed("-c", READING, config, bench.scratch / "warm").output.split())
+    return size / sum(file.stat().st_size for file in bench.files), calls / rows
 
 
 def measure(bench: Bench) -> str:

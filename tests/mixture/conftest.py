@@ -27,6 +27,7 @@ def sorted_source(request, tmp_path, monkeypatch):
         for name, value in {"DIVIDED_UNITS": 20, "LEAST_UNITS": 100, "VALIDATION_UNITS": 4}.items():
             monkeypatch.setattr(f"shardmill.parts.pools.{name}", value)
     if request.param == "stretches of lines":
+        monkeypatch.setattr("shardmill.parts.pools.DIVIDED_UNITS", 40)  # nearly all, so each tenth has several
         lines = (json.dumps({"id": f"doc-{at}", "text": text}) for at, text in enumerate(texts))
         (tmp_path / "in.jsonl").write_text("\n".join(lines))
         return tmp_path / "in.jsonl"
