@@ -128,10 +128,8 @@ class ShardStream(TokenStream):
             is_train += own.is_train[numbers].tolist()
             self.has_masks |= bool(own.has_mask[numbers].any())
         order, self._phase_names = _by_phase(folders, names, is_train)
-        self._shards, self._hashes = (
-            _Shards(outputs, np.concatenate(rows)[order]),
-            (hashes[0] if len(hashes) == 1 else np.concatenate(hashes))[order],
-        )
+        self._shards = _Shards(outputs, np.concatenate(rows)[order])
+        self._hashes = (hashes[0] if len(hashes) == 1 else np.concatenate(hashes))[order]
         self._starts = [0, *np.cumsum(np.concatenate(sizes)[order], dtype=np.int64).tolist()]
         self._length = self._starts[-1]
         self.dtype = np.result_type(*(manifest.dtype for _, manifest in outputs)).newbyteorder("<")
