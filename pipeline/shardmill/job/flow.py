@@ -110,9 +110,8 @@ class Flow:
             usage, self._uses = count_uses(
                 job.runner, job.out, self.progress.shards, paths, bool(job.holdout), job.work.receipts
             )
-        room = min(HELD_BYTES + HELD_BYTES_PER_CORE * cores(), memory() // 4) * isinstance(
-            job.runner.engine, InlineEngine
-        )
+        shares_memory = isinstance(job.runner.engine, InlineEngine)
+        room = min(HELD_BYTES + HELD_BYTES_PER_CORE * cores(), memory() // 4) if shares_memory else 0
         store = Store(job.work.waiting, job.work.receipts, encoder.dtype, room)
         writer = replace(writer, out=journal.target)
         workshop = Workshop(PartMaker(encoder, store, usage), writer, journal, self._seed, self.run.has_masks)
@@ -238,10 +237,8 @@ class Flow:
                 self._feeds(stock, at, bool(self.job.holdout) and not _documents(held_out, name))
                 for at, name in enumerate(self.names)
             ]
-            feeds, validation = (
-                [one for one, _ in pairs],
-                {name: one for name, (_, one) in zip(self.names, pairs, strict=True) if one},
-            )
+            feeds = [one for one, _ in pairs]
+            validation = {name: one for name, (_, one) in zip(self.names, pairs, strict=True) if one}
             stock.dispatcher.look_ahead = partial(look_ahead, [*feeds, *validation.values()])
             stock.meter.total = self._probe(feeds)
             is_merged = self._seed is None and not self._is_in_order
@@ -256,7 +253,8 @@ class Flow:
             stock.meter.note = (
                 f"{stock.units[False]:,} units encoded, {stock.units[True]:,} reused; {mill.written:,} shards written"
             )
-            stock.meter.note += f", {len(mill.shards) - mill.written:,} kept" * (len(mill.shards) > mill.written)
+            if len(mill.shards) > mill.written:
+                stock.meter.note += f", {len(mill.shards) - mill.written:,} kept"
         for at, feed in enumerate(feeds):
             source_checks.check_at_the_end(feed, validation.get(self.names[at]), self.output, is_new=not earlier)
         progress.dropped_tokens += mill.dropped_tokens
