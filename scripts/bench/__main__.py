@@ -24,6 +24,7 @@ from bench.common import DOCS, Bench
 
 SECTIONS = {
     "encode": encoding.measure,
+    "large": encoding.large,
     "models": encoding.models,
     "train": training.measure,
     "script": script.measure,

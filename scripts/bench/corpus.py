@@ -35,6 +35,11 @@ KINDS = {  # packages, each with the patterns of its files
     "go": {"golang-1.19-src": "*.go"},
     "java": {"openjdk-17-source": "src.zip"},
 }
+HELD_OUT = {  # NLTK's corpora, on which nothing is tuned
+    "books": "gutenberg machado",
+    "european": "europarl_raw",
+    "news": "reuters abc state_union movie_reviews webtext",
+}
 
 
 def _without_markup(page: str) -> str:
@@ -65,6 +70,13 @@ def _package_texts(package: str, patterns: str) -> Iterator[str]:
                 yield from _texts_in(file) if file.is_file() and not file.is_symlink() else ()
 
 
+def _held_out_texts(corpora: Path, names: str) -> Iterator[str]:
+    for name in names.split():
+        for file in sorted((corpora / name).rglob("*")):
+            data = file.read_bytes() if file.is_file() else b""
+            yield from ENTRIES.findall(data.decode("latin-1" if name == "machado" else "utf-8", "ignore"))
+
+
 def _write(kind: str, texts: list[str], folder: Path) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     table = pa.table({"id": [f"{kind}-{row}" for row in range(len(texts))], "text": texts})
@@ -80,7 +92,13 @@ def _write(kind: str, texts: list[str], folder: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="scripts/corpus", description=__doc__)
     parser.add_argument("folder", type=Path)
-    folder = parser.parse_args().folder
+    parser.add_argument("--nltk", type=Path, help="a folder of NLTK's corpora, to build the held-out text from instead")
+    arguments = parser.parse_args()
+    folder = arguments.folder
+    if arguments.nltk:
+        for kind, names in HELD_OUT.items():
+            _write(kind, list(dict.fromkeys(_held_out_texts(arguments.nltk, names))), folder / kind)
+        return
     for kind, packages in KINDS.items():
         texts = dict.fromkeys(text for one in packages.items() for text in _package_texts(*one) if text)
         _write(kind, list(texts), folder / kind)

@@ -14,8 +14,9 @@ import yaml
 from matplotlib.figure import Figure
 from tokenizers import Tokenizer
 
-from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table
+from bench.common import DOCS, GPT2, ROUNDS, Bench, median, table, timed
 from bench.encoders import PEERS_FILE
+from bench.vocabularies import LARGE, SMOL_LM
 
 CLOSE = {"shardmill": 1, "gigatoken": 1, "fastokens": 1}  # these run several times; each with which batches it gets
 OTHERS = {"snaptokens": 1, "splintr": 1, "tokenizers 1.0": 1, "tiktoken": 13, "tokenizers 0.23": 60}
@@ -142,13 +143,46 @@ def models(bench: Bench) -> str:
     return _tables(bench, contests)
 
 
+def _exact_peers(results: dict[str, Any]) -> dict[str, Result]:
+    truth = results["shardmill"].passes[0]["digests"]
+    found = {name: one for name, one in results.items() if one and one.passes[0]["digests"].items() <= truth.items()}
+    return {name: one for name, one in found.items() if name != "shardmill"}
+
+
+def _against_the_best(rounds: list[dict[str, Any]], number: int) -> list[str]:
+    def best(results: dict[str, Any]) -> tuple[float, str]:
+        return max((one.speed(number), name) for name, one in _exact_peers(results).items())
+
+    results = median(rounds, lambda one: one["shardmill"].speed(number) / best(one)[0])
+    ours, (theirs, name) = results["shardmill"].speed(number), best(results)
+    return [f"{ours:.0f}", f"{theirs:.0f} ({name})", f"**{ours / theirs:.2f}×**"]
+
+
+def large(bench: Bench) -> str:
+    held_out, rows = Bench(Path(f"{bench.corpus}-held-out"), bench.scratch), []
+    if not held_out.files:
+        raise SystemExit(f"{held_out.corpus} has no text. Build it with scripts/corpus and --nltk.")
+    for title, make in {"GPT-2, 50k": lambda _: GPT2, **LARGE}.items():
+        folder = _saved(bench, title, str(make(bench)))
+        first = _in_turns(held_out, CLOSE | {"splintr": 1, "nanotoken": 1, "tokenizers 0.23": 20}, folder, 2)
+        if "tokenizers 0.23" not in (peers := _exact_peers(first)):
+            raise SystemExit("shardmill's ids differ from tokenizers'.")
+        close = dict.fromkeys(["shardmill", *sorted(peers, key=lambda name: peers[name].speed())[-2:]], 1)
+        rounds = [first, *(_in_turns(held_out, close, folder, 2) for _ in range(ROUNDS - 1))]
+        program = f"import shardmill; shardmill.Tokenizer.load({str(folder)!r}).encode('a')"
+        start = median(timed("-c", program) for _ in range(ROUNDS)).seconds
+        rows.append([title, *_against_the_best(rounds, 0), *_against_the_best(rounds, 1), f"{start:.2f}"])
+    passes = [name for one in ("first", "second") for name in (f"{one} pass", "best peer", "our lead")]
+    return table(["On held-out text", *passes, "seconds to the first token"], rows)
+
+
 def measure(bench: Bench) -> str:
     recipe = yaml.safe_load((DOCS.parent / "configs/mixture-8k.yaml").read_text())
     digits = {"train": {"pattern": recipe["tokenizer"]["train"]["pattern"], "sample_bytes": "256MB"}}
     tokenizers = {
         "GPT-2": GPT2,
         "Digit-splitting pattern, 32,768 ids": digits,
-        "SmolLM3, 128,256 ids": "HuggingFaceTB/SmolLM3-3B",
+        "SmolLM3, 128,256 ids": SMOL_LM,
     }
     contests = {title: _contest(bench, _saved(bench, title, tokenizer)) for title, tokenizer in tokenizers.items()}
     _chart(contests)

@@ -101,7 +101,7 @@ def trl(corpus: str, tokenizer: str, out: str) -> None:
     print(len(dataset), pc.sum(pc.list_value_length(dataset.data["input_ids"])).as_py())
 
 
-def script(corpus: str, tokenizer: str, out: str) -> None:
+def script(corpus: str, tokenizer: str, begin: str, out: str) -> None:
     """What a user who cares about speed writes. It does not shuffle, hash, index or resume."""
     import awkward
     import gigatoken
@@ -112,7 +112,9 @@ def script(corpus: str, tokenizer: str, out: str) -> None:
     for number, file in enumerate(sorted(Path(corpus).rglob("*.parquet"))):
         documents = encoder.encode_files(gigatoken.ParquetFileSource([str(file)], column="text"))
         lengths, ids = np.asarray(awkward.num(documents)), np.asarray(awkward.flatten(documents))
-        np.insert(ids, np.cumsum(lengths) - lengths, 50256).astype(np.uint32, copy=False).tofile(f"{out}/{number}.bin")
+        np.insert(ids, np.cumsum(lengths) - lengths, int(begin)).astype(np.uint32, copy=False).tofile(
+            f"{out}/{number}.bin"
+        )
 
 
 def transfers(bucket: str, prefix: str, folder: str) -> None:

@@ -7,7 +7,9 @@ import numpy as np
 
 import shardmill
 from bench.common import GPT2, ROUNDS, Bench, hashes, median, table, timed
+from bench.vocabularies import SMOL_LM
 
+BEGIN = {GPT2: "<|endoftext|>", SMOL_LM: "<|end_of_text|>"}
 VARIANTS = {
     "default settings": [],
     "`shuffle: false`": ["output.shuffle=false"],
@@ -15,10 +17,10 @@ VARIANTS = {
 }
 
 
-def local_tokenizer(bench: Bench) -> Path:
+def local_tokenizer(bench: Bench, name: str = GPT2) -> Path:
     """So that neither side waits for the Hub."""
-    if not (folder := bench.scratch / "gpt2").exists():
-        timed("-m", "shardmill", "export", GPT2, folder, "--format", "huggingface")
+    if not (folder := bench.scratch / Path(name).name).exists():
+        timed("-m", "shardmill", "export", name, folder, "--format", "huggingface")
     return folder
 
 
@@ -39,31 +41,34 @@ def _same_ids(bench: Bench) -> bool:
     return np.array_equal(*totals)
 
 
-def _race(bench: Bench, corpus: Path) -> dict[str, float]:
-    tokenizer = local_tokenizer(bench)
+def _race(bench: Bench, corpus: Path, name: str = GPT2) -> dict[str, float]:
+    tokenizer = local_tokenizer(bench, name)
+    begin = shardmill.Tokenizer.load(tokenizer).token_to_id(BEGIN[name])
     config, runs = bench.config(sources=[{"path": str(corpus)}], tokenizer=str(tokenizer)), {"the script": []}
+    separator = f"output.begin_token={begin}"
+    bench.shardmill("run", config, separator, "output.total_tokens=1M")  # compiles, and caches the tables
     for turn in range(ROUNDS):
         for folder in ("out", "peer"):
             shutil.rmtree(bench.scratch / folder, ignore_errors=True)
         runs["the script"].append(
-            timed("-m", "bench.peers", "script", corpus, tokenizer / "tokenizer.json", bench.scratch / "peer")
+            timed("-m", "bench.peers", "script", corpus, tokenizer / "tokenizer.json", begin, bench.scratch / "peer")
         )
         if turn < ROUNDS - 1:
             shutil.rmtree(bench.scratch / "peer")
         written = {}
-        for name, overrides in VARIANTS.items():
-            run, manifest = bench.shardmill("run", config, *overrides)
-            runs.setdefault(name, []).append(run)
-            written[name] = hashes(manifest)
+        for variant, overrides in VARIANTS.items():
+            run, manifest = bench.shardmill("run", config, separator, *overrides)
+            runs.setdefault(variant, []).append(run)
+            written[variant] = hashes(manifest)
     if written["default settings"] != written["`engine: ray`"] or not _same_ids(bench):
         raise SystemExit("The engines, or the script, wrote different ids.")
     return {name: median(own).seconds for name, own in runs.items()}
 
 
 def measure(bench: Bench) -> str:
-    bench.warm_up()
-    races = [_race(bench, bench.corpus), _race(bench, _repeated(bench, 5))]
+    five = _repeated(bench, 5)
+    races = [_race(bench, bench.corpus), _race(bench, five), _race(bench, five, SMOL_LM)]
     rows = [
         (name, *(f"{race[name]:.1f} s, {race['the script'] / race[name]:.2f}×" for race in races)) for name in races[0]
     ]
-    return table(["Time, and our lead", "the corpus", "five times the corpus"], rows)
+    return table(["Time, and our lead", "the corpus", "five times the corpus", "the same, with SmolLM3"], rows)

@@ -19,11 +19,15 @@ from tokenizers import AddedToken, Regex, Tokenizer, decoders, models, normalize
 
 import shardmill
 from shardmill.texts import from_bytes
-from shardmill.tokenizer.backends import Bpe
+from shardmill.tokenizer.backends import Backend, TwoStages
+from shardmill.tokenizer.cutting import Cutting
+from shardmill.tokenizer.encoded import Encoded, marks_for
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.pattern.machine import compile_pattern
 from shardmill.tokenizer.pattern.syntax import PATTERNS, parse
+from shardmill.tokenizer.plan import BytePlan, early_merges
 from shardmill.tokenizer.ranks import rank_files, spec_from_ranks
+from shardmill.tokenizer.spec import Spec
 from shardmill.tokenizer.tables import lexicon, merge_tables
 from support.jobs import ODD_TEXTS, ROOT, as_lists, library, library_ids
 from support.strategies import texts
@@ -65,7 +69,9 @@ def test_any_merge_list_gives_the_oracles_tokens_with_any_cache(data, slots, wid
     batch = [(text * times)[:700] for text, times in drawn] * 2
     pieces = [re.findall(rb"\||[^|]+", text) for text in batch]
     wholes = {piece: 999 for some in pieces[: data.draw(st.integers(0, 1))] for piece in some[::2]}
-    bpe = Bpe([compile_pattern(parse(r"\|", "tokenizers"), "tokenizers")], merges, lexicon(wholes), widths[0], slots)
+    bpe = Backend(
+        [compile_pattern(parse(r"\|", "tokenizers"), "tokenizers")], merges, lexicon(wholes), widths[0], slots
+    )
     ranks = {pair: rank for rank, pair in enumerate(pairs)}
 
     def expected(piece):
@@ -73,6 +79,68 @@ def test_any_merge_list_gives_the_oracles_tokens_with_any_cache(data, slots, wid
 
     found = as_lists(*bpe.encode(from_bytes(batch), dtype=widths[1]))
     assert found == [[token for piece in some for token in expected(piece)] for some in pieces]
+
+
+def drawn_merges(data, letters):
+    tokens, pairs = list(letters), []
+    for left, right in data.draw(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 99)), max_size=30)):
+        if len(b"".join(pair := (tokens[left % len(tokens)], tokens[right % len(tokens)]))) < 30:
+            pairs.append(pair)
+            tokens.append(b"".join(pair))
+    return tokens, list(dict.fromkeys(pairs))
+
+
+@given(st.data(), st.sampled_from([1, 1024]))
+def test_merges_across_spaces_give_the_oracles_tokens_in_two_stages(data, slots):
+    tokens, pairs = drawn_merges(data, [b"a", b"b", b" ", b"\n"])
+    crossing = [(a, b) for a, b in pairs if b.startswith(b" ") and not a[-1:].isspace()]
+    early = [pair for pair in pairs if pair not in crossing]
+    at = data.draw(st.integers(0, len(early)))
+    unused = [(b"x", bytes([byte])) for byte in range(48, 100)]  # so that most merges are early
+    pairs = list(
+        dict.fromkeys([*unused, *early[:at], (b"a", b" "), *data.draw(st.permutations(early[at:] + crossing))])
+    )
+    ids = {token: at for at, token in enumerate(dict.fromkeys([*BYTES, *map(b"".join, pairs)]))}
+    tables = ids, {(ids[a], ids[b]): rank for rank, (a, b) in enumerate(pairs)}, [ids[a + b] for a, b in pairs]
+    plan = BytePlan(Cutting([]), merge_tables(*tables), lexicon({}), early_merges(*tables))
+    backend = TwoStages([compile_pattern(parse(r"\|", "tokenizers"), "tokenizers")], plan, np.uint16, slots)
+    clause = st.lists(st.sampled_from([*tokens, b"|"]), max_size=12).map(b"".join)
+    drawn = data.draw(st.lists(st.tuples(clause, st.sampled_from([1, 1, 3, 200])), max_size=6))
+    batch, ranks = [(text * times)[:1300] for text, times in drawn], {pair: rank for rank, pair in enumerate(pairs)}
+    expected = [
+        [7, *(ids[token] for piece in re.findall(rb"\||[^|]+", text) for token in slow_bpe(piece, ranks))]
+        for text in batch
+    ]
+    assert as_lists(*backend.encode(from_bytes(batch), marks_for(len(batch), 7))) == expected
+
+
+@given(st.data(), st.sampled_from([1, 4, 1024]))
+def test_seeds_change_no_id(data, slots):
+    """Some tokens are never made from their own bytes."""
+    tokens, pairs = drawn_merges(data, [b"a", b"b", b"c"])
+    ids = {token: at for at, token in enumerate(dict.fromkeys([*BYTES, *tokens]))}
+    pairs = data.draw(st.permutations(pairs))
+    ranks = {pair: rank for rank, pair in enumerate(pairs)}
+    merges = merge_tables(ids, {(ids[a], ids[b]): ranks[a, b] for a, b in pairs}, [ids[a + b] for a, b in pairs])
+    seeds = Backend([], merges, lexicon({}), np.uint32, 1).find_seeds(list(ids), np.uint32)
+    assert set(seeds.ids[: len(seeds.bounds) - 1]) == {
+        ids[one] for one in ids if one.isascii() and slow_bpe(one, ranks) == [one]
+    }
+    (backend := Backend([], merges, lexicon({}), np.uint32, slots)).seed(seeds)
+    assert as_lists(*backend.encode(from_bytes(tokens))) == [[ids[one] for one in slow_bpe(t, ranks)] for t in tokens]
+
+
+def test_only_the_pair_that_makes_a_token_is_in_the_table():
+    ids = BYTES | {b"ab": 256, b"bc": 257, b"abc": 258}
+    merges = merge_tables(ids, {(97, 98): 256, (98, 99): 257, (256, 99): 258, (97, 257): 258}, range(259))
+    assert sorted(int(one) >> 43 for one in merges.pairs if one != 2**64 - 1) == [97, 98, 256]
+
+
+def test_a_large_tokenizer_starts_again_without_parsing_its_file():
+    files = shardmill.Tokenizer.load(HUB[2])._spec.files
+    expected = shardmill.Tokenizer(Spec(files, "first")).encode("one two").tolist()
+    assert shardmill.Tokenizer(spec := Spec(files, "second")).encode("one two").tolist() == expected
+    assert not vars(spec).keys() & {"document", "tokenizers"}
 
 
 def test_a_piece_with_no_tokens_leaves_the_next_one_whole():
@@ -102,6 +170,7 @@ SHAPES = {
     "deepseek": {"splits": DEEPSEEK, "normalizer": normalizers.Sequence([])},
     "qwen": {"splits": CL100K, "normalizer": normalizers.NFC()},
     "llama3": {"splits": CL100K, "wholes": ["aabb", "ĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠĠ", "æĹ¥æĹ¥"]},
+    "across": {"splits": CL100K, "late": [("Ġthe", "Ġ"), ("e", "Ġ"), ("Ġ", "Ġa"), ("f", "Ġthe")], "added": ["zq"]},
     "prefix": {"splits": [_bytes(True, True)], "added": [AddedToken("ab", normalized=False)]},
     "neox": {
         "splits": [_bytes(True)],
@@ -140,7 +209,12 @@ def pair(request, tmp_path_factory, documents):
     for token in shape.get("wholes", []):
         document["model"]["vocab"].setdefault(token, len(document["model"]["vocab"]))
         document["model"]["ignore_merges"] = True
+    for pair in shape.get("late", []):  # as in SuperBPE
+        document["model"]["vocab"].setdefault("".join(pair), len(document["model"]["vocab"]))
+        document["model"]["merges"].append(pair)
+        document["pre_tokenizer"]["pretokenizers"][0]["pattern"]["Regex"] = r"\p{N}{1,3}| +(?!\S)"
     (folder / "tokenizer.json").write_text(json.dumps(document))
+    assert bool(getattr(shardmill.Tokenizer.load(folder)._encoder.plan, "early", None)) == ("late" in shape)
     return shardmill.Tokenizer.load(folder), library(folder)
 
 
@@ -232,13 +306,13 @@ def test_a_job_says_whether_its_tokenizer_runs_on_the_library(splitter, reason, 
 
 
 def test_the_spot_check_stops_a_run_on_a_wrong_id(job, monkeypatch):
-    right = Bpe.encode
+    right = Backend.encode
 
     def wrong(*arguments):
         ids, ends = right(*arguments)
-        return ids ^ 1, ends
+        return Encoded(ids ^ 1, ends)
 
-    monkeypatch.setattr(Bpe, "encode", wrong)
+    monkeypatch.setattr(Backend, "encode", wrong)
     with pytest.raises(shardmill.ShardmillError, match="ids differ from tokenizers"):
         job.run()
     assert not list(job.out.glob("*.bin"))

@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Regex, Tokenizer, models, normalizers, pre_to
 
 import shardmill
 from shardmill.texts import from_bytes
-from shardmill.tokenizer.backends import Characters
+from shardmill.tokenizer.backends import Backend
 from shardmill.tokenizer.controls import UNTRAINED, ControlEncoder
 from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.normalizers import step_of
@@ -120,7 +120,7 @@ def test_any_vocabulary_gets_the_librarys_ids_in_any_pipeline(kind, data, pipeli
     encoder, texts = Encoder(spec), from_bytes([text.encode() for text in batch])
     assert encoder.slow_reason is None
     with encoder._kernels(plan := encoder.plan) as kernels:
-        kernels.backend = Characters(plan.cutting.machines, plan.merges, plan.vocabulary, np.uint16, slots)
+        kernels.backend = Backend(plan.cutting.machines, plan.merges, plan.vocabulary, np.uint16, slots)
     found = as_lists(*encoder.encode(texts, Separators(7, 9)))
     assert found == [[7, *ids, 9] for ids in spec.library_ids(batch)]
     assert set(plan.reachable().tolist()).issuperset(

@@ -10,7 +10,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
-from shardmill.texts import Texts, from_bytes, sizes, starts_of, take
+from shardmill.texts import Texts, from_bytes, sizes, take
+from shardmill.tokenizer.encoded import AFTER, BEFORE, INSTEAD, NO_TOKEN, Encoded, marked, marks_for
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.harm import Harm, Notes
 from shardmill.tokenizer.library import LibraryEncoder
@@ -19,18 +20,13 @@ from shardmill.tokenizer.plan import Plan, make_plan, narrowest
 from shardmill.tokenizer.spec import Spec
 
 if TYPE_CHECKING:
+    from shardmill.tokenizer.backends import Seeds
     from shardmill.tokenizer.segments import Segments
 
 # Of a batch that is checked. The library is a hundred times slower, and would decide the time for small files.
 CHECKED_SHARE, LEAST_CHECKED_BYTES, MOST_CHECKED_BYTES = 1 / 256, 512, 8192
 CHECKED_DOCUMENTS = 32
-NO_TOKEN = -1
 Opens = NDArray[np.bool_] | None  # for texts that are segments: whether each is the first of its own text
-
-
-class Encoded(NamedTuple):
-    ids: NDArray[Any]
-    ends: NDArray[np.int64]
 
 
 class Separators(NamedTuple):
@@ -44,44 +40,31 @@ class Separators(NamedTuple):
         return [token for token in self if token is not None]
 
 
-def _with_separators(ids: NDArray[Any], ends: NDArray[np.int64], begin: int, end: int) -> Encoded:
-    starts = np.append(0, ends[:-1])[: len(ends)]
-    marks = [(places, token) for places, token in ((starts, begin), (ends, end)) if token != NO_TOKEN]
-    if not marks:
-        return Encoded(ids, ends)
-    places = np.stack([places for places, _ in marks], axis=1).reshape(-1)
-    tokens = np.tile([token for _, token in marks], len(ends))
-    return Encoded(np.insert(ids, places, tokens), ends + len(marks) * np.arange(1, len(ends) + 1))
-
-
-def _with_added(encoded: Encoded, segments: "Segments", count: int) -> Encoded:
-    """`encoded` has the segments that are text. The result has the `count` texts that the segments came from."""
-    added = segments.tokens >= 0
-    lengths = np.ones(len(added), np.int64)
-    lengths[~added] = np.diff(encoded.ends, prepend=0)
-    bounds = starts_of(lengths)
-    ids = np.insert(encoded.ids, bounds[:-1][added] - np.arange(added.sum()), segments.tokens[added])
-    return Encoded(ids, bounds[np.searchsorted(segments.owners, np.arange(count), "right")])
-
-
 class _Kernels:
     """The state that one thread encodes with."""
 
-    def __init__(self, plan: Plan, narrow: Any, dtype: Any) -> None:
+    def __init__(self, spec: Spec, plan: Plan, dtype: Any) -> None:
         from shardmill.tokenizer.backends import backend_of
         from shardmill.tokenizer.segments import Segmenter
 
         self.segmenter = Segmenter(plan.cutting)
-        self.backend = backend_of(plan, plan.cutting.machines, narrow)
+        self.backend = backend_of(plan, plan.cutting.machines, narrowest(spec.size))
         self.dtype = dtype
+        if spec.is_large:
+            self.backend.seed(spec.cached("seeds", lambda: self._seeds(spec, plan.cutting.marker.encode())))
+
+    def _seeds(self, spec: Spec, marker: bytes) -> "Seeds":
+        return self.backend.find_seeds([token.replace(marker or b" ", b" ") for token in spec.token_bytes], self.dtype)
 
     def encode(self, texts: Texts, begin: int, end: int, opens: Opens = None) -> Encoded:
         segments = self.segmenter.apply(texts, opens)
-        added = segments.tokens >= 0
-        if not added.any():
-            return Encoded(*self.backend.encode(segments.texts, begin, end, self.dtype))
-        encoded = Encoded(*self.backend.encode(take(segments.texts, np.flatnonzero(~added)), dtype=self.dtype))
-        return _with_separators(*_with_added(encoded, segments, len(texts)), begin, end)
+        if not (segments.tokens >= 0).any():
+            return self.backend.encode(segments.texts, marks_for(len(texts), begin, end), self.dtype)
+        segments = segments.with_every_text(len(texts))
+        marks, lasts = marks_for(len(segments.texts)), segments.lasts(len(texts))
+        marks[segments.opens, BEFORE], marks[:, INSTEAD], marks[lasts, AFTER] = begin, segments.tokens, end
+        ids, ends = self.backend.encode(segments.texts, marks, self.dtype)
+        return Encoded(ids, ends[lasts])
 
 
 class Encoder:
@@ -115,7 +98,7 @@ class Encoder:
             try:
                 kernels = self._idle.pop()
             except IndexError:
-                kernels = _Kernels(plan, narrowest(self.spec.size), self.dtype)
+                kernels = _Kernels(self.spec, plan, self.dtype)
             yield kernels
             self._idle.append(kernels)
 
@@ -139,7 +122,10 @@ class Encoder:
         """For `count` texts from which some tokens have been cut out."""
         own = np.flatnonzero(segments.tokens < 0)
         encoded = self._encode(take(segments.texts, own), NO_TOKEN, NO_TOKEN, check, segments.opens[own])
-        return _with_added(encoded, segments, count)
+        marks, ends = marks_for(len(segments.tokens)), np.append(0, encoded.ends)[np.cumsum(segments.tokens < 0)]
+        marks[:, INSTEAD] = segments.tokens
+        ids, ends = marked(Encoded(encoded.ids, ends), marks)
+        return Encoded(ids, np.append(0, ends)[segments.lasts(count) + 1])
 
     def _after_steps(self, texts: Texts, notes: Notes) -> Texts:
         done = []
@@ -152,7 +138,7 @@ class Encoder:
     def _encode(self, texts: Texts, begin: int, end: int, check: bool, opens: Opens = None) -> Encoded:
         if self.plan is None:
             assert self.library is not None
-            return _with_separators(*self.library.encode(texts, self.dtype), begin, end)
+            return marked(Encoded(*self.library.encode(texts, self.dtype)), marks_for(len(texts), begin, end))
         with self._kernels(self.plan) as kernels:
             encoded = kernels.encode(texts, begin, end, opens)
             if check and len(texts):

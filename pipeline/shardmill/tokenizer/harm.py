@@ -1,6 +1,6 @@
 """Counts what a tokenizer does to a text without a word: characters that vanish or become unknown, and special ids."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -49,15 +49,25 @@ def _lacking_bytes(spec: Spec) -> bytes:
     return NEVER_IN_UTF8.sub(b"", bytes(byte for byte in range(256) if bytes([byte]) not in known))
 
 
+class _Risks(NamedTuple):
+    unknown: int | None
+    lacking: bytes
+    possible_specials: set[int]  # those that a text can be encoded to
+    loses_only_bytes: bool
+
+
+def _risks(spec: Spec, plan: Plan | None) -> _Risks:
+    by_bytes = isinstance(plan, BytePlan)
+    specials = spec.special_ids.intersection(plan.reachable().tolist()) if plan else spec.special_ids
+    normalizers = {stage["type"] for stage in flatten(spec.document.get("normalizer"), "normalizers")}
+    is_lossless = by_bytes and normalizers <= LOSSLESS_NORMALIZERS
+    return _Risks(None if by_bytes else _unknown_id(spec), _lacking_bytes(spec), specials, is_lossless)
+
+
 class Harm:
     def __init__(self, spec: Spec, plan: Plan | None) -> None:
-        by_bytes = isinstance(plan, BytePlan)
-        self._spec, self.unknown, self._lacking = spec, None if by_bytes else _unknown_id(spec), _lacking_bytes(spec)
-        self.possible_specials = spec.special_ids  # those that a text can be encoded to
-        if plan:
-            self.possible_specials = spec.special_ids.intersection(plan.reachable().tolist())
-        normalizers = {stage["type"] for stage in flatten(spec.document.get("normalizer"), "normalizers")}
-        self._loses_only_bytes = by_bytes and normalizers <= LOSSLESS_NORMALIZERS
+        self._spec, risks = spec, spec.cached(f"risks, fast: {bool(plan)}", lambda: _risks(spec, plan))
+        self.unknown, self._lacking, self.possible_specials, self._loses_only_bytes = risks
         self._fates: NDArray[np.uint8] | None = None  # by code point
 
     def _is_lost(self, character: str) -> bool:

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,13 +19,16 @@ from shardmill.tokenizer.cutting import (
     added_words,
     cutting_of,
     pattern_machine,
+    proven_cuts,
     unmarking,
     with_added_tokens,
 )
+from shardmill.tokenizer.pattern.classes import WHITE_SPACE
+from shardmill.tokenizer.pattern.machine import Machine
 from shardmill.tokenizer.pattern.syntax import Unsupported
 from shardmill.tokenizer.spec import SENTENCEPIECE, Document, Spec, is_byte_level
 from shardmill.tokenizer.spm import MARKER, NORMAL, USER_DEFINED, bpe_model_of, parse_model, splits_by_score
-from shardmill.tokenizer.tables import Lexicon, Merges, Vocabulary, lexicon, merge_tables, pair_tables
+from shardmill.tokenizer.tables import Lexicon, Merges, Pair, Vocabulary, lexicon, merge_tables, pair_tables
 from shardmill.tokenizer.vocabularies import Merge
 
 NEVER_IN_UTF8 = re.compile(b"[\xc0\xc1\xf5-\xff]")
@@ -36,10 +39,18 @@ WITHOUT_MERGES = {
 }
 
 
+class Early(NamedTuple):
+    """The merges before the first that joins a word to the space after it, and a splitter that cuts there."""
+
+    merges: Merges
+    words: Machine
+
+
 class BytePlan(NamedTuple):
     cutting: Cutting
     merges: Merges
     wholes: Lexicon  # tokens that merging never reaches, in a tokenizer that first looks the whole piece up
+    early: Early | None = None  # if the late merges cross spaces
 
     def reachable(self) -> NDArray[Any]:
         """At least the ids that the model can give."""
@@ -81,9 +92,10 @@ def unreachable(identity: str, ids: Mapping[bytes, int], merges: Merges) -> dict
     tokens = [token for token in ids if not NEVER_IN_UTF8.search(token)]
 
     def find() -> NDArray[np.int64]:
-        from shardmill.tokenizer.backends import Bpe
+        from shardmill.tokenizer.backends import Backend
 
-        found, ends = Bpe([], merges, lexicon({}), narrowest(max(ids.values()) + 1), slots=1).encode(from_bytes(tokens))
+        backend = Backend([], merges, lexicon({}), narrowest(max(ids.values()) + 1), slots=1)
+        found, ends = backend.encode(from_bytes(tokens))
         return np.flatnonzero((np.diff(ends, prepend=0) != 1) | (found[ends - 1] != [ids[token] for token in tokens]))
 
     return {
@@ -126,14 +138,30 @@ def _sentencepiece_plan(spec: Spec) -> CharacterPlan:
     return CharacterPlan(*vocabularies.character_bpe(bpe_model_of(proto), merges, cutting))
 
 
+def early_merges(ids: Mapping[bytes, int], ranks: Mapping[Pair, int], merged_ids: Sequence[int]) -> Early | None:
+    """None unless there is a word of letters that merges with a space, and most merges come before any such."""
+    tokens, blanks = {number: token for token, number in ids.items()}, tuple(map(str.encode, WHITE_SPACE))
+    crossing = {
+        rank: tokens[left]
+        for (left, right), rank in ranks.items()
+        if tokens.get(right, b"").startswith(b" ") and not tokens.get(left, b" ").endswith(blanks)
+    }
+    if not any(left[-1:].isalpha() for left in crossing.values()) or min(crossing) < len(merged_ids) // 2:
+        return None
+    first = min(crossing)
+    merges = merge_tables(ids, {pair: rank for pair, rank in ranks.items() if rank < first}, merged_ids[:first])
+    return None if merges.lacks_bytes else Early(merges, proven_cuts([(one, " ") for one in WHITE_SPACE], " "))
+
+
 def _byte_plan(spec: Spec, model: Document, cutting: Cutting) -> BytePlan:
     vocabulary, ids, pairs = model["vocab"], byte_vocabulary(model), merge_list(model)
     ranks = {(vocabulary[left], vocabulary[right]): rank for rank, (left, right) in enumerate(pairs)}
-    merges = merge_tables(ids, ranks, [vocabulary[left + right] for left, right in pairs])
+    merged_ids = [vocabulary[left + right] for left, right in pairs]
+    merges = merge_tables(ids, ranks, merged_ids)
     if merges.lacks_bytes and (model.get("unk_token") or model.get("byte_fallback")):
         raise Unsupported("it writes other tokens for the bytes that its vocabulary lacks")
     wholes = unreachable(spec.identity, ids, merges) if model.get("ignore_merges") else {}
-    return BytePlan(cutting, merges, lexicon(wholes))
+    return BytePlan(cutting, merges, lexicon(wholes), None if wholes else early_merges(ids, ranks, merged_ids))
 
 
 def make_plan(spec: Spec) -> Plan:

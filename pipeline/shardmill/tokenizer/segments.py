@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers, from_buffers, padded, untouched
+from shardmill.texts import Texts, buffers, from_buffers, untouched
 from shardmill.tokenizer.cutting import SPECIAL, STRIPS_LEFT, STRIPS_RIGHT, Cutting, unmarking
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.kernels.strings import find_words, take_in_space
@@ -30,6 +30,17 @@ class Segments(NamedTuple):
         """Whether each is the first of its text."""
         return np.diff(self.owners, prepend=-1) > 0
 
+    def lasts(self, texts: int) -> NDArray[np.int64]:
+        """For each text, the last segment of it or of an earlier one."""
+        return np.searchsorted(self.owners, np.arange(texts), "right") - 1
+
+    def with_every_text(self, texts: int) -> "Segments":
+        """A text that has no segment gets an empty one."""
+        absent = np.flatnonzero(np.bincount(self.owners, minlength=texts) == 0)
+        places, (data, offsets) = np.searchsorted(self.owners, absent), buffers(self.texts)
+        filled = from_buffers(data, np.insert(offsets, places, offsets[places]))
+        return Segments(filled, np.insert(self.tokens, places, TEXT), np.insert(self.owners, places, absent))
+
     @property
     def bare(self) -> NDArray[np.bool_]:
         """Whether each begins with something other than a space."""
@@ -49,8 +60,10 @@ class Finder:
         self.firsts = firsts[: len(firsts) * (len(firsts) <= MOST_FIRST_BYTES)]
 
     def cut(self, segments: Segments) -> Segments:
-        text, bounds = padded(segments.texts)
-        starts, found = (untouched(len(text), np.int64) for _ in range(2))
+        text, bounds = buffers(segments.texts)
+        text.flags.writeable = False  # so that the kernels are compiled for one type
+        starts, found = (untouched(bounds[-1] - bounds[0] + 1, np.int64) for _ in range(2))
+        bounds = bounds.copy()
         count = find_words(self.words, self.firsts, self.openings, text, bounds, starts, found)
         starts, found = starts[:count], found[:count]
         homes = np.searchsorted(bounds, starts, "right") - 1

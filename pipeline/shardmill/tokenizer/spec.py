@@ -5,7 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Callable, Iterable, Mapping
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.metadata import version
 from typing import Any, Literal, TypeVar
 
@@ -105,6 +105,11 @@ def is_byte_level(document: Document) -> bool:
     return any(stage["type"] == "ByteLevel" for stage in flatten(document.get("pre_tokenizer"), "pretokenizers"))
 
 
+@cache
+def _makers() -> list[str]:
+    return [*(version(name) for name in ("numpy", "tiktoken", "tokenizers")), source_digest()]
+
+
 class Spec:
     """Only the files are pickled; all else is derived on first use."""
 
@@ -197,18 +202,22 @@ class Spec:
     @cached_property
     def vocabulary(self) -> dict[str, int]:
         """Every token as tokenizer.json spells it, added ones included."""
-        return self.tokenizers.get_vocab(with_added_tokens=True) | self.special_tokens
+        return self.cached("vocabulary", lambda: self.tokenizers.get_vocab(True) | self.special_tokens)
 
     @cached_property
     def size(self) -> int:
         """One more than the largest id."""
-        return max(self.vocabulary.values(), default=-1) + 1
+        return self.cached("size", lambda: max(self.vocabulary.values(), default=-1) + 1)
 
     @cached_property
     def special_tokens(self) -> dict[str, int]:
         """Their ids, in order, by the text that tokenizer.json gives them."""
-        added = sorted(self.tokenizers.get_added_tokens_decoder().items())
-        return {token.content: number for number, token in added if token.special}
+
+        def find() -> dict[str, int]:
+            added = sorted(self.tokenizers.get_added_tokens_decoder().items())
+            return {token.content: number for number, token in added if token.special}
+
+        return self.cached("special tokens", find)
 
     @cached_property
     def special_ids(self) -> set[int]:
@@ -228,13 +237,17 @@ class Spec:
             tokens[number] = (byte_level and number not in literal and unspell(token)) or token.encode()
         return tokens
 
+    @property
+    def is_large(self) -> bool:
+        return len(self.files[DOCUMENT]) >= CACHED_BYTES
+
     def cached(self, what: str, compute: Callable[[], T]) -> T:
-        """Something that follows from the files alone. For a large tokenizer, it is kept in the user's cache."""
-        if len(self.files[DOCUMENT]) < CACHED_BYTES:
+        """Something that follows from the files alone. For a large tokenizer, it is kept in the user's cache: to parse
+        its file takes longer than all else before the first token."""
+        if not self.is_large:
             return compute()
         files = {name: xxh3_128_hexdigest(data) for name, data in self.files.items()}
-        packages = [version(name) for name in ("numpy", "tiktoken", "tokenizers")]
-        return cached_object(f"tokenizers/{fingerprint(what, files, packages, source_digest())}", compute)
+        return cached_object(f"tokenizers/{fingerprint(what, files, _makers())}", compute)
 
     def library_ids(self, texts: list[str]) -> list[list[int]]:
         """The reference encoding of texts that have been through the steps."""

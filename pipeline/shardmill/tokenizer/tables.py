@@ -1,5 +1,7 @@
 """Vocabularies as the arrays that the kernels read. Built on the driver."""
 
+import itertools
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -17,6 +19,7 @@ ABSENT = 0xFFFFFFFF  # in place of the id of a byte that the vocabulary lacks
 PAIR_HASH = 0x9E3779B97F4A7C15
 PAIRS_PER_PILOT = 3
 BPE, UNIGRAM, WORD_PIECE, WORD_LEVEL = range(4)
+Pair = tuple[int, int]
 
 
 class Merges(NamedTuple):
@@ -29,6 +32,7 @@ class Merges(NamedTuple):
     merged_ids: NDArray[np.uint32]  # rank -> id, or ABSENT if the pairs of that rank make different tokens
     ties: NDArray[np.uint64]  # those pairs in order, each with the id that it makes in place of its rank
     lacks_bytes: bool  # of those that UTF-8 can hold
+    ranks_are_ids: bool  # then a pair's rank is the id that it makes, which spares a load
 
     def made_ids(self) -> NDArray[np.int64]:
         """Those that a merge can make, and perhaps ABSENT."""
@@ -105,11 +109,39 @@ def _perfect(entries: NDArray[np.uint64]) -> tuple[NDArray[np.uint16], NDArray[n
     return pilots, table
 
 
-def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[tuple[int, int], int], merged_ids: Sequence[int]) -> Merges:
+def _last_pair(tokens: list[int], ranks: Mapping[Pair, int], merged_ids: Sequence[int]) -> Pair | None:
+    """The two tokens that merging leaves of these, if it gets that far."""
+    found = [ranks.get(pair, NO_RANK) for pair in itertools.pairwise(tokens)]
+    while len(found) > 1 and (rank := min(found)) < NO_RANK:
+        at = found.index(rank)
+        tokens[at : at + 2], first = [merged_ids[rank]], max(at - 1, 0)
+        found[first : at + 2] = [ranks.get(pair, NO_RANK) for pair in itertools.pairwise(tokens[first : at + 2])]
+    return (tokens[0], tokens[1]) if len(tokens) == 2 else None
+
+
+def _usable(
+    ids: Mapping[bytes, int], byte_ids: list[int], ranks: Mapping[Pair, int], merged_ids: Sequence[int]
+) -> dict[Pair, int]:
+    """A token's bytes merge in the same order wherever it is made, so only one pair ever makes it. Vocabularies that
+    come from tiktoken list all, which more than doubles the table."""
+    makers = Counter(merged_ids[rank] for rank in ranks.values())
+    last = {
+        number: _last_pair([byte_ids[byte] for byte in token], ranks, merged_ids)
+        for token, number in ids.items()
+        if makers[number] > 1
+    }
+    return {pair: rank for pair, rank in ranks.items() if last.get(merged_ids[rank], pair) == pair}
+
+
+def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[Pair, int], merged_ids: Sequence[int]) -> Merges:
     """`ranks` orders the pairs of ids that merge, and `merged_ids` gives what each rank makes."""
     if max(ids.values(), default=0) + 1 >> ID_BITS or len(merged_ids) >= NO_RANK:
         raise Unsupported(f"it has more than {(1 << ID_BITS) - 1:,} ids")
     byte_ids = [ids.get(bytes([byte]), ABSENT) for byte in range(256)]
+    ranks = _usable(ids, byte_ids, ranks, merged_ids)
+    made = [merged_ids[rank] for rank in sorted(ranks.values())]
+    if ranks_are_ids := all(earlier < later for earlier, later in itertools.pairwise(made)):
+        ranks = {pair: merged_ids[rank] for pair, rank in ranks.items()}
 
     spelt = np.frombuffer(b"\xff".join(ids), np.uint8).astype(np.int64)
     byte_ranks = np.full(1 << 16, UNBRIDGED, np.uint32)
@@ -127,10 +159,11 @@ def merge_tables(ids: Mapping[bytes, int], ranks: Mapping[tuple[int, int], int],
         np.array(merged_ids, np.uint32),
         np.zeros(0, np.uint64),
         lacks_bytes,
+        ranks_are_ids,
     )
 
 
-def pair_tables(pairs: Mapping[tuple[int, int], tuple[int, int]]) -> Merges:
+def pair_tables(pairs: Mapping[Pair, tuple[int, int]]) -> Merges:
     """For BPE that does not start from bytes. `pairs` gives each pair's rank and the id that it makes."""
     keys = np.array([(left << ID_BITS | right) << RANK_BITS for left, right in pairs], np.uint64)
     ranks, made = np.array(list(pairs.values()), np.uint64).reshape(-1, 2).T
@@ -140,4 +173,4 @@ def pair_tables(pairs: Mapping[tuple[int, int], tuple[int, int]]) -> Merges:
     merged_ids[ranks] = made
     merged_ids[ranks[merged_ids[ranks] != made]] = ABSENT
     ties, unused = np.sort((keys | made)[merged_ids[ranks] == ABSENT]), np.zeros(0, np.uint32)
-    return Merges(unused, unused, *_perfect(keys | ranks), merged_ids, ties, False)
+    return Merges(unused, unused, *_perfect(keys | ranks), merged_ids, ties, False, False)

@@ -32,16 +32,12 @@ def _as_text(token: str, cutting: Cutting) -> str:
 
 
 def _trie(ids: Mapping[str, int], cutting: Cutting) -> Any:
-    from shardmill.tokenizer.kernels.trie import FAN, build_trie
+    from shardmill.tokenizer.kernels.trie import make_trie
 
     if max(ids.values(), default=0) + 1 >> ID_BITS:
         raise Unsupported(f"it has more than {(1 << ID_BITS) - 1:,} ids")
-    words = lexicon({text.encode(): number for token, number in ids.items() if (text := _as_text(token, cutting))})
-    room, used = len(words.text) + 8 * FAN, 0
-    while not used:
-        trie, stack = np.zeros(room := 2 * room, np.uint64), np.empty((len(words.ids) + 1, 4), np.int64)
-        used = build_trie(words, trie, np.zeros(room, bool), stack, np.empty(FAN, np.int64))
-    return trie[:used].copy()
+    spelt = {text.encode(): number for token, number in ids.items() if (text := _as_text(token, cutting))}
+    return make_trie(lexicon(spelt))
 
 
 def _vocabulary(model: int, ids: Mapping[str, int], cutting: Cutting, unknown: int, **others: Any) -> Vocabulary:

@@ -26,10 +26,10 @@ def compile_ahead(document: Document, vocab_size: int) -> None:
 
 def _compile(dtype: str) -> None:
     from shardmill.texts import from_bytes
-    from shardmill.tokenizer.backends import Bpe
+    from shardmill.tokenizer.backends import Backend
     from shardmill.tokenizer.tables import lexicon, merge_tables
 
-    Bpe([], merge_tables({b"a": 0}, {}, []), lexicon({}), dtype, slots=1).encode(from_bytes([b"a"]))
+    Backend([], merge_tables({b"a": 0}, {}, []), lexicon({}), dtype, slots=1).encode(from_bytes([b"a"]))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,7 @@ from shardmill.tokenizer.kernels.intrinsics import (
     store_key,
     vectors_equal,
 )
-from shardmill.tokenizer.kernels.jit import inline, signed, u
+from shardmill.tokenizer.kernels.jit import inline, kernel, signed, u
 from shardmill.tokenizer.kernels.merge import SHORT
 from shardmill.tokenizer.kernels.strings import hash_bytes, same_bytes
 
@@ -177,6 +177,13 @@ def remember(
         copy_bits(caches.pieces, slot, caches.keys, RING * VECTOR)
         copy_vector(caches.pieces, slot + half, out, at)
         caches.pieces[slot + 2 * half - 1] = tokens
+
+
+@kernel
+def seed(caches: Caches, text: NDArray[np.uint8], bounds: NDArray[np.int64], ids: NDArray[Any]) -> None:
+    """Keeps pieces that are one token each. `text` and `ids` are readable for a VECTOR past their ends."""
+    for at in range(len(bounds) - 1):
+        remember(caches, text, bounds[at], bounds[at + 1] - bounds[at], ids, at, 1)
 
 
 @inline

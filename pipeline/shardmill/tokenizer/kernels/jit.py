@@ -29,6 +29,7 @@ def _sources_digest() -> str:
     digest = hashlib.sha256(f"{numba.__version__} {numba.config.BOUNDSCHECK}".encode())
     for path in [
         *sorted(here.parents[1].glob("*/kernels/*.py")),
+        here.parent / "encoded.py",
         here.parent / "tables.py",
         here.parent / "pattern" / "machine.py",
     ]:

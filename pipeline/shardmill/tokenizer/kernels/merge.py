@@ -6,11 +6,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import PLACE_BITS, either, least_of_16, least_with_place, prefetch
-from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
+from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
 from shardmill.tokenizer.tables import ABSENT, ID_BITS, NO_RANK, PAIR_HASH, RANK_BITS, Merges
 
 SHORT = 1 << PLACE_BITS  # fewer bytes than this find the lowest rank by scanning, and more by a tree
 FAN = 16
+TOGETHER = 1024  # tokens, or bytes, that are merged at a time: they then stay in the L1 cache
 
 
 class Workspace(NamedTuple):
@@ -94,9 +95,14 @@ def _tied(merges: Merges, left: Any, right: Any) -> int:
 
 
 @inline
+def made_by(merges: Merges, rank: int) -> int:
+    return rank if merges.ranks_are_ids else signed(merges.merged_ids[u(rank)])
+
+
+@inline
 def _join(work: Workspace, merges: Merges, place: int, rank: int) -> int:
     """Merges the pair at `place`, and returns the place that it empties. The ranks are left to the caller."""
-    token, emptied = signed(merges.merged_ids[u(rank)]), signed(work.after[u(place)])
+    token, emptied = made_by(merges, rank), signed(work.after[u(place)])
     if token == ABSENT:
         token = _tied(merges, work.ids[u(place)], work.ids[u(emptied)])
     following = signed(work.after[u(emptied)])
@@ -141,7 +147,8 @@ def merge_short(work: Workspace, merges: Merges, waiting: int) -> None:
             for offset in range(32, stop - start - 1, 32):
                 best = min(best, least_with_place(work.ranks, start + offset, stop - start - 1 - offset) + offset)
             turns[u(kept)], turns[u(kept + 1)], turns[u(kept + 2)] = start, stop, best
-            prefetch(merges.merged_ids, either(best >> PLACE_BITS < NO_RANK, best >> PLACE_BITS, 0))
+            if not merges.ranks_are_ids:
+                prefetch(merges.merged_ids, either(best >> PLACE_BITS < NO_RANK, best >> PLACE_BITS, 0))
             kept += 3 * (best >> PLACE_BITS < NO_RANK)
         rows = kept
         for row in range(0, rows, 3):
@@ -177,10 +184,11 @@ def _set_rank(tree: NDArray[np.uint32], leaves: int, place: int, rank: int) -> N
 
 @helper
 def merge_long(work: Workspace, merges: Merges, size: int, out: NDArray[Any], count: int) -> int:
-    """Appends the tokens of a linked run of any size, which starts at zero, to `out[:count]`, in O(n log n).
+    """Merges the first `size` ids of the workspace, in O(n log n), and appends the tokens to `out[:count]`.
 
     The ranks are the leaves of a tree in which a node holds the least of its FAN children, `node * FAN + 1` and on.
     """
+    _chain(work, size)
     tree = work.ranks
     leaves = (size + FAN - 2) // (FAN - 1)  # the first leaf, and so the number of inner nodes
     # The leaves lie on two levels, and the deeper ones come first from left to right. So places are rotated.
@@ -211,14 +219,45 @@ def merge_long(work: Workspace, merges: Merges, size: int, out: NDArray[Any], co
     return unlink(work, 0, size, out, count)
 
 
-@inline
-def merge_tokens(work: Workspace, merges: Merges, size: int, out: NDArray[Any]) -> int:
-    """Merges the first `size` ids of the workspace into the start of `out`, and returns how many that leaves."""
+@helper
+def merge_runs(work: Workspace, merges: Merges, runs: int) -> None:
+    """Merges the first `runs` of the workspace, given only their ids, of which each has fewer than SHORT."""
+    size = signed(work.runs[runs])
     _chain(work, size)
-    if size >= SHORT:
-        return merge_long(work, merges, size, out, 0)
-    for place in range(size - 1):
-        work.ranks[u(place)] = _rank(work, merges, place, size)
-    work.runs[0], work.runs[1], work.waiting[0] = 0, size, 0
-    merge_short(work, merges, signed(size > 1))
-    return unlink(work, 0, size, out, 0)
+    for place in range(size):
+        work.ranks[u(place)] = _slot(merges, _pair(work, place, size))  # slots, until the next loop
+        prefetch(merges.pairs, work.ranks[u(place)])
+    for place in range(size):
+        work.ranks[u(place)] = _rank_in(merges, work.ranks[u(place)], _pair(work, place, size))
+    for run in range(runs):
+        work.waiting[u(run)] = run
+    merge_short(work, merges, runs)
+
+
+@kernel
+def merge_further(
+    work: Workspace, merges: Merges, ids: NDArray[Any], ends: NDArray[np.int64], out: NDArray[Any], count: int
+) -> int:
+    """Goes on merging the tokens of each piece, which `ends` divides `ids` into, and appends them to `out[:count]`.
+
+    `ends` then divides `out`. The workspace covers the longest piece, and TOGETHER + SHORT ids.
+    """
+    piece = start = 0
+    while piece < len(ends):
+        runs = size = 0
+        while piece + runs < len(ends) and size < TOGETHER and runs < TOGETHER:
+            if ends[piece + runs] - start - size >= SHORT:
+                break
+            size = work.runs[u(runs + 1)] = ends[piece + runs] - start
+            runs += 1
+        size = size if runs else ends[piece] - start
+        for place in range(size):
+            work.ids[u(place)] = ids[u(start + place)]
+        if runs:
+            merge_runs(work, merges, runs)
+            for run in range(runs):
+                count = ends[piece + run] = unlink(work, work.runs[u(run)], work.runs[u(run + 1)], out, count)
+        else:
+            count = ends[piece] = merge_long(work, merges, size, out, count)
+        piece, start = piece + max(runs, 1), start + size
+    return count

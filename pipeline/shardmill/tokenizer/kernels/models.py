@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
-from shardmill.tokenizer.kernels.merge import Workspace, merge_tokens
-from shardmill.tokenizer.kernels.strings import width_of
+from shardmill.tokenizer.kernels.merge import Workspace
+from shardmill.tokenizer.kernels.strings import decode
 from shardmill.tokenizer.kernels.trie import step, token_at, walk
-from shardmill.tokenizer.tables import ABSENT, Merges, Vocabulary
+from shardmill.tokenizer.tables import ABSENT, Vocabulary
 
 
 @inline
@@ -77,7 +77,7 @@ def _viterbi(vocabulary: Vocabulary, work: Workspace, best: NDArray[np.float64],
         best[u(at + 1)] = -np.inf
     start = 0
     while start < size:
-        node, width, known = vocabulary.trie[0], width_of(work.text[u(start)]), False
+        node, width, known = vocabulary.trie[0], decode(work.text, start)[1] - start, False
         for at in range(start, size):
             node = step(vocabulary.trie, node, work.text[u(at)])
             if not node:
@@ -116,13 +116,18 @@ def likeliest(vocabulary: Vocabulary, work: Workspace, best: NDArray[np.float64]
 
 
 @inline
-def merged_characters(vocabulary: Vocabulary, merges: Merges, work: Workspace, size: int, out: NDArray[Any]) -> int:
-    """BPE. As in the library, an unknown token is held back until a known character or the word's end."""
-    if vocabulary.whole_first and token_at(walk(vocabulary.trie, work.text, 0, size)) >= 0:
-        return whole_word(vocabulary, work, size, out)
-    start, count, held = 0, 0, False
+def spell(vocabulary: Vocabulary, work: Workspace, size: int, count: int) -> int:
+    """For BPE: appends the tokens that are then merged to `work.ids[:count]`.
+
+    As in the library, an unknown token is held back until a known character or the word's end.
+    """
+    whole = token_at(walk(vocabulary.trie, work.text, 0, size)) if vocabulary.whole_first else -1
+    if whole >= 0:
+        work.ids[u(count)] = whole
+        return count + 1
+    start, held = 0, False
     while start < size:
-        stop = start + width_of(work.text[u(start)])
+        stop = decode(work.text, start)[1]
         token = token_at(walk(vocabulary.trie, work.text, start, stop))
         if token < 0 and _has_bytes(vocabulary, work.text, start, stop):
             count = _fall_back(vocabulary, work.text, start, stop, work.ids, count)
@@ -135,4 +140,4 @@ def merged_characters(vocabulary: Vocabulary, merges: Merges, work: Workspace, s
             count, held = count + (held and not vocabulary.fuses), True
         start = stop
     work.ids[u(count)] = vocabulary.unknown
-    return merge_tokens(work, merges, count + held, out)
+    return count + held

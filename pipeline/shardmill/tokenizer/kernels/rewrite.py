@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector, high_bits, trailing_zeros
 from shardmill.tokenizer.kernels.jit import inline, kernel, signed, u
-from shardmill.tokenizer.kernels.strings import decode, width_of
+from shardmill.tokenizer.kernels.strings import decode
 
 KEPT, JOINS = 0, 1  # entries; any other is (start in `images`) << SIZE_BITS | size, with a start above zero
 SIZE_BITS = 8
@@ -48,7 +48,7 @@ def _cluster_end(table: Table, text: NDArray[np.uint8], at: int, stop: int) -> i
     bound = True
     while at < stop and (bound or _entry(table, text, at) == JOINS):
         bound = table.joins_next and _entry(table, text, at) == JOINS
-        at += width_of(text[u(at)])
+        at = decode(text, at)[1]
     return at
 
 
@@ -76,7 +76,7 @@ def rewrite(
                 at, size = at + run, size + run
                 last_at, last_size = at - 1, size - 1
                 continue
-            entry, width = _entry(table, text, at), width_of(text[u(at)])
+            entry, width = _entry(table, text, at), decode(text, at)[1] - at
             if entry == JOINS:
                 at = _cluster_end(table, text, at, stop)
                 size = _append(out, last_size, text, last_at, at - last_at)

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.intrinsics import VECTOR, bit_count, copy_vector, high_bits, store_sums, trailing_zeros
 from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
+from shardmill.tokenizer.kernels.strings import decode
 from shardmill.tokenizer.pattern.machine import CLASS_MASK, CONTINUATION, LAST, STATE_MASK, WIDE
 
 LANES = 8
@@ -47,19 +48,11 @@ def _write_symbols(text: NDArray[np.uint8], classes: NDArray[np.uint8], size: in
             continue
         at += trailing_zeros(wide)
         while at < size and text[u(at)] >= 0x80:
-            lead = signed(text[u(at)])
-            point = (lead & 0x1F) << 6 | text[u(at + 1)] & 0x3F
-            width = 2
-            if lead >= 0xE0:
-                point = point << 6 | text[u(at + 2)] & 0x3F
-                width = 3
-                if lead >= 0xF0:
-                    point = (point & 0x7FFF) << 6 | text[u(at + 3)] & 0x3F
-                    width = 4
+            point, following = decode(text, at)
             symbols[u(at)] = WIDE | classes[u(point)]
             for later in range(1, 4):  # the next character overwrites any that are too many
                 symbols[u(at + later)] = CONTINUATION
-            at += width
+            at = following
 
 
 @inline

@@ -41,12 +41,6 @@ def same_bytes(left: NDArray[np.uint8], left_at: int, right: NDArray[np.uint8], 
 
 
 @inline
-def width_of(lead: Any) -> int:
-    """Of the character that begins with this byte."""
-    return 1 + signed(lead >= 0xC0) + signed(lead >= 0xE0) + signed(lead >= 0xF0)
-
-
-@inline
 def decode(text: NDArray[np.uint8], at: int) -> tuple[int, int]:
     """The code point at a place, and the place after it."""
     lead = signed(text[u(at)])
@@ -71,7 +65,7 @@ def _is_space(point: int) -> bool:
 @inline
 def past_space(text: NDArray[np.uint8], at: int, stop: int) -> int:
     while at < stop and _is_space(decode(text, at)[0]):
-        at += width_of(text[u(at)])
+        at = decode(text, at)[1]
     return at
 
 
@@ -133,7 +127,7 @@ def find_words(
 ) -> int:
     """Finds the leftmost, longest words in each segment of `text`, and returns how many.
 
-    `firsts`, unless it is empty, lists the bytes that words begin with. `text` is readable for a VECTOR past its end.
+    `firsts`, unless it is empty, lists the bytes that words begin with. Nothing is read past the end of `text`.
     `openings[a << 8 | b]` says whether a word may begin where bytes a and b stand. `starts` and `found` receive each
     word's place and index; they hold one entry a byte.
     """
@@ -141,13 +135,14 @@ def find_words(
     for segment in range(len(bounds) - 1):
         at, stop = bounds[segment], bounds[segment + 1]
         while at < stop:
-            candidates = u(len(firsts) == 0)
-            for byte in firsts:
-                candidates |= equal_bits(text, at, byte)
+            candidates = u(len(firsts) == 0 or at + VECTOR > len(text))
+            if not candidates:
+                for byte in firsts:
+                    candidates |= equal_bits(text, at, byte)
             at += trailing_zeros(candidates) if candidates else VECTOR
             if at >= stop or not candidates:
                 continue
-            opens = openings[u(text[u(at)]) << u(8) | u(text[u(at + 1)])]
+            opens = openings[u(text[u(at)]) << u(8) | u(text[u(min(at + 1, stop - 1))])]
             word = longest_word(words, text, at, stop) if opens else -1
             if word < 0:
                 at += 1
@@ -182,10 +177,9 @@ def count_marked(
             if at + 8 <= stop and _all_kept(text, at, marks):
                 at += 8
                 continue
-            point = decode(text, at)[0]
+            point, at = decode(text, at)
             if marks[u(point)] in (UNTRIED, SEEN):
                 marks[u(point)], any_new = SEEN, True
             lost += marks[u(point)] == LOST
-            at += width_of(text[u(at)])
         counts[segment] = lost
     return any_new

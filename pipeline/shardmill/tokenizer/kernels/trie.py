@@ -54,7 +54,7 @@ def _free_base(
 
 
 @kernel
-def build_trie(
+def _build(
     words: Lexicon,
     trie: NDArray[np.uint64],
     taken: NDArray[np.bool_],
@@ -101,3 +101,13 @@ def build_trie(
 @kernel
 def find_node(trie: NDArray[np.uint64], text: NDArray[np.uint8]) -> int:
     return signed(walk(trie, text, 0, len(text)))
+
+
+def make_trie(words: Lexicon) -> NDArray[np.uint64]:
+    if not len(words.ids):  # which spares most tokenizers a compilation
+        return np.zeros(FAN, np.uint64)
+    room, used = len(words.text) + 8 * FAN, 0
+    while not used:
+        trie, stack = np.zeros(room := 2 * room, np.uint64), np.empty((len(words.ids) + 1, 4), np.int64)
+        used = _build(words, trie, np.zeros(room, bool), stack, np.empty(FAN, np.int64))
+    return trie[:used].copy()

@@ -1,25 +1,16 @@
-"""Turns pieces into tokens for the models that work on characters: from the caches, or else one word at a time."""
+"""The models that work on characters, for a window's unknown pieces."""
 
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.tokenizer.kernels.caches import (
-    Caches,
-    copy,
-    fetch_batch,
-    find_record,
-    piece_digest,
-    recall_hits,
-    recall_record,
-    record_piece,
-    records,
-)
-from shardmill.tokenizer.kernels.jit import helper, inline, kernel, signed, u
-from shardmill.tokenizer.kernels.merge import Workspace
-from shardmill.tokenizer.kernels.models import likeliest, merged_characters, whole_word, word_pieces
+from shardmill.tokenizer.kernels.caches import copy
+from shardmill.tokenizer.kernels.jit import helper, inline, signed, u
+from shardmill.tokenizer.kernels.merge import SHORT, Workspace, merge_long, merge_runs, unlink
+from shardmill.tokenizer.kernels.models import likeliest, spell, whole_word, word_pieces
 from shardmill.tokenizer.kernels.strings import past_space, same_bytes
+from shardmill.tokenizer.kernels.window import Window, span
 from shardmill.tokenizer.tables import BPE, UNIGRAM, WORD_PIECE, Merges, Vocabulary
 
 
@@ -36,61 +27,51 @@ def _lay_out(vocabulary: Vocabulary, text: NDArray[np.uint8], start: int, stop: 
     return size + stop - start
 
 
+@inline
+def _is_merged_ahead(vocabulary: Vocabulary, size: int) -> bool:
+    return vocabulary.model == BPE and size + vocabulary.prefix_size < SHORT
+
+
 @helper
-def _encode_word(
-    vocabulary: Vocabulary, merges: Merges, work: Workspace, best: NDArray[np.float64], size: int, out: NDArray[Any]
-) -> int:
-    if vocabulary.model == BPE:
-        return merged_characters(vocabulary, merges, work, size, out)
-    if vocabulary.model == UNIGRAM:
-        return likeliest(vocabulary, work, best, size, out)
-    if vocabulary.model == WORD_PIECE:
-        return word_pieces(vocabulary, work, size, out)
-    return whole_word(vocabulary, work, size, out)
+def merge_words(
+    text: NDArray[np.uint8], misses: int, vocabulary: Vocabulary, merges: Merges, window: Window, work: Workspace
+) -> None:
+    """BPE merges the short words together, each as the run that has its miss's number."""
+    size = 0
+    for miss in range(misses):
+        start, stop = span(window, miss)
+        if window.records[miss] < 0 and _is_merged_ahead(vocabulary, stop - start):
+            size = spell(vocabulary, work, _lay_out(vocabulary, text, start, stop, work), size)
+        work.runs[u(miss + 1)] = size
+    merge_runs(work, merges, misses)
+    count = 0
+    for miss in range(misses):
+        count = window.ends[miss] = unlink(work, work.runs[u(miss)], work.runs[u(miss + 1)], window.tokens, count)
 
 
-@kernel
-def encode_words(
+@helper
+def append_word(
     text: NDArray[np.uint8],
-    cuts: NDArray[np.uint32],
-    last_pieces: NDArray[np.int64],
-    begin: int,
-    end: int,
+    miss: int,
     vocabulary: Vocabulary,
     merges: Merges,
-    caches: Caches,
+    window: Window,
     work: Workspace,
-    best: NDArray[np.float64],
-    found: NDArray[Any],
     out: NDArray[Any],
     count: int,
-    ends: NDArray[np.int64],
 ) -> int:
-    """As `encode_pieces`. `best` and `found` are as long as the workspace, and `out` has room for the prefixes too."""
-    fetch_batch(text, cuts, 0, caches)
-    piece = 0
-    for document in range(len(last_pieces)):
-        if begin >= 0:
-            out[count] = begin
-            count += 1
-        while True:
-            piece, count = recall_hits(text, cuts, piece, last_pieces[document], caches, out, count)
-            if piece == last_pieces[document]:
-                break
-            start, stop = signed(cuts[u(piece)]), signed(cuts[u(piece + 1)])
-            digest = piece_digest(text, start, stop - start)
-            record = find_record(caches, digest)
-            if records(caches, record, text, start, stop - start):
-                tokens = recall_record(caches, record, text, start, out, count)
-            else:
-                size = _lay_out(vocabulary, text, start, stop, work)
-                tokens = _encode_word(vocabulary, merges, work, best, size, found) if size else 0
-                record_piece(caches, digest, text, start, stop - start, found, 0, tokens)
-                copy(out, count, found, 0, tokens)
-            count += tokens
-            piece += 1
-        if end >= 0:
-            out[count] = end
-            count += 1
-        ends[document] = count
-    return count
+    start, stop = span(window, miss)
+    if _is_merged_ahead(vocabulary, stop - start):
+        first = signed(window.ends[miss - 1]) if miss else 0
+        copy(out, count, window.tokens, first, window.ends[miss] - first)
+        return count + window.ends[miss] - first
+    size = _lay_out(vocabulary, text, start, stop, work)
+    if not size:
+        return count
+    if vocabulary.model == BPE:
+        return merge_long(work, merges, spell(vocabulary, work, size, 0), out, count)
+    if vocabulary.model == UNIGRAM:
+        return count + likeliest(vocabulary, work, window.scores, size, out[count:])
+    if vocabulary.model == WORD_PIECE:
+        return count + word_pieces(vocabulary, work, size, out[count:])
+    return count + whole_word(vocabulary, work, size, out[count:])
