@@ -21,6 +21,13 @@ def buffers(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
     return np.frombuffer(data or b"", np.uint8), np.frombuffer(offsets, np.int64, len(texts) + 1, texts.offset * 8)
 
 
+def read_only(texts: Texts) -> tuple[NDArray[np.uint8], NDArray[np.int64]]:
+    """As `buffers`, but always of one type, so that a kernel is compiled once."""
+    data, offsets = buffers(texts)
+    data.flags.writeable = offsets.flags.writeable = False
+    return data, offsets
+
+
 def from_buffers(data: Any, offsets: NDArray[Any], kind: Any = None) -> Texts:
     """The reverse of `buffers`. Nothing is validated."""
     held = [None, pa.py_buffer(np.ascontiguousarray(offsets, np.int64)), pa.py_buffer(data)]

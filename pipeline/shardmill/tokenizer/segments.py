@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from shardmill.texts import Texts, buffers, from_buffers, untouched
+from shardmill.texts import Texts, buffers, from_buffers, read_only, untouched
 from shardmill.tokenizer.cutting import SPECIAL, STRIPS_LEFT, STRIPS_RIGHT, Cutting, unmarking
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.kernels.strings import find_words, take_in_space
@@ -60,10 +60,8 @@ class Finder:
         self.firsts = firsts[: len(firsts) * (len(firsts) <= MOST_FIRST_BYTES)]
 
     def cut(self, segments: Segments) -> Segments:
-        text, bounds = buffers(segments.texts)
-        text.flags.writeable = False  # so that the kernels are compiled for one type
+        text, bounds = read_only(segments.texts)
         starts, found = (untouched(bounds[-1] - bounds[0] + 1, np.int64) for _ in range(2))
-        bounds = bounds.copy()
         count = find_words(self.words, self.firsts, self.openings, text, bounds, starts, found)
         starts, found = starts[:count], found[:count]
         homes = np.searchsorted(bounds, starts, "right") - 1
