@@ -133,7 +133,9 @@ def test_a_wrong_override(load, override, message):
 def test_the_manual_has_every_key():
     def keys(model):
         fields = model.model_fields if model else {}
-        return set(fields).union(*(keys(section_in(field.annotation)) for field in fields.values()))
+        return {field.alias or name for name, field in fields.items()}.union(
+            *(keys(section_in(field.annotation)) for field in fields.values())
+        )
 
     assert keys(shardmill.Config) <= set(
         re.findall(
@@ -141,7 +143,9 @@ def test_the_manual_has_every_key():
             " ".join(
                 re.findall(
                     r"`[^`\n]+`",
-                    "".join((ROOT / f"docs/{name}.md").read_text() for name in ("config", "curation", "chat")),
+                    "".join(
+                        (ROOT / f"docs/{name}.md").read_text() for name in ("config", "curation", "chat", "mixtures")
+                    ),
                 )
             ),
         )

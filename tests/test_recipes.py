@@ -14,6 +14,7 @@ import shardmill
 from shardmill.commands import display
 from shardmill.tokenizer.steps import Steps
 from support.jobs import ODD_TEXTS, ROOT, documents_of, library, library_ids, snapshot, write_parquet
+from support.tagged import SPECIALS, pages, repositories, rows_in, tokens_by, write_rows
 
 
 @pytest.fixture
@@ -160,6 +161,61 @@ def test_pretrain_and_anneal(recipe, corpus, tmp_path):
     recipe("pretrain-and-anneal", *sources, *sizes)
     assert len(shardmill.open_shards(tmp_path / "out", source="math")) == pytest.approx(5000, abs=200)
     assert len(shardmill.open_shards(tmp_path / "out", "val", source="math")) > 1000
+
+
+def test_smollm3(recipe, tmp_path):
+    rows = [row | {"language": row["topic"], "content": row["text"]} for row in pages(2500)]
+    path, config = write_rows(tmp_path / "in", rows), shardmill.load_config(ROOT / "configs/smollm3.yaml")
+    sizes = [f"phases.{name}.tokens={size}" for name, size in (("stable", "40k"), ("quality", "20k"), ("decay", "20k"))]
+    made = recipe("smollm3", *(f"sources.{one.name}.path={path}" for one in config.sources), *sizes)
+    for phase, tokens in zip(config.phases, (400, 200, 200), strict=True):
+        expected = {name: weight * tokens for name, weight in phase.weights.items()}
+        assert tokens_by(rows_in(tmp_path / "out", phase=phase.name), "source") == pytest.approx(expected, abs=100)
+    groups = made["sources"]["multilingual"]["groups"]
+    assert groups["news"] / groups["adult"] == pytest.approx(6**0.5, rel=0.2)
+
+
+def test_olmo3(recipe, tmp_path):
+    rows = {row["id"]: row | {"quality": row["score"]} for row in pages(4000)}
+    path, small = write_rows(tmp_path / "in", list(rows.values())), "tokenizer.train.vocab_size=2000"
+    paths = f"sources.web.path={path}", f"sources.papers.path={path}", "sources.web.id_column=id"
+    recipe("olmo3", *paths, small, "phases.pretrain.tokens=100k")
+    written = rows_in(tmp_path / "out")
+    shares = {"science": 25_000, "software": 15_000, "news": 45_000, None: 15_000}
+    assert tokens_by(written, "group") == pytest.approx(shares, abs=150)
+    fractions = np.array([rows[row["id"]]["score"] % 1 for row in written if row["id"]])  # which are their ranks
+    copies = np.array([0, 0.2 * 0.5, 0.2 * 1.5, 0.15 * 3, 0.05 * 7])
+    found = np.histogram(fractions, [0, 0.36, 0.6, 0.8, 0.95, 1])[0] / len(fractions)
+    assert found == pytest.approx(copies / copies.sum(), abs=0.05)
+    assert found[0] == 0
+
+
+def test_fineweb2(recipe, tmp_path):
+    copies = {1: 1, 2: 2, 3: 3, 4: 3, 5: 5, 99: 5, 100: 8, 1000: 1}
+    rows = [
+        {"text": page["text"], "language": page["topic"], "url": f"{size}/{at}"}
+        for size, page in zip(copies, pages(8), strict=True)
+        for at in range(size)
+    ]
+    path = write_rows(tmp_path / "in", rows)
+    settings = "tokenizer.train.vocab_size=300", "sources.web.max_removed_share=1", "holdout.share=1e-9"
+    recipe("fineweb2", f"sources.web.path={path}", *settings)
+    assert Counter(row["url"] for row in rows_in(tmp_path / "out")) == {f"{size}/0": n for size, n in copies.items()}
+
+
+def test_starcoder2(recipe, tmp_path):
+    rows = [row | {"blob_id": row["id"]} for row in repositories(200)]
+    path = write_rows(tmp_path / "in", rows + rows[:50])
+    recipe("starcoder2", f"sources.code.path={path}", "tokenizer.train.vocab_size=1000")
+    stream = shardmill.open_shards(tmp_path / "out", "all")
+    counts = {one: np.count_nonzero(stream[:] == stream.tokenizer.token_to_id(one)) for one in SPECIALS}
+    assert (counts["<repo_name>"], counts["<file_sep>"]) == (200, len(rows))
+    assert (
+        counts["<fim_prefix>"]
+        == counts["<fim_suffix>"]
+        == counts["<fim_middle>"]
+        == pytest.approx(len(rows) / 4, rel=0.2)
+    )
 
 
 def test_raw_web(recipe, tmp_path, documents):

@@ -47,6 +47,7 @@ Out = Annotated[str, typer.Argument(metavar="OUT", help="A job's output folder, 
 Tokenizer = Annotated[str, typer.Argument(metavar="TOKENIZER", help="A tokenizer's folder, file or name.")]
 Endpoint = Annotated[str | None, typer.Option(metavar="URL", help="The S3 service, if not AWS_ENDPOINT_URL.")]
 Profile = Annotated[str | None, typer.Option(metavar="NAME", help="The AWS profile.")]
+OnRay = Annotated[bool, typer.Option("--ray", help="Run on a Ray cluster, not in threads.")]
 Anonymous = Annotated[bool, typer.Option("--anonymous", help="Use S3 without credentials.")]
 
 
@@ -225,7 +226,7 @@ def verify(
     against_source: Annotated[
         int, typer.Option(metavar="N", min=0, help="Also encode N documents again with the library.")
     ] = 0,
-    ray: Annotated[bool, typer.Option("--ray", help="Check on a Ray cluster, not in threads.")] = False,
+    ray: OnRay = False,
     endpoint_url: Endpoint = None,
     profile: Profile = None,
     anonymous: Anonymous = False,
@@ -251,17 +252,29 @@ def verify(
         "inspect out --shard 3 --offset 500",
         "inspect out --id doc-17",
         "inspect out --removed duplicate",
+        "inspect out --by licence",
+        "inspect out --step 1200 --length 2048 --global-batch-size 64",
     )
 )
 def inspect(
     out: Out,
-    reason: Annotated[str | None, typer.Argument(metavar="[REASON]", help="With --removed: only these.")] = None,
+    words: Annotated[list[str] | None, typer.Argument(metavar="[REASON | ID...]", show_default=False)] = None,
     removed: Annotated[bool, typer.Option("--removed", help="Show examples of what curation removed.")] = False,
     position: Annotated[str | None, typer.Option(metavar="N", help="A token's position in the split.")] = None,
-    split: Annotated[str, typer.Option(metavar="NAME", help="train, val or all.")] = "train",
+    split: Annotated[str | None, typer.Option(metavar="NAME", help="train, val, or all as for --by.")] = None,
     shard: Annotated[str | None, typer.Option(metavar="N", help="A shard's number or file name.")] = None,
     offset: Annotated[str | None, typer.Option(metavar="N", help="A token's offset in that shard.")] = None,
-    name: Annotated[str | None, typer.Option("--id", metavar="ID", help="A document's value of `id_column`.")] = None,
+    ids: Annotated[
+        list[str] | None, typer.Option("--id", metavar="ID", help="A value of `id_column`; repeatable.")
+    ] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="COLUMN", help="Total the documents by a column of the index.")
+    ] = None,
+    step: Annotated[int | None, typer.Option(metavar="N", min=0, help="List the documents of a loader's step.")] = None,
+    length: Annotated[int | None, typer.Option(metavar="N", min=1, help="The loader's.")] = None,
+    global_batch_size: Annotated[int | None, typer.Option(metavar="N", min=1, help="The loader's.")] = None,
+    seed: Annotated[int, typer.Option(metavar="N", help="The loader's.")] = 0,
+    state: Annotated[str | None, typer.Option(metavar="FILE", help="The loader's state, in place of those.")] = None,
     context: Annotated[int, typer.Option(metavar="N", min=0, max=1_000_000, help="Tokens to show on each side.")] = 60,
     endpoint_url: Endpoint = None,
     profile: Profile = None,
@@ -269,16 +282,20 @@ def inspect(
     as_json: AsJson = False,
 ) -> None:
     """Summarise an output, or show the text at a token and where it came from."""
-    from shardmill.commands import display, inspect
+    from shardmill.commands import audit, display, inspect
+    from shardmill.engines import InlineEngine
+    from shardmill.engines.runner import Runner
     from shardmill.loader.shards import Output
     from shardmill.output.folder import OutputFolder
     from shardmill.output.manifest import Curated
     from shardmill.records import to_json
 
-    ways = sum(way is not None for way in (position, shard, name)) + removed
-    if ways > 1 or (offset is not None and shard is None) or (reason and not removed):
+    reason = None if ids or not words else words[0]
+    ids = ids and [*ids, *(words or [])]
+    ways = sum(way is not None for way in (position, shard, ids, by, state or step)) + removed
+    if ways > 1 or (offset is not None and shard is None) or (reason and (not removed or len(words or ()) > 1)):
         raise ShardmillError(
-            "Give just one of --position, --shard (with --offset), --id and --removed (with a reason)."
+            "Give just one of --position, --shard (with --offset), --id, --by, --step and --removed (with a reason)."
         )
     folder = OutputFolder(_folder(out, endpoint_url, profile, anonymous))
     manifest = folder.read_result() if removed or not ways else folder.read_manifest()
@@ -288,16 +305,109 @@ def inspect(
         return _show(find_removed(folder, manifest, reason), as_json, display.removed)
     if isinstance(manifest, Curated):
         return _show(to_json(manifest), as_json, display.curated)
-    inspector = inspect.Inspector(Output(folder, manifest), context)
+    output, runner = Output(folder, manifest), Runner(InlineEngine())
+    if by is not None:
+        return _show(audit.totals_by(output, runner, by, split or "all"), as_json, display.totals)
+    if state or step is not None:
+        given = {"length": length or manifest.pack, "global_batch_size": global_batch_size, "seed": seed}
+        if not state and None in given.values():
+            raise ShardmillError("--step needs the loader's --length and --global-batch-size, or its --state.")
+        found = audit.step_documents(output, split or "train", step, audit.read_state(state) if state else given)
+        return _show(found, as_json, display.step)
+    inspector = inspect.Inspector(output, context)
+    if ids:
+        return _show(audit.named(inspector, runner, ids), as_json, display.places)
     if position is not None:
-        places = [inspector.at(manifest.locate_in_split(split, _size(position, "--position")))]
+        place = manifest.locate_in_split(split or "train", _size(position, "--position"))
     elif shard is not None:
-        places = [inspector.at(inspect.place_in_shard(manifest, shard, _size(offset or "0", "--offset")))]
-    elif name is not None:
-        places = inspector.named(name)
+        place = inspect.place_in_shard(manifest, shard, _size(offset or "0", "--offset"))
     else:
-        return _show(inspect.summary(Output(folder, manifest)), as_json, display.output)
-    return _show({"places": places}, as_json, display.places)
+        return _show(inspect.summary(output), as_json, display.output)
+    return _show({"places": [inspector.at(place)]}, as_json, display.places)
+
+
+@app.command(
+    epilog=_example(
+        "search out 'a phrase'", r"search out --regex '\d{3}-\d{4}'", "search out --set test.jsonl --column question"
+    )
+)
+def search(
+    out: Out,
+    text: Annotated[str | None, typer.Argument(metavar="[TEXT]", show_default=False)] = None,
+    regex: Annotated[bool, typer.Option("--regex", help="The text is a regular expression, in RE2's syntax.")] = False,
+    items: Annotated[str | None, typer.Option("--set", metavar="FILE", help="An evaluation set, in its place.")] = None,
+    column: Annotated[str, typer.Option(metavar="NAME", help="The set's column.")] = "text",
+    limit: Annotated[
+        int | None, typer.Option(metavar="N", min=0, max=1_000_000, help="Passages: 20, or 1,000 as JSON.")
+    ] = None,
+    ray: OnRay = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    anonymous: Anonymous = False,
+    as_json: AsJson = False,
+) -> None:
+    """Find a text, or the items of an evaluation set, in the shards."""
+    from shardmill.commands import display, search
+    from shardmill.config.source import Evaluation
+    from shardmill.engines import make_engine
+    from shardmill.engines.runner import Runner
+    from shardmill.loader.shards import Output
+    from shardmill.output.folder import OutputFolder
+
+    if bool(text) == bool(items) or not column:
+        raise ShardmillError("Give either a text to search for, or --set with its --column.")
+    folder = OutputFolder(_folder(out, endpoint_url, profile, anonymous))
+    output = Output(folder, folder.read_manifest())
+    with make_engine("ray" if ray else "inline") as engine:
+        if text:
+            most = (1000 if as_json else 20) if limit is None else limit
+            return _show(search.search(output, Runner(engine), text, regex, most), as_json, display.matches)
+        storage = {"endpoint_url": endpoint_url, "profile": profile, "anonymous": anonymous}
+        wanted = Evaluation.model_validate({"name": "set", "path": items, "column": column, "storage": storage})
+        return _show(search.search_set(output, Runner(engine), wanted), as_json, display.items)
+
+
+@app.command(epilog=_example("remove out --ids takedown.txt --reason 'request 17'"))
+def remove(
+    out: Out,
+    ids: Annotated[str, typer.Option(metavar="FILE", help="Values of `id_column`, one on a line.")],
+    reason: Annotated[str, typer.Option(metavar="TEXT", help="For the record.")],
+    ray: OnRay = False,
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Take documents out of the shards for good. All other tokens keep their places."""
+    from shardmill.commands import display
+    from shardmill.commands.remove import remove
+    from shardmill.curation.barring import read_lines
+    from shardmill.engines import make_engine
+    from shardmill.engines.runner import Runner
+    from shardmill.output.folder import OutputFolder
+
+    folder, lines = (
+        OutputFolder(_folder(out, endpoint_url, profile, False)),
+        read_lines(_folder(ids, endpoint_url, profile, False)),
+    )
+    with make_engine("ray" if ray else "inline") as engine:
+        result = remove(folder, Runner(engine), lines, reason)
+    _show(result, as_json, display.takedown)
+    if not (result["removed"] or result["removed_before"]):
+        raise ShardmillError(f"No id in {ids} matches a document in the shards. Check them with `inspect --id`.")
+
+
+@app.command(epilog=_example("clean /scratch/work"))
+def clean(
+    work_dir: Annotated[str, typer.Argument(metavar="WORK_DIR", help="An execution.work_dir that no job is using.")],
+    endpoint_url: Endpoint = None,
+    profile: Profile = None,
+    as_json: AsJson = False,
+) -> None:
+    """Delete what jobs have kept in a work folder, and nothing else."""
+    from shardmill.output.work import empty
+
+    files, size = empty(_folder(work_dir, endpoint_url, profile, False))
+    _show({"files": files, "bytes": size}, as_json, lambda _: f"Deleted {files:,} file(s) of {size:,} bytes.")
 
 
 @app.command(epilog=_example("report out --output report.html"))

@@ -82,3 +82,8 @@ def evenly(items: Sequence[T]) -> list[T]:
     """The items in an order whose every beginning is spread evenly over them: by multiples of the golden ratio."""
     places = np.arange(1, len(items) + 1, dtype=np.uint64) * np.uint64(GOLDEN)
     return [items[at] for at in np.argsort(places)]
+
+
+def chances(keys: ArrayLike, *seed: int | str) -> NDArray[np.float64]:
+    """For each key, a number from 0 to below 1."""
+    return (random_keys(keys, *seed) >> np.uint64(11)) / 2**53

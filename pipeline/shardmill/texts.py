@@ -2,11 +2,13 @@
 
 import mmap
 from collections.abc import Iterator, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
+from xxhash import xxh3_64_intdigest
 
 Texts = Any  # a pa.LargeStringArray, or a pa.LargeBinaryArray where the bytes are not yet known to be UTF-8
 MAX_DOCUMENT_BYTES = 256 << 20
@@ -119,3 +121,19 @@ def with_line_feeds(texts: Texts) -> Texts:
     import pyarrow.compute as pc
 
     return pc.replace_substring(pc.replace_substring(texts, "\r\n", "\n"), "\r", "\n")
+
+
+def hashes_of(texts: Texts) -> NDArray[np.uint64]:
+    data, offsets = buffers(texts)
+    view = data.data
+    return np.array([xxh3_64_intdigest(view[start:stop]) for start, stop in pairwise(offsets.tolist())], np.uint64)
+
+
+def joined_with(separator: bytes, columns: Sequence[Texts | bytes], count: int) -> Texts:
+    """Row by row, as bytes. A null counts as empty."""
+    import pyarrow.compute as pc
+
+    binary = pa.large_binary()
+    given = [pa.scalar(one, binary) if isinstance(one, bytes) else one.cast(binary) for one in columns]
+    joined = pc.binary_join_element_wise(*given, pa.scalar(separator, binary), null_handling="replace")
+    return pa.repeat(joined, count) if isinstance(joined, pa.Scalar) else joined

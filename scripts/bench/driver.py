@@ -85,10 +85,10 @@ class _Workers:
         ]
         count = sum(held) if task.is_held_out else sum(one.documents for one in tallies)
         if (count, task.step) not in self._slices:
-            ends = (BAND_STARTS[1:] * count).astype(int).tolist()
-            self._slices[count, task.step] = ends, cut_into_slices(np.full(count, DOCUMENT_TOKENS), ends, task.step)
-        ends, slices = self._slices[count, task.step]
-        part = Part(name := f"{hash(task.unit.place) % 2**64:032x}-0", f"{name}.encoded", 0, "<u2", list(ends), 0)
+            bands = np.searchsorted((BAND_STARTS[1:] * count).astype(int), np.arange(count), "right")
+            self._slices[count, task.step] = cut_into_slices(np.full(count, DOCUMENT_TOKENS), bands, task.step)
+        slices = self._slices[count, task.step]
+        part = Part(name := f"{hash(task.unit.place) % 2**64:032x}-0", f"{name}.encoded", {}, count, 0)
         rows = [
             read_row(task.source, *pair, task.is_held_out, task.bands) for pair in zip(task.units, tallies, strict=True)
         ]

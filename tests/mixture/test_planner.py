@@ -25,9 +25,14 @@ class Lists:
 
     is_spent = property(lambda self: self.next == len(self.pools))
 
+    is_ready = False
+
+    def most_left(self):
+        return 1.5 * self.guess()
+
     def open(self):
         lengths = np.array(self.pools[self.next], np.int64)
-        slices = cut_into_slices(lengths, [len(lengths)], 7)
+        slices = cut_into_slices(lengths, lengths * 0, 7)
         slices["part"] = len(self.parts)
         self.parts.append((self, self.next, lengths))
         self.next, self.opened = self.next + 1, self.opened + 1

@@ -3,27 +3,30 @@
 import itertools
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from shardmill.chat.encoding import ChatEncoder, framed
-from shardmill.commands.rereading import documents_at, present_entry, stored_source
+from shardmill.commands.rereading import Row, Sources, masker_of
 from shardmill.config.schema import Config
 from shardmill.config.source import Source
 from shardmill.hashing import LazyPermutation
 from shardmill.job.chat import chat_encoder
-from shardmill.job.record import Record
-from shardmill.job.steps import StepMaker
+from shardmill.job.recipes import tagger_of
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.log import log
-from shardmill.output.folder import TOKENIZER, WORK
-from shardmill.output.index import read_index
+from shardmill.output.folder import TOKENIZER
+from shardmill.output.index import COPY, FILES, GROUP, TAKEN_DOWN, read_index
 from shardmill.output.manifest import Manifest
-from shardmill.output.work import WorkFolder
+from shardmill.parts.layouts import lay_out
+from shardmill.shards.rereading import start_among
 from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.inputs import view_of
+from shardmill.sources.layout import NONE
+from shardmill.sources.verdicts import DUPLICATES
 from shardmill.sources.view import Documents
 from shardmill.texts import starts_of
 from shardmill.tokenizer.controls import UNTRAINED
@@ -31,6 +34,8 @@ from shardmill.tokenizer.encoder import Encoder, Separators
 from shardmill.tokenizer.harm import Notes
 from shardmill.tokenizer.loading import read_spec
 from shardmill.tokenizer.spec import Spec
+
+ROWS_AT_ONCE = 10_000
 
 
 def sample_index(output: Output, count: int) -> Iterator[dict[str, Any]]:
@@ -78,48 +83,81 @@ class _Reference:
             ids = [*begin, *self._spec.library_ids([self._spec.steps.apply(text, Counter())])[0], *end]
         return ids, [True] * len(ids)
 
+    def encode_layout(self, document: Documents, copy: int, source: Source) -> tuple[list[int], list[int]]:
+        """Its ids, and where those of each of its files start."""
+        layout = lay_out(document, np.array([0]), np.array([copy]), view_of(source).fim, self._spec)
+        (ids, end), starts = ([] if one is None else [one] for one in self._separators), []
+        plan = self._chat.controls.encoder.plan
+        marks_first = plan is not None and plan.cutting.prefix_space == "first"
+        for text, token, address in zip(
+            layout.texts.to_pylist(), layout.tokens.tolist(), layout.addresses, strict=True
+        ):
+            starts += [len(ids)] * int(address != NONE)
+            if token != NONE and marks_first:  # which the library does unless it sees the token
+                controls = self._chat.controls
+                ids += (
+                    controls.with_library([f"{self._spec.token_text(token)}{controls.escaped(text)}"]).ids % UNTRAINED
+                ).tolist()
+            else:
+                ids += [token] * (token != NONE) + self._spec.library_ids([text])[0]
+        return ids + end, starts
+
+
+def _tag_problem(row: Row, document: Documents, source: Source, manifest: Manifest) -> str | None:
+    """What cannot be told from the rows at hand is not checked: a count of duplicates, and a joined document's rank."""
+    tagger = replace(tagger_of(source), cutoffs=manifest.sources[source.name].cutoffs, mask=masker_of(source))
+    if (manifest.config.get("dedup") and DUPLICATES in tagger.columns) or (source.join and manifest.pack):
+        tagger = replace(tagger, repeat=None, group_by=None if DUPLICATES in tagger.columns else tagger.group_by)
+    copies, groups, _ = tagger(document)
+    if groups is not None and groups[0].as_py() != row[GROUP]:
+        return f"belongs to the group {groups[0].as_py()}, and not to {row[GROUP]}"
+    is_held_out = manifest.shards[row["shard"]].split == "val" and manifest.config.get("holdout")
+    if tagger.repeat and row[COPY] >= (1 if is_held_out else copies[0]):
+        return f"is copy {row[COPY] + 1} of a document that is to have {1 if is_held_out else copies[0]}"
+    return None
+
 
 def compare_with_source(output: Output, count: int) -> tuple[int, dict[str, str]]:
     """Returns how many documents were compared, and the problems by path."""
     folder, manifest = output
     spec, stream = read_spec(folder / TOKENIZER), ShardStream([output], "all")
     reference = _Reference(spec, manifest)
-    settings = {source["name"]: source for source in manifest.config["sources"]}
-    record = Record.read(folder, manifest)
-    assert record is not None
-    last_seen = {
-        (name, first.path): last
-        for name, files in manifest.inputs.items()
-        for first, last in zip(files.files, record.last_seen(name).files, strict=False)
-    }
+    sources, compared, problems = Sources(output), 0, {}
     cut_ends = {manifest.position(at, shard.tokens) for at, shard in enumerate(manifest.shards) if shard.ends_with_cut}
-    compared, problems, steps = 0, {}, StepMaker(WorkFolder(folder / WORK, folder, is_named=False))
-    rows = sorted(sample_index(output, count), key=lambda row: (row["source"], row["file"]))
-    for (name, path), group in itertools.groupby(rows, lambda row: (row["source"], row["file"])):
-        if settings[name]["dataset"] or (source := stored_source(settings[name], manifest.inputs[name])).has_callable:
+
+    def problem(row: Row, document: Documents | None, source: Source) -> str | None:
+        ids, trained, first = list[int](), list[bool](), row.get("start", 0)
+        if document and (source.fim or source.join):
+            ids, starts = reference.encode_layout(document, row.get(COPY, 0), source)
+            trained, first = [True] * len(ids), start_among(first, row.get(FILES) or [], starts)
+        elif document:
+            ids, trained = reference.encode(document, source)
+        stop = (start := manifest.position(row["shard"], row["offset"])) + row["length"]
+        own = slice(first, first + row["length"] if stop in cut_ends or row["length"] == manifest.pack else None)
+        if not document or (stream[start:stop].tolist(), stream.loss_mask[start:stop].tolist()) != (
+            ids[own],
+            trained[own],
+        ):
+            return f"is not {spec.library}'s encoding of {row['file']}, row {row['row']}"
+        return None if stop in cut_ends and source.join else _tag_problem(row, document, source, manifest)
+
+    rows = [row for row in sample_index(output, count) if not row.get(TAKEN_DOWN)]
+    rows.sort(key=lambda row: (row["source"], row["file"]))
+    for name, own in itertools.groupby(rows, lambda row: row["source"]):
+        if (source := sources.source(name)) is None:
             log.warning(
                 f"Source {name}, or a filter of it, was given from Python, so its documents cannot be read again."
             )
             continue
-        documents, recorded = list(group), last_seen[name, path]
-        if (entry := present_entry(source, recorded)) is None:
-            problems[path] = "this input is gone or has changed since the job ran, so it cannot be compared"
-            continue
-        found = documents_at(source, entry, {row["row"] for row in documents}, steps.rewriting(source))
-        for row in documents:
-            ids, trained = reference.encode(found[row["row"]], source) if row["row"] in found else ([], [])
-            start, first = manifest.position(row["shard"], row["offset"]), row.get("start", 0)
-            stop = start + row["length"]
-            is_part = stop in cut_ends or row["length"] == manifest.pack
-            own = slice(first, first + row["length"] if is_part else None)
-            compared += 1
-            if (stream[start:stop].tolist(), stream.loss_mask[start:stop].tolist()) == (ids[own], trained[own]):
-                continue
-            if entry.version != recorded.version:
-                problems[path] = f"this input is gone or has changed since the job ran: row {row['row']} differs"
-            else:
-                problems[manifest.shards[row["shard"]].tokens_file.path] = (
-                    f"the document at offset {row['offset']:,} is not {spec.library}'s encoding of {path}, row "
-                    f"{row['row']}"
-                )
-    return compared, problems
+        for some in iter(lambda: list(itertools.islice(own, ROWS_AT_ONCE)), []):  # noqa: B023
+            for row, document in sources.documents(source, some, spec):
+                compared += 1
+                if (found := problem(row, document, source)) and row["file"] in sources.touched:
+                    problems[row["file"]] = (
+                        f"this input is gone or has changed since the job ran: row {row['row']} differs"
+                    )
+                elif found:
+                    shard = manifest.shards[row["shard"]].tokens_file.path
+                    problems[shard] = f"the document at offset {row['offset']:,} {found}"
+    gone = "this input is gone or has changed since the job ran, so it cannot be compared"
+    return compared, problems | dict.fromkeys(sources.absent, gone)

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from rich.console import Console
+from rich.markup import escape
 from rich.table import Column, Table
 from rich.text import Text
 
@@ -17,6 +18,8 @@ from shardmill.progress import brief, brief_bytes, duration
 SHADES = ("\x1b[30;48;5;153m", "\x1b[30;48;5;223m", "\x1b[30;48;5;157m")
 FOCUS, DIM, RESET = "\x1b[1;97;41m", "\x1b[2m", "\x1b[0m"
 
+SHOWN_GROUPS, SHOWN_VALUES = 20, 100
+UNSHOWN = ("shard", "offset", "length", "start", "files", "taken_down", "fills_a_gap")  # of an index's row
 SHOWN_REASONS = 3  # of a filter. The manifest has them all
 
 
@@ -57,11 +60,29 @@ def _phases(phases: Sequence[dict[str, Any]]) -> list[str]:
             one["tokens"],
             one["shards"],
             f"{one['first_shard']:,}",
-            ", ".join(f"{name} {tokens / max(1, one['tokens']):.1%}" for name, tokens in one["sources"].items()),
+            ", ".join(
+                f"{name} {tokens / max(1, one['tokens']):.1%}"
+                for name, tokens in list(one["sources"].items())[:SHOWN_GROUPS]
+            ),
         )
         for one in phases
     ]
     return [table(("phase", "tokens", "shards", "from shard", "shares"), rows, left=(0, 4)), ""] if rows else []
+
+
+def group_rows(summary: dict[str, Any]) -> list[tuple[str, int, float]]:
+    """The largest first, each with its share of its source."""
+    return [
+        (f"{name}/{group}", tokens, tokens / one["tokens"])
+        for name, one in summary["sources"].items()
+        for group, tokens in Counter(one.get("groups", {})).most_common()
+    ]
+
+
+def _groups(summary: dict[str, Any]) -> list[str]:
+    rows = [(name, tokens, f"{share:.1%}") for name, tokens, share in group_rows(summary)]
+    more = [f"The manifest has {len(rows) - SHOWN_GROUPS:,} more."] * (len(rows) > SHOWN_GROUPS)
+    return [table(("group", "tokens", "of its source"), rows[:SHOWN_GROUPS]), *more, ""] if rows else []
 
 
 def _not_removed(source: dict[str, Any]) -> dict[str, int]:
@@ -116,11 +137,15 @@ def curated(result: dict[str, Any]) -> str:
     return "\n".join([*_curation(result), kept, "", closing, *_notes(sources)])
 
 
+def _origin(one: dict[str, Any], prefix: str = "") -> str:
+    source, file, row, name = (one[prefix + key] for key in ("source", "file", "row", "id"))
+    return printable(f"{source}: {file}, row {row}" + (f", id {name}" if name else ""))
+
+
 def _example(one: dict[str, Any], prefix: str = "") -> list[str]:
-    source, file, row, name, text = (one[prefix + key] for key in ("source", "file", "row", "id", "text"))
-    place = f"{source}: {file}, row {row}" + (f", id {name}" if name else "")
-    shown = "(its input cannot be read again)" if text is None else printable(text)
-    return [f"  {'matches ' * bool(prefix)}{printable(place)}", f"    {shown}"]
+    text = one[prefix + "text"]
+    shown = "(it is not shown, or its input cannot be read again)" if text is None else printable(text)
+    return [f"  {'matches ' * bool(prefix)}{_origin(one, prefix)}", f"    {shown}"]
 
 
 def removed(result: dict[str, Any]) -> str:
@@ -148,6 +173,7 @@ def output(summary: dict[str, Any]) -> str:
         *_curation(summary),
         table(("source", "documents", "bytes", "tokens", "share", "skipped"), rows, left=(0, 5)),
         "",
+        *_groups(summary),
         *_phases(summary["phases"]),
         f"{splits['train']['shards']:,} train and {splits['val']['shards']:,} validation shard(s) of "
         f"{summary['shard_tokens']:,} {summary['dtype']} tokens, in the {summary['format']} format; "
@@ -205,6 +231,7 @@ def plan(result: dict[str, Any]) -> str:
     lines = [
         table(("source", "files", "stored", "text", "documents", "tokens", "used", "epochs"), rows),
         "",
+        *_groups(result),
         *_phases(result["phases"]),
         f"About {brief(result['tokens'])} tokens, in {result['shards']:,} shard(s) of {brief(result['shard_tokens'])}.",
         f"Storage: {brief_bytes(result['output_bytes'])}, and at most {brief_bytes(result['work_bytes'])} "
@@ -304,9 +331,60 @@ def places(result: dict[str, Any]) -> str:
             "shard": f"{place['shard_file']}, offset {place['offset']:,}",
             "document": _in_document(place),
             **({} if all(place["trained"]) else {"loss": "what is dim, or in ⟦ ⟧, is not trained on"}),
-            **{key: document[key] for key in ("source", "file", "row", "id") if document[key] is not None},
+            **({"gap": "a document was taken down here"} if document.get("taken_down") else {}),
+            **{key: value for key, value in document.items() if key not in UNSHOWN and value is not None},
         }
         blocks.append(
-            "\n".join([*(f"{key:<9}{printable(str(value))}" for key, value in facts.items()), "", _tokens(place)])
+            "\n".join([*(printable(f"{key:<8} {value}") for key, value in facts.items()), "", _tokens(place)])
         )
+    for one in result.get("removed", ()):
+        twin = f", in favour of {_origin(one, 'matched_')}" if one.get("matched_source") else ""
+        blocks.append(printable(f"{one['id']} was removed: {one['reason']}") + twin)
+    blocks += [
+        printable(f"{name} is not there: it may have been skipped or not needed") for name in result.get("unknown", ())
+    ]
     return "\n\n".join(blocks)
+
+
+def totals(result: dict[str, Any]) -> str:
+    every, whole = result["totals"], max(1, sum(one["tokens"] for one in result["totals"]))
+    rows = [
+        (
+            "(none)" if one["value"] is None else str(one["value"]),
+            one["documents"],
+            one["tokens"],
+            f"{one['tokens'] / whole:.1%}",
+        )
+        for one in every[:SHOWN_VALUES]
+    ]
+    more = f"\n--json gives {len(every) - SHOWN_VALUES:,} more." * (len(every) > SHOWN_VALUES)
+    return table((escape(printable(result["by"])), "documents", "tokens", "share"), rows) + more
+
+
+def step(result: dict[str, Any]) -> str:
+    rows = [(one["window"], one["position"], one["tokens"], _origin(one)) for one in result["documents"]]
+    return f"Step {result['step']:,}\n" + table(("window", "its position", "tokens", "document"), rows, left=(3,))
+
+
+def matches(result: dict[str, Any]) -> str:
+    lines = [f"{result['count']:,} match(es) in {result['documents']:,} document(s)."]
+    for kind in ("source", "phase") if result["count"] else ():
+        lines += ["", table((kind, "matches"), result[f"{kind}s"].items())]
+    for one in result["matches"]:
+        passage = printable(f"{one['before']}»{one['match']}«{one['after']}")
+        lines += ["", f"Position {one['position']:,} of {one['split']}; {_origin(one)}", f"  {passage}"]
+    return "\n".join(lines)
+
+
+def items(result: dict[str, Any]) -> str:
+    rows = [(f"{one['item_file']}, row {one['item_row']}", one["documents"], _origin(one)) for one in result["matches"]]
+    found = f"{result['count']:,} of the {result['items']:,} items are in {result['documents']:,} document(s)"
+    lines = [table(("item", "documents", "the first"), rows, left=(0, 2)), ""] if rows else []
+    return "\n".join([*lines, f"{found}; {result['too_short']:,} are too short or too common to be found."])
+
+
+def takedown(result: dict[str, Any]) -> str:
+    lines = [printable(f"{name} matches no document in the shards.") for name in result["unmatched"]]
+    lines += [f"{count:,} id(s) had been removed before."] if (count := len(result["removed_before"])) else []
+    done = f"{result['documents']:,} document(s) of {result['tokens']:,} tokens"
+    return "\n".join([*lines, f"Removed {done}, from {result['shards']:,} shard(s). Later runs keep every id out."])

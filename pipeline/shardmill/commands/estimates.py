@@ -3,23 +3,29 @@
 import itertools
 import math
 import time
+from collections import Counter, defaultdict
 from contextlib import closing
-from dataclasses import dataclass
-from typing import NamedTuple
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
+from numpy.typing import NDArray
 
 from shardmill.chat.encoding import ChatEncoder
+from shardmill.config.source import Source
+from shardmill.curation.joining import Joiner
+from shardmill.curation.tags import NO_TAGS, Tagger, places_by_group
 from shardmill.engines import Load
 from shardmill.engines.runner import take_until
+from shardmill.parts.layouts import encode_layout, lay_out
 from shardmill.sources.catalog import Catalog
 from shardmill.sources.conversations import CONVERSATION
-from shardmill.sources.documents import read_documents
+from shardmill.sources.documents import naming_rows, read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.view import Documents
 from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
-from shardmill.tokenizer.encoder import Encoder
+from shardmill.tokenizer.encoder import Encoder, Separators
 
 WINDOW = 4096
 SMALL_UNIT = 4 << 20
@@ -36,6 +42,8 @@ class UnitSample(NamedTuple):
     spare: Texts  # other windows, for training a stand-in tokenizer
     seconds: float
     first: Documents | None  # a few whole documents
+    groups: list[str]  # of each measured window
+    copies: Counter[tuple[str, str]]  # for each group, the "bytes" and the "documents" of all its copies
 
     @property
     def scale(self) -> float:
@@ -43,39 +51,49 @@ class UnitSample(NamedTuple):
         return self.unit.size / self.tally.size if self.tally.size else 1
 
 
-def _windows(texts: Texts, first: int, stride: int) -> Texts:
-    """WINDOW bytes from every `stride`, divided where documents end and moved to where characters start."""
+def _windows(texts: Texts, first: int, stride: int) -> tuple[Texts, NDArray[np.int64]]:
+    """WINDOW bytes from every `stride`, divided where documents end; and each one's document."""
     data, offsets = buffers(texts)
     starts = np.arange(offsets[0] + first, offsets[-1], stride)
     edges = np.minimum(np.stack([starts, starts + WINDOW], axis=1).reshape(-1), offsets[-1])
     edges = character_starts(data, edges, offsets[-1])
     bounds = np.union1d(edges, offsets)
-    return take(from_buffers(data, bounds), np.flatnonzero(np.searchsorted(edges, bounds[:-1], "right") % 2))
+    inside = np.flatnonzero(np.searchsorted(edges, bounds[:-1], "right") % 2)
+    return take(from_buffers(data, bounds), inside), np.searchsorted(offsets, bounds[inside], "right") - 1
 
 
 @dataclass(frozen=True)
 class _WindowReader:
     most: int  # bytes to read of a unit
     stride: int
+    tagger: Tagger
 
     def __call__(self, unit: Unit) -> UnitSample:
         tally, began, found = Tally(), time.thread_time(), ([], [])  # type: ignore[var-annotated]
-        first = None
+        first, groups, copies = None, list[str](), Counter[tuple[str, str]]()
         with closing(read_documents(unit, tally)) as batches:
             for batch in batches:
                 texts, first = batch.texts, first or batch.take(np.arange(min(len(batch.rows), WHOLE_DOCUMENTS)))
                 before = tally.bytes - int(sizes(texts).sum())
-                for windows, phase in zip(found, (0, self.stride // 2), strict=True):
-                    windows.append(_windows(texts, (phase - before) % self.stride, self.stride))
+                with naming_rows(unit):
+                    counts, names, _ = self.tagger(batch)
+                names = pa.repeat("", len(texts)) if names is None else names
+                for name, own in places_by_group(names).items():
+                    copies[name, "bytes"] += int(sizes(texts)[own] @ counts[own])
+                    copies[name, "documents"] += int(counts[own].sum())
+                for kept, phase in zip(found, (0, self.stride // 2), strict=True):
+                    windows, owners = _windows(texts, (phase - before) % self.stride, self.stride)
+                    kept.append(windows)
+                    groups += [] if phase else take(names, owners).to_pylist()
                 if max(tally.bytes, tally.size) >= self.most:
                     break
             else:
                 tally.size = unit.size
         measured, spare = (pa.concat_arrays(windows or [pa.nulls(0, pa.large_string())]) for windows in found)
-        return UnitSample(unit, tally, measured, spare, time.thread_time() - began, first)
+        return UnitSample(unit, tally, measured, spare, time.thread_time() - began, first, groups, copies)
 
 
-def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[UnitSample]:
+def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int, tagger: Tagger = NO_TAGS) -> list[UnitSample]:
     cap, most = catalog.source.max_documents, read_bytes // LEAST_UNITS
     # Documents' sizes are so uneven that a unit's first rows say little of the rest. Local units are cheap to finish.
     most = most if catalog.remote or catalog.source.filters else max(most, WHOLE_UNIT)
@@ -84,7 +102,7 @@ def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int) -> list[Uni
         order = iter(take_until(itertools.islice(order, MOST_UNITS), lambda unit: unit.rows or 0, cap))
     units = take_until(itertools.islice(order, MOST_UNITS), lambda unit: min(unit.size, most), read_bytes)
     stride = WINDOW * max(2, sum(min(unit.size, most) for unit in units) // kept_bytes)
-    return catalog.runner.results(_WindowReader(most, stride), units, Load(remote=catalog.remote))
+    return catalog.runner.results(_WindowReader(most, stride, tagger), units, Load(remote=catalog.remote))
 
 
 def text_bytes(catalog: Catalog) -> float:
@@ -104,25 +122,36 @@ class Estimate(NamedTuple):
     error: float  # of the tokens, as a share: two standard errors
     seconds_per_byte: float  # to read and encode, on one core
     tally: Tally  # of what was read
+    groups: dict[str, float]  # the tokens of each. These and the others count all copies, but for `bytes`
 
 
 def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, separators: float) -> Estimate:
     rows, within, encoding, tally = [], 0.0, 0.0, Tally.sum(one.tally for one in samples)
+    by_group, group_tokens, group_bytes = (defaultdict[Any, float](float) for _ in range(3))
     for one in samples:
         windows = one.measured
         began = time.thread_time()
         tokens, lengths = np.diff(encoder.encode(windows).ends, prepend=0), sizes(windows)
         encoding += time.thread_time() - began
-        rate, size = tokens.sum() / max(1, lengths.sum()), one.tally.bytes * one.scale
+        for name, count, length in zip(one.groups, tokens.tolist(), lengths.tolist(), strict=True):
+            group_tokens[name] += count
+            group_bytes[name] += length
+        for key, count in one.copies.items():
+            by_group[key] += count * one.scale
+        size, documents = (
+            one.scale * sum(count for (_, kind), count in one.copies.items() if kind == wanted)
+            for wanted in ("bytes", "documents")
+        )
+        rate = tokens.sum() / max(1, lengths.sum())
         within += np.sum((tokens - rate * lengths) ** 2) * (size / max(1, lengths.sum())) ** 2
-        documents = one.tally.documents * one.scale
-        rows.append((one.unit.size, size, documents, size * rate + documents * separators, one.tally.size))
+        total = size * rate + documents * separators
+        rows.append((one.unit.size, one.tally.bytes * one.scale, documents, total, one.tally.size))
     nominal, size, documents, tokens, read = np.array(rows, float).reshape(-1, 5).T
     if not tokens.sum():
-        return Estimate(0, 0, 0, 0, 0, tally)
+        return Estimate(0, 0, 0, 0, 0, tally, {})
     whole = catalog.estimated_bytes
     if cap := catalog.source.max_documents:
-        whole = min(whole, nominal.sum() * cap / documents.sum() * tally.documents / tally.documents_read)
+        whole = min(whole, nominal.sum() * cap / sum(one.tally.documents_read * one.scale for one in samples))
     # The ratio estimator's variance between units, which vanishes as the sample comes to hold all of the source.
     residuals = tokens - tokens.sum() / nominal.sum() * nominal
     between = np.sum(residuals**2) * len(rows) / (len(rows) - 1) if len(rows) > 1 else (0.1 * tokens.sum()) ** 2
@@ -131,9 +160,32 @@ def estimate(catalog: Catalog, samples: list[UnitSample], encoder: Encoder, sepa
     seconds = sum(one.seconds for one in samples) / sum(one.tally.bytes for one in samples)
     seconds += encoding / sum(sizes(one.measured).sum() for one in samples)
     scale = whole / nominal.sum()
-    return Estimate(
-        size.sum() * scale, documents.sum() * scale, tokens.sum() * scale, float(error), float(seconds), tally
-    )
+    usual = sum(group_tokens.values()) / max(1, sum(group_bytes.values()))
+    groups = {
+        name: by_group[name, "bytes"] * (group_tokens[name] / group_bytes[name] if group_bytes[name] else usual)
+        + by_group[name, "documents"] * separators
+        for name in sorted({name for name, _ in by_group})
+    }
+    groups = {name: own * scale * tokens.sum() / sum(groups.values()) for name, own in groups.items()}
+    totals = size.sum() * scale, documents.sum() * scale, tokens.sum() * scale
+    return Estimate(*totals, float(error), float(seconds), tally, groups)
+
+
+def layout_tokens(samples: list[UnitSample], source: Source, encoder: Encoder, separators: Separators) -> float:
+    """What a file has beyond its text's tokens, on average, once it is joined or its middle is moved."""
+    added = files = 0
+    for one in [one for one in samples if one.first][:LEAST_UNITS]:
+        batch, unit = cast(Documents, one.first), replace(one.unit, first_row=0)
+        added, files = added - len(encoder.encode(batch.texts).ids), files + len(batch.rows)
+        if source.join:
+            joiner = Joiner.of(source, encoder.spec.special_tokens)
+            table = joiner.table(batch, unit).sort_by("key")
+            counts = table["key"].combine_chunks().value_counts().field("counts").to_numpy()
+            batch = joiner.rows(table, np.arange(len(table)), counts).documents()
+        every = np.arange(len(batch.rows))
+        layout = lay_out(batch, every, every * 0, unit.view.fim, encoder.spec)
+        added += len(encode_layout(encoder, layout, separators, check=False)[0].ids)
+    return added / max(1, files)
 
 
 def template_tokens(samples: list[UnitSample], chat: ChatEncoder) -> float:

@@ -1,19 +1,18 @@
 """Finds the way back from a token to its text and its source."""
 
 import codecs
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
+from shardmill.commands.documents import Reader
 from shardmill.errors import ShardmillError
-from shardmill.loader.shards import Output, ShardStream
-from shardmill.output.index import read_index
+from shardmill.loader.shards import Output
 from shardmill.output.manifest import Manifest, Place
 from shardmill.output.pasting import lines_to_paste
 from shardmill.records import to_json
 from shardmill.tokenizer.spec import Spec
-
-MAX_MATCHES = 20
 
 
 def token_texts(spec: Spec, ids: Iterable[int]) -> list[str]:
@@ -36,12 +35,16 @@ def summary(output: Output) -> dict[str, Any]:
     mixed = [one for one in manifest.shards if one.split == "train" or not manifest.config.get("holdout")]
     for name, source in short["sources"].items():  # of the mixture, which leaves out what is held out
         tokens = sum(one.sources[name].tokens for one in mixed if name in one.sources)
+        source.pop("cutoffs", None)
         source["share"] = tokens / sum(one.tokens - one.padding for one in mixed)
     for phase in short.setdefault("phases", []):
         own = manifest.shards[phase["first_shard"] :][: phase["shards"]]
         phase["sources"] = {
             name: sum(one.sources[name].tokens for one in own if name in one.sources) for name in phase["target_tokens"]
         }
+        phase["groups"] = Counter[str]()
+        for name, amount in (pair for one in own for pair in one.sources.items()):
+            phase["groups"].update({f"{name}/{group}": tokens for group, tokens in amount.groups.items()})
     return short | {"splits": splits, "lines_to_paste": lines_to_paste(folder, manifest)}
 
 
@@ -61,7 +64,8 @@ class Inspector:
     def __init__(self, output: Output, context: int) -> None:
         self.output, self.context = output, context
         self.folder, self.manifest = output
-        self.stream = ShardStream([output], "all")
+        self._reader = Reader(output)
+        self.stream = self._reader.stream
 
     def _start(self, document: dict[str, Any]) -> int:
         return self.manifest.position(document["shard"], document["offset"])
@@ -76,7 +80,7 @@ class Inspector:
             "shard": place.shard,
             "shard_file": shard.tokens_file.path,
             "offset": place.offset,
-            "document": document,
+            "document": document | self._reader.origin(position, document),
             "offset_in_document": position - self._start(document) + document.get("start", 0),
             "ids": ids,
             "tokens": token_texts(self.stream.tokenizer._spec, ids),
@@ -91,24 +95,8 @@ class Inspector:
         start, stop = max(0, position - self.context), position + self.context + 1
         return self._described(position, self.stream.document_at(position), start, stop)
 
-    def opening(self, document: dict[str, Any]) -> dict[str, Any]:
-        start = self._start(document)
-        return self._described(start, document, start, start + min(document["length"], 2 * self.context + 1))
-
-    def named(self, name: str) -> list[dict[str, Any]]:
-        """The opening of each document with this id. Several epochs, or several sources, give several."""
-        import pyarrow.compute as pc
-
-        if not any(source["id_column"] for source in self.manifest.config["sources"]):
-            raise ShardmillError("This job kept no ids. Set a source's `id_column`, or look a document up by position.")
-        found: list[dict[str, Any]] = []
-        for shard in range(len(self.manifest.shards)):
-            hits = pc.equal(read_index(self.folder, shard, ["id"])["id"], name)
-            found += read_index(self.folder, shard).filter(hits).to_pylist() if pc.any(hits).as_py() else []
-            if len(found) >= MAX_MATCHES:
-                break
-        if not found:
-            raise ShardmillError(
-                f"No document in {self.folder} has the id {name!r}. It may have been skipped or not needed."
-            )
-        return [self.opening(document) for document in found[:MAX_MATCHES]]
+    def opening(self, document: dict[str, Any], start: int | None = None, stop: int | None = None) -> dict[str, Any]:
+        """Of the document, or of the file that lies between two positions in it."""
+        start = self._start(document) if start is None else start
+        stop = start + document["length"] if stop is None else stop
+        return self._described(start, document, start, min(stop, start + 2 * self.context + 1))

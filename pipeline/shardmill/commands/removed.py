@@ -1,19 +1,23 @@
 """Examples of what curation removed, each with its text and that of what it matched."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import suppress
+from functools import cached_property
 from typing import Any
 
-from shardmill.commands.rereading import documents_at, present_entry, stored_source
+import pyarrow as pa
+
+from shardmill.commands.rereading import document_at, masker_of, present_entry, stored_source
+from shardmill.curation.barring import EXCLUDED, Barred
 from shardmill.curation.decontamination import CONTAMINATED
-from shardmill.curation.pii import MaskPii
 from shardmill.dedup.match import OF_EARLIER
 from shardmill.errors import ShardmillError, choices
 from shardmill.job.record import Record
 from shardmill.output.curated import opened
 from shardmill.output.folder import OutputFolder
 from shardmill.output.manifest import Curated, InputFiles, Manifest
+from shardmill.output.takedowns import read_takedowns
 from shardmill.storage import Access, locate
 
 EXAMPLES_OF_EACH, EXAMPLES_OF_ONE = 2, 10
@@ -45,11 +49,22 @@ def _examples(folder: OutputFolder, result: Result, wanted: Counter[str]) -> Ite
                     return
 
 
+def removals_with(folder: OutputFolder, result: Result, column: str, values: Collection[str]) -> list[dict[str, Any]]:
+    import pyarrow.compute as pc
+
+    found, wanted = [], pa.array(list(values), pa.string())
+    for file in result.curation.removed if result.curation else ():
+        with opened(folder / file.path) as parquet:
+            for batch in parquet.iter_batches(use_threads=False):
+                found += batch.filter(pc.is_in(batch[column], wanted)).to_pylist()
+    return found
+
+
 class _Texts:
     """Of the rows of an output's inputs, as far as those can still be read."""
 
     def __init__(self, folder: OutputFolder, result: Result) -> None:
-        self._folder, self._result = folder, result
+        self._folder, self._result, self._barred = folder, result, Barred(read_takedowns(folder))
         record = Record.read(folder, result) if isinstance(result, Manifest) else None
         self._now = {name: record.last_seen(name) if record else files for name, files in result.inputs.items()}
 
@@ -57,17 +72,28 @@ class _Texts:
         with suppress(ShardmillError, ValueError, KeyError, StopIteration):
             source = stored_source(settings, first)
             file = next(new for old, new in zip(first.files, now.files, strict=False) if old.path == path)
-            if entry := present_entry(source, file):
-                found = documents_at(source, entry, [row])
-                texts = found[row].texts
-                for one in (one.mask_pii for one in source.filters if one.mask_pii):  # the report is part of the output
-                    texts = MaskPii(one.email, one.ip).masked(texts)
-                return texts[0].as_py()[:SHOWN_CHARACTERS]
+            if (entry := present_entry(source, file)) and (found := document_at(source, entry, row)):
+                if self._barred(found)[0]:
+                    return None
+                mask = masker_of(source)  # the report is part of the output
+                return (mask(found.texts) if mask else found.texts)[0].as_py()[:SHOWN_CHARACTERS]
         return None
 
     def of_source(self, name: str, path: str, row: int) -> str | None:
         settings = next((one for one in self._result.config["sources"] if one["name"] == name), None)
         return self._of(settings, self._result.inputs[name], self._now[name], path, row) if settings else None
+
+    def of_example(self, example: dict[str, Any]) -> dict[str, str | None]:
+        """What was excluded is not shown, and nor are its copies."""
+        is_hidden = example["reason"] == EXCLUDED or example["matched_id"] in self._excluded
+        text = None if is_hidden else self.of_source(example["source"], example["file"], example["row"])
+        return {"text": text, "matched_text": None if is_hidden else self.of_match(example)}
+
+    @cached_property
+    def _excluded(self) -> set[str]:
+        if not self._result.config.get("exclude"):
+            return set()
+        return {row["id"] for row in removals_with(self._folder, self._result, "reason", [EXCLUDED])}
 
     def of_match(self, example: dict[str, Any]) -> str | None:
         name, path, row = (example[f"matched_{key}"] for key in ("source", "file", "row"))
@@ -104,7 +130,6 @@ def removed(folder: OutputFolder, result: Result, reason: str | None = None) -> 
     return {
         "reasons": chosen,
         "examples": [
-            one | {"text": texts.of_source(one["source"], one["file"], one["row"]), "matched_text": texts.of_match(one)}
-            for one in sorted(examples, key=lambda one: order.index(one["reason"]))
+            one | texts.of_example(one) for one in sorted(examples, key=lambda one: order.index(one["reason"]))
         ],
     }

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from shardmill.output.curated import opened
 from shardmill.output.folder import OutputFolder, index_path
 from shardmill.output.formats import FORMATS
-from shardmill.output.index import read_index
+from shardmill.output.index import TAKEN_DOWN, read_index
 from shardmill.output.manifest import Shard, TokenizerSummary
 from shardmill.output.rows import Packed, edges_between, rows_table
 
@@ -173,14 +173,13 @@ class CheckShard:
         """None if the index does not fit the shard."""
         import pyarrow.compute as pc
 
-        table, nothing = (
-            read_index(self.folder, number, ["source", "shard", "offset", "length", *["start"] * bool(self.pack)]),
-            Findings({}),
-        )
+        table, nothing = read_index(self.folder, number), Findings({})
         shards, offsets, lengths = (table[name].to_numpy() for name in ("shard", "offset", "length"))
         kinds = np.zeros(len(table), np.int64)
         for name in self.chat_sources if len(table) else ():
             kinds[pc.equal(table["source"], name).to_numpy()] = CONVERSATION
+        if shard.mask and TAKEN_DOWN in table.schema.names:  # which may have any mask, as a conversation may
+            kinds[table[TAKEN_DOWN].to_numpy()] = CONVERSATION
         if len(table) != shard.index_rows or np.any(shards != number):
             return None, nothing
         if self.pack:
@@ -192,9 +191,7 @@ class CheckShard:
             and np.all(offsets < shard.tokens)
         ):
             return None, nothing
-        all_kinds = np.append(
-            CONVERSATION if self.chat_sources else PLAIN, kinds
-        )  # the first began in an earlier shard
+        all_kinds = np.append(CONVERSATION if shard.mask else PLAIN, kinds)  # the first began in an earlier shard
         if not len(table):
             return Marks(offsets, ends, [shard.tokens - 1], edges, all_kinds), nothing
         whole_ends = np.append(offsets[0], ends[: len(ends) - shard.ends_with_cut])

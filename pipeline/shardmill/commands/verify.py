@@ -18,6 +18,7 @@ from shardmill.output.files import File
 from shardmill.output.folder import MANIFEST, RECORD, Naming, OutputFolder, index_path
 from shardmill.output.journal import Journal, read_entry
 from shardmill.output.manifest import Curated, Manifest
+from shardmill.output.takedowns import check_none_is_pending
 from shardmill.parts.accounts import read_layout
 from shardmill.storage import Location
 
@@ -107,10 +108,12 @@ def verify(location: Location, engine: Engine, against_source: int = 0) -> dict[
         return _verify_curated(folder, manifest, runner)
     output, listed = Output(folder, manifest), {file.path for file in manifest.files()}
     is_whole_copy = (folder / RECORD).stat() is not None  # else it is one for readers, who need no more
+    if is_whole_copy:
+        check_none_is_pending(folder, manifest)
     others = [
         *manifest.tokenizer.files,
         *manifest.joined_files,
-        *filter(None, [manifest.accounts if is_whole_copy else None]),
+        *filter(None, [manifest.accounts, manifest.gaps] if is_whole_copy else []),
         *(manifest.curation.files() if manifest.curation else ()),
     ]
     problems = _file_problems(folder, others, runner)

@@ -18,7 +18,8 @@ def _shown(value: Any) -> str:
 
 def _deciding(stored: Mapping[str, Any], model: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Any]]:
     """Dotted keys and their values. A key that the storing release did not have takes its default."""
-    for name, field in model.model_fields.items():
+    for own_name, field in model.model_fields.items():
+        name = field.alias or own_name
         if Inert in field.metadata:
             continue
         value = stored[name] if name in stored else to_jsonable_python(field.get_default(call_default_factory=True))

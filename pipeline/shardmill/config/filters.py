@@ -83,6 +83,11 @@ class Classifier(Stored):
     label: Text
     min_score: Fraction | None = None
     max_score: Fraction | None = None
+    score_column: Text | None = Field(None, alias="as")
+
+    @model_serializer(mode="wrap")
+    def _as_written(self, dump: Any) -> dict[str, Any]:
+        return {"as" if key == "score_column" else key: value for key, value in dump(self).items()}
 
 
 class MaskPii(Section):

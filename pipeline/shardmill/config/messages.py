@@ -28,7 +28,8 @@ def _unknown_key(place: Place) -> str:
             model = section_in(model.model_fields[key].annotation) or model
     if homes := list(_homes(str(place[-1]))):
         return f"no such key here. Did you mean {' or '.join(homes)}?"
-    return f"no such key. {choices(str(place[-1]), model.model_fields)}"
+    keys = [field.alias or name for name, field in model.model_fields.items()]
+    return f"no such key. {choices(str(place[-1]), keys)}"
 
 
 def _problem(finding: Any) -> str:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, ValidationInfo, field_validator, model_validator
 
-from shardmill.config.base import Inert, Path, Positive, Section, Share, Text
+from shardmill.config.base import Inert, Path, Paths, Positive, Section, Share, Stored, Text
 from shardmill.config.filters import Dedup
 from shardmill.config.output import Output
 from shardmill.config.source import Evaluation, Source
@@ -19,6 +19,10 @@ class Holdout(Section):
     share: Annotated[Share, Field(gt=0, lt=1)] = 0.005
     max_tokens: Positive | None = None
     by: Text | None = None
+
+
+class Exclude(Stored):
+    ids: Annotated[Paths, Inert]
 
 
 class Phase(Section):
@@ -48,6 +52,7 @@ class Config(Section):
     sources: Annotated[list[Source], Field(min_length=1)]
     dedup: Dedup | None = None
     decontaminate: list[Evaluation] = []
+    exclude: Exclude | None = None
     holdout: Holdout | None = None
     phases: Annotated[list[Phase], Field(min_length=1, max_length=MAX_PHASES)] | None = None
     tokenizer: TokenizerConfig = Field(default=None, validate_default=True)
@@ -67,6 +72,13 @@ class Config(Section):
     @property
     def has_masks(self) -> bool:
         return bool(self.output.pack) or self.has_chat
+
+    def find_group(self, name: str) -> tuple[int, str] | None:
+        """For `source/group` or `source`: the source's number, and the group or an empty text."""
+        for at, source in sorted(enumerate(self.sources), key=lambda pair: -len(pair[1].name)):
+            if name == source.name or (source.group_by and re.match(f"(?s){re.escape(source.name)}/.", name)):
+                return at, name[len(source.name) + 1 :]
+        return None
 
     @field_validator("name")
     @classmethod
@@ -100,6 +112,8 @@ class Config(Section):
             names = [one.name for one in items]
             if len(set(names)) < len(names):
                 raise ValueError(f"two {kind} are named {max(names, key=names.count)!r}. Give each its own name")
+        if self.exclude and not any(source.id_column for source in self.sources):
+            raise ValueError("`exclude` lists ids, and no source has an `id_column`. Give one")
         weights = [source.weight for source in self.sources]
         if None in weights and any(weight is not None for weight in weights):
             raise ValueError(f"source {names[weights.index(None)]!r} has no weight. Give every source one, or none")
@@ -107,6 +121,8 @@ class Config(Section):
             raise ValueError("every weight is 0. Give at least one source a share")
         if self.holdout and self.output.validation_shards > 1:
             raise ValueError("with `holdout`, the val shards hold what is held out. Remove output.validation_shards")
+        if self.output.validation_shards > 1 and any(source.repeat for source in self.sources):
+            raise ValueError("with `repeat`, set the size of validation by `holdout`. Remove output.validation_shards")
         return self
 
     @model_validator(mode="after")
@@ -119,8 +135,10 @@ class Config(Section):
         if len(set(phases)) < len(phases):
             raise ValueError(f"two phases are named {max(phases, key=phases.count)!r}. Give each its own name")
         for phase in self.phases or ():
-            if unknown := [name for name in phase.weights or () if name not in sources]:
-                raise ValueError(
-                    f"phase {phase.name}: {unknown[0]!r} is no source. {choices(unknown[0], sources)[:-1]}"
-                )
+            if unknown := next((name for name in phase.weights or () if not self.find_group(name)), None):
+                if (source := unknown.partition("/")[0]) in sources:
+                    raise ValueError(
+                        f"phase {phase.name}: {unknown!r} names a group. Give source {source} a `group_by`"
+                    )
+                raise ValueError(f"phase {phase.name}: {unknown!r} is no source. {choices(unknown, sources)[:-1]}")
         return self

@@ -12,6 +12,7 @@ from shardmill.config.filters import CALLABLE, Filters
 
 BLANK_LINE = "blank_line"
 MAX_EXPRESSION = 1_000_000
+MAX_KEPT_COLUMNS = 100
 
 
 def _typed(value: Any) -> Any:
@@ -43,6 +44,7 @@ def _switch_or_tokens(value: Any) -> Any:
     return [value] if isinstance(value, str) and not value.isalnum() else value
 
 
+Expression = Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)]
 ColumnOrOff = Annotated[Text | Literal[False] | None, BeforeValidator(_off)]
 
 
@@ -54,6 +56,27 @@ class Sample(Section):
     def _one(self) -> Self:
         if (self.documents is None) == (self.bytes is None):
             raise ValueError("give either `documents` or `bytes`")
+        return self
+
+
+class Join(Section):
+    by: Text
+    order_by: Text | None = None
+    header: Annotated[str, Field(max_length=MAX_EXPRESSION)] = ""
+    each: Expression | None = None
+
+
+class Fim(Section):
+    rate: Annotated[Share, Field(le=1)] = 0.5
+    spm_rate: Annotated[Share, Field(le=1)] = 0.5
+    prefix: Text = "<fim_prefix>"
+    suffix: Text = "<fim_suffix>"
+    middle: Text = "<fim_middle>"
+
+    @model_validator(mode="after")
+    def _distinct(self) -> Self:
+        if len({self.prefix, self.suffix, self.middle}) < 3:
+            raise ValueError("`prefix`, `suffix` and `middle` must be three different tokens")
         return self
 
 
@@ -81,8 +104,8 @@ class Source(Stored):
     on_bad_rows: Literal["fail", "skip"] = "fail"
     max_bad_share: Annotated[Share, Field(le=1), Inert] = 0.05
     max_removed_share: Annotated[Share, Field(le=1), Inert] = 0.9
-    where: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
-    template: Annotated[str, Field(min_length=1, max_length=MAX_EXPRESSION)] | None = None
+    where: Expression | None = None
+    template: Expression | None = None
     messages: Text | None = None
     prompt: Text | None = None
     completion: Text | None = None
@@ -93,6 +116,13 @@ class Source(Stored):
     chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_typed)] = {}
     parse_special_tokens: Annotated[bool | list[Text], BeforeValidator(_switch_or_tokens)] = False
     filters: Filters = []
+    join: Join | None = None
+    fim: Fim | None = None
+    group_by: Expression | None = None
+    temperature: Annotated[Share, Field(le=1)] | None = None
+    rank_by: Expression | None = None
+    repeat: Expression | None = None
+    keep_columns: Annotated[list[Text], Field(max_length=MAX_KEPT_COLUMNS), BeforeValidator(listed)] = []
     weight: Share | None = None
     max_epochs: Annotated[float, Field(ge=1, le=10_000)] = 1
     max_documents: Size | None = None
@@ -119,6 +149,11 @@ class Source(Stored):
     @property
     def is_chat(self) -> bool:
         return bool(self.messages or self.prompt)
+
+    @property
+    def score_columns(self) -> list[str]:
+        """Those that its classifiers make."""
+        return [one.classifier.score_column for one in self.filters if one.classifier and one.classifier.score_column]
 
     @property
     def has_callable(self) -> bool:
@@ -165,11 +200,22 @@ class Source(Stored):
             self._refuse(("parse_special_tokens",), "is for text that was rendered beforehand")
         return self
 
+    @model_validator(mode="after")
+    def _recipe_fits(self) -> Self:
+        if not self.group_by:
+            self._refuse(("temperature",), "needs `group_by`")
+        if not self.repeat:
+            self._refuse(("rank_by",), "only gives `repeat` a percentile, and there is no `repeat`")
+        if self.is_chat or self.parse_special_tokens:
+            self._refuse(("join", "fim"), "is for plain text, not for conversations or `parse_special_tokens`")
+        return self
+
 
 class Evaluation(Source):
     overlap: Annotated[Share, Field(gt=0, le=1)] = 0.5
 
     @model_validator(mode="after")
     def _no_mixture(self) -> Self:
-        self._refuse(("weight", "max_epochs", "sample"), "means nothing for an evaluation set")
+        keys = ("weight", "max_epochs", "sample", "join", "fim", "group_by", "repeat", "keep_columns")
+        self._refuse(keys, "means nothing for an evaluation set")
         return self

@@ -23,7 +23,7 @@ from shardmill.sources.template import Template
 from shardmill.sources.units import Tally, Unit
 from shardmill.sources.values import WHOLE_ROW, Column, as_text, objects
 from shardmill.sources.verdicts import DUPLICATES
-from shardmill.sources.view import Documents, View
+from shardmill.sources.view import Documents, View, makes_column
 from shardmill.storage import Location
 from shardmill.storage.checked import create_checked, read_footer
 from shardmill.storage.store import get_or_make
@@ -162,6 +162,7 @@ class ExportTask:
     def table(self, batch: Documents) -> Any:
         given, rows = _with_room(_columns(batch), self.unit.view), len(batch.rows)
         given |= {DUPLICATES: batch.columns.get(DUPLICATES, integers(np.zeros(rows, np.int64)))}
+        given |= {name: batch.columns[name] for name in map(makes_column, self.unit.view.steps) if name}
         columns = {
             name: _as_type(given[name], kind) if name in given else pa.nulls(rows, kind)
             for name, kind in zip(self.schema.names, self.schema.types, strict=True)

@@ -143,7 +143,7 @@ def known_labels(model: Asset | None, wanted: Sequence[str], what: str) -> tuple
 
 @dataclass(frozen=True, slots=True)
 class ModelFilter:
-    """A document's score is the highest of some labels'. With no bounds, one of them must be the best of all."""
+    """A document's score is the highest of some labels'. Unless it is bounded or kept, it must be the best of all."""
 
     name: str
     model: Asset | None  # None for py3langid's own
@@ -152,11 +152,13 @@ class ModelFilter:
     most: float | None
     columns: ClassVar[tuple[str, ...]] = ()
     rewrites: bool = False  # true if a step that does so needs the language
+    score_column: str | None = None
 
     @property
     def key(self) -> str:
         model = self.model.key if self.model else version("py3langid")
-        return f"{self.name} {model} {self.labels} {self.least} {self.most}{ONLY_FOR_WORK}2"
+        named = f" as {self.score_column}" * bool(self.score_column)
+        return f"{self.name} {model} {self.labels} {self.least} {self.most}{named}{ONLY_FOR_WORK}2"
 
     def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
         scores, best = np.zeros((2, len(batch.rows)))
@@ -168,7 +170,9 @@ class ModelFilter:
             labels.append(label)
         if self.name == "language":
             batch = batch._replace(columns={**batch.columns, LANGUAGE: objects(labels)})
-        if self.least is None and self.most is None:
+        if self.score_column:
+            batch = batch._replace(columns={**batch.columns, self.score_column: pa.array(scores)})
+        if self.least is None and self.most is None and not self.score_column:
             gone = scores < best
         else:
             gone = (scores < (self.least or 0)) | (scores > (1 if self.most is None else self.most))

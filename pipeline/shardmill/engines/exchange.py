@@ -5,7 +5,7 @@ relay, so that no task reads more than about √N parcels.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
@@ -15,7 +15,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.engines import Load
-from shardmill.engines.runner import Runner
+from shardmill.engines.runner import Runner, take_until
 from shardmill.hashing import fingerprint
 from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_footer
@@ -24,6 +24,7 @@ from shardmill.storage.store import get_or_make
 from shardmill.texts import integers
 
 MOST_DIRECT = 32
+HELD_BYTES = 128 << 20
 TO = "shardmill receiver"
 Footer = dict[str, Any]
 Addressed = tuple[Any, NDArray[Any]]  # a table, and each row's receiver
@@ -46,9 +47,16 @@ def parcels_for(number: int, location: Location) -> list[Parcel]:
     return [Parcel(location, start, stop) for to, start, stop in outbox if to == number]
 
 
-def _fetched(number: int, locations: list[Location]) -> list[Any]:
+def _parcels(number: int, locations: list[Location]) -> list[Parcel]:
     with ThreadPoolExecutor(FETCHES if locations and locations[0].remote else 1) as pool:
-        return receive([one for parcels in pool.map(partial(parcels_for, number), locations) for one in parcels])
+        return [one for parcels in pool.map(partial(parcels_for, number), locations) for one in parcels]
+
+
+def in_turn(parcels: Iterable[Parcel]) -> Iterator[list[Any]]:
+    """Their tables, about HELD_BYTES at a time."""
+    left = iter(parcels)
+    while some := take_until(left, lambda one: one.stop - one.start, HELD_BYTES):
+        yield receive(some)
 
 
 @dataclass(frozen=True)
@@ -67,36 +75,51 @@ class Exchange:
     def _location(self, *name: str | int) -> Location:
         return self.folder / f"{fingerprint(self.key, *name)}.sent"
 
-    def _send(self, rows_of: Callable[[int], Addressed], sender: int) -> None:
-        def write(writer: CheckedWriter) -> Footer:
-            table, receivers = rows_of(sender)
-            table = table if self.width == 1 else table.append_column(TO, integers(receivers))
-            return {"outbox": send(writer, table, receivers // self.width)}
+    def send(self, sender: int, rows: Callable[[Footer], Iterable[Addressed]]) -> Footer:
+        """A task. `rows` may put notes in the footer that it is given."""
 
-        stored(self._location(sender), write)
+        def write(writer: CheckedWriter) -> Footer:
+            footer: Footer = {"outbox": []}
+            for table, receivers in rows(footer):
+                table = table if self.width == 1 else table.append_column(TO, integers(receivers))
+                footer["outbox"] += send(writer, table, receivers // self.width)
+            return footer
+
+        return {key: value for key, value in stored(self._location(sender), write).items() if key != "outbox"}
+
+    def _send_table(self, rows_of: Callable[[int], Addressed], sender: int) -> None:
+        self.send(sender, lambda _: [rows_of(sender)])
 
     def _relay(self, place: tuple[int, int]) -> None:
         def write(writer: CheckedWriter) -> Footer:
             senders = range(self.senders)[first_sender : first_sender + self.width]
-            if not (tables := _fetched(group, list(map(self._location, senders)))):
-                return {"outbox": []}
-            table = pa.concat_tables(tables)
-            return {"outbox": send(writer, table.drop_columns(TO), table[TO].to_numpy())}
+            outbox: Outbox = []
+            for tables in in_turn(_parcels(group, list(map(self._location, senders)))):
+                table = pa.concat_tables(tables)
+                outbox += send(writer, table.drop_columns(TO), table[TO].to_numpy())
+            return {"outbox": outbox}
 
         first_sender, group = place
         stored(self._location("relay", *place), write)
 
     def run(self, runner: Runner, rows_of: Callable[[int], Addressed], load: Load) -> None:
-        runner.results(partial(self._send, rows_of), range(self.senders), load)
+        runner.results(partial(self._send_table, rows_of), range(self.senders), load)
+        self.relay(runner, load)
+
+    def relay(self, runner: Runner, load: Load) -> None:
+        """Once all have sent."""
         if (width := self.width) > 1:
             groups = range(-(-self.receivers // width))
             runner.results(
                 self._relay, [(first, one) for first in range(0, self.senders, width) for one in groups], load
             )
 
-    def receive(self, receiver: int) -> list[Any]:
-        """Its rows, in the senders' order."""
+    def parcels(self, receiver: int) -> list[Parcel]:
+        """Of its rows, in the senders' order."""
         if (width := self.width) == 1:
-            return _fetched(receiver, list(map(self._location, range(self.senders))))
+            return _parcels(receiver, list(map(self._location, range(self.senders))))
         relays = [self._location("relay", first, receiver // width) for first in range(0, self.senders, width)]
-        return _fetched(receiver, relays)
+        return _parcels(receiver, relays)
+
+    def receive(self, receiver: int) -> list[Any]:
+        return receive(self.parcels(receiver))

@@ -10,9 +10,10 @@ from shardmill.job.continuation import Continuation
 from shardmill.job.flow import Progress
 from shardmill.job.ownership import Ownership
 from shardmill.job.production import Production
+from shardmill.job.recipes import check_tokens
 from shardmill.job.record import steps_of
 from shardmill.job.setting import Job
-from shardmill.job.tokenizers import Recipe
+from shardmill.job.tokenizers import Recipe, special_tokens
 from shardmill.job.trainers import check_masks, check_phases
 from shardmill.log import log
 from shardmill.output.manifest import Manifest, PhaseSummary
@@ -34,6 +35,11 @@ def _check(job: Job, owner: Ownership, plan: Continuation, recipe: Recipe) -> No
     if not job.config.has_chat:
         check_masks(plan.after.config)
     check_chat(plan.after.config, recipe)
+    check_tokens(plan.after.config, special_tokens(recipe), bool(recipe.steps))
+
+
+def cutoffs_of(manifest: Manifest) -> dict[str, dict[str, list[float]]]:
+    return {name: one.cutoffs for name, one in manifest.sources.items() if one.cutoffs}
 
 
 def progress_of(manifest: Manifest, first_phase: str | None) -> Progress:
@@ -42,6 +48,7 @@ def progress_of(manifest: Manifest, first_phase: str | None) -> Progress:
     progress = Progress(
         manifest.shard_tokens, list(manifest.shards), list(manifest.phases), targets, manifest.dropped_tokens
     )
+    progress.cutoffs = cutoffs_of(manifest)
     if not manifest.phases:
         own = [
             at
@@ -84,7 +91,8 @@ def append(job: Job, owner: Ownership, catalogs: Sequence[Catalog], plan: Contin
     production.deduplicate(manifest.curation.generations if manifest.curation else ())
     production.prepare_tokenizer(recipe)
     progress = replace(progress_of(manifest, job.phases[0].name), accounts=accounts)
-    runs, listed = [*old.runs, production.new_run(len(manifest.shards), plan.new_phases)], production.removals(accounts)
+    done = [*old.runs[:-1], replace(old.runs[-1], config=old.runs[-1].config or old.config)]
+    runs, listed = [*done, production.new_run(len(manifest.shards), plan.new_phases)], production.removals(accounts)
     with owner.appending(old):
         production.write_shards(runs, progress)
     return production.publish(runs, progress, listed)

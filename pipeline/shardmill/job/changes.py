@@ -37,7 +37,7 @@ def listing_changes(record: Record, inputs: Sequence[Input]) -> Iterator[str]:
 def step_changes(steps: Mapping[str, str | None], inputs: Sequence[Input]) -> Iterator[str]:
     for one in inputs:
         if steps.get(one.name, one.steps_key) != one.steps_key:
-            yield f"a function, a model or an evaluation set that source {one.name} is filtered with has changed"
+            yield f"a function, model, list or evaluation set that source {one.name} is filtered with has changed"
 
 
 class Suspect(NamedTuple):

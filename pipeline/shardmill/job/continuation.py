@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 from shardmill.config.schema import Config, Phase
 from shardmill.config.source import Source
 from shardmill.errors import ShardmillError
+from shardmill.job.recipes import later_columns
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
 from shardmill.output.manifest import FIRST_PHASE, InputFile
@@ -94,7 +95,7 @@ def _left_out(job: Job, stored: Mapping[str, Any], record: Record) -> Input:
     ]
     if source.has_callable:
         raise ShardmillError(f"A filter of source {source.name} was given from Python. List the source again.")
-    view = view_of(source, job.steps.all_of(source), job.holdout)
+    view = view_of(source, job.steps.all_of(source), job.holdout, later_columns(source))
     job.publish_assets()
     return Input(source, view, files, seen.commit, seen.settings)
 

@@ -5,6 +5,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+import pyarrow as pa
+
 from shardmill.config.comparing import changed_keys
 from shardmill.config.loading import load_config
 from shardmill.config.schema import Config
@@ -37,7 +39,8 @@ from shardmill.storage.local import modified
 
 def _without_mixture(config: Config) -> Config:
     """Every source is curated whole, and nothing is held out."""
-    sources = [one.model_copy(update={"weight": None, "max_epochs": 1, "sample": None}) for one in config.sources]
+    unused = dict.fromkeys(("weight", "sample", "join", "fim", "group_by", "temperature", "rank_by", "repeat"))
+    sources = [one.model_copy(update=unused | {"max_epochs": 1, "keep_columns": []}) for one in config.sources]
     return config.model_copy(update={"sources": sources, "phases": None, "holdout": None})
 
 
@@ -54,7 +57,7 @@ def _take_folder(
     owned |= {file.path for file in old.files()} if old else set()
     if old and old.curation and not overwrite:
         changed = changed_keys(old.config, new.config).items()
-        differences = [how for key, how in changed if key.startswith(("sources", "dedup", "decontaminate"))]
+        differences = [how for key, how in changed if key.startswith(("sources", "dedup", "decontaminate", "exclude"))]
         differences += [
             f"the files of source {name} have changed"
             for name, own in files.items()
@@ -87,7 +90,8 @@ def _tasks(job: Job, catalogs: Sequence[Catalog]) -> list[list[ExportTask]]:
     by_source = []
     for catalog, done in zip(catalogs, surveys.values(), strict=True):
         name, text_column = catalog.source.name, NEW_TEXT if catalog.source.template else catalog.source.text_column
-        schema = schema_of(unified(one.types for _, one in done), catalog.input.view, text_column)
+        scores = dict.fromkeys(catalog.source.score_columns, pa.float64())
+        schema = schema_of(unified(one.types for _, one in done) | scores, catalog.input.view, text_column)
         by_source.append(
             [ExportTask(unit, documents_path(name, at), schema, text_column) for at, (unit, _) in enumerate(done)]
         )

@@ -99,7 +99,7 @@ class Evaluations:
             if not len(parts.grams):
                 log.warning(f"Every item of the evaluation set {resolved.name} is too short or too common to be found.")
         places = columns_of(pa.concat_tables([table for one in sets for table in one.places]))
-        self._index = index = ItemIndex.of(joined(by_set), np.repeat(overlaps, sizes), places)
+        self.index = index = ItemIndex.of(joined(by_set), np.repeat(overlaps, sizes), places)
         arrays = (index.grams.hashes, index.grams.owners, index.needed, index.items)
         digests, names = [xxh3_128_hexdigest(one.tobytes()) for one in arrays], [one.name for one in inputs]
         key = fingerprint(digests, names, sizes, places["row"].to_pylist(), places["id"].to_pylist())
@@ -109,7 +109,7 @@ class Evaluations:
 
     def summarize(self, found: Sequence[int]) -> dict[str, EvaluationSummary]:
         """`found` are the numbers of the items that documents were removed for, in order."""
-        has_none = np.bincount(self._index.items, self._index.sizes) == 0
+        has_none = np.bincount(self.index.items, self.index.sizes) == 0
         short, hits = np.add.reduceat(has_none, self._firsts[:-1], dtype=np.int64), np.searchsorted(found, self._firsts)
         return {
             one.name: EvaluationSummary(

@@ -1,26 +1,28 @@
-"""A feed gets a lane the pools of its source: it has them encoded ahead of time, and lets them go once written."""
+"""A feed has a source's pools encoded ahead of time, and lets them go once they are written."""
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from xxhash import xxh3_64_digest
 
+from shardmill.curation.tags import MAX_GROUPS, too_many_groups
 from shardmill.engines.dispatcher import Dispatcher, Ticket
 from shardmill.engines.runner import run_waves_together
 from shardmill.errors import ShardmillError, raise_if_error
-from shardmill.mixture.slices import Numbers, Slices, joined
+from shardmill.mixture.slices import BAND_MASK, GROUP_SHIFT, IS_COPY, Slices, by_band, joined
 from shardmill.parts.accounts import Account, unit_name
 from shardmill.parts.pools import Pool
 from shardmill.parts.store import Part, Store
-from shardmill.parts.tasks import Done, EncodeTask, slices_of
+from shardmill.parts.tasks import REST, Done, EncodeTask, slices_of
 from shardmill.progress import Meter
 from shardmill.shards.tasks import Origin
 from shardmill.sources.catalog import Catalog
-from shardmill.sources.units import Tally, Unit
+from shardmill.sources.units import Place, Tally, Unit
 
 
 @dataclass(eq=False)
@@ -41,6 +43,35 @@ class OpenPart(NamedTuple):
     place: tuple[int, ...]
     load: PoolWork
     task: int  # in that
+
+
+@dataclass
+class Found:
+    """What the pools that are counted hold."""
+
+    size: float = 0
+    units: int = 0
+    tokens: int = 0
+    by_lane: Counter[str] = field(default_factory=Counter)  # those tokens
+    text_bytes: int = 0
+    documents: int = 0
+    tally: Tally = field(default_factory=Tally)
+    notes: Counter[str] = field(default_factory=Counter)
+    long: list[int] = field(default_factory=list)
+    groups: set[str] = field(default_factory=set)
+
+    def add(self, results: Sequence[Done], is_read_again: bool) -> None:
+        for done in results:
+            tokens = np.bincount(done.slices["tag"] >> GROUP_SHIFT, done.slices["tokens"]).astype(np.int64).tolist()
+            self.by_lane.update(dict(zip(done.lanes, tokens, strict=False)))
+            self.tokens += sum(tokens)
+            self.text_bytes += done.text_bytes
+            self.documents += sum(part.documents for part in done.parts)
+            self.notes.update(done.notes)
+            self.long += done.long
+            self.groups.update(done.groups)
+        if not is_read_again:
+            self.tally = Tally.sum([self.tally, *(done.tally for done in results)])
 
 
 class Stock:
@@ -94,37 +125,56 @@ class Stock:
                 self.store.discard(part.name for ticket in load.tickets for part in ticket.outcome.parts)
 
 
-class Feed:
-    """The `Supply` of a lane."""
+class Need(NamedTuple):
+    """What a lane is likely to open in this phase."""
 
-    def __init__(self, stock: Stock, catalog: Catalog, like: EncodeTask, account: Account) -> None:
-        """Its tasks are `like` that one."""
-        self._stock, self.catalog, self._like, self._account = stock, catalog, like, account
-        self.with_held_out: Callable[[tuple[Unit, ...]], bool] = lambda units: False
-        self.known: dict[tuple[int, ...], int] | None = None  # in an append: the documents of units that were read
-        self.earlier_counts: list[int] = []  # and how often any of its documents was used
+    start: float = 0  # as pools' sizes count
+    size: float = 0
+    share_done: float = 0  # of the phase, at that start
+    share_per_byte: float = 0
+
+
+class Earlier(NamedTuple):
+    """What an append knows of a source."""
+
+    documents: dict[tuple[int, ...], int]  # of units that were read
+    counts: list[int]  # how often any of its documents was used
+
+
+class Feed:
+    def __init__(
+        self,
+        stock: Stock,
+        catalog: Catalog,
+        like: EncodeTask,
+        account: Account,
+        check: Callable[["Feed"], None] = lambda feed: None,
+        earlier: Earlier | None = None,
+    ) -> None:
+        """Its tasks are `like` that one. `check` is called after the first pool, and after the last."""
+        self.stock, self.catalog, self._like, self._account = stock, catalog, like, account
+        self._check, self._earlier = check, earlier
+        self.held_out_tasks: set[tuple[Place, ...]] | None = None  # if not all that are `also_held_out` in `like`
         self.is_kept = False  # whether a later epoch is likely
-        self.check: Callable[[Feed], None] = lambda feed: None  # is called after the first pool, and after the last
         self._coming: Iterator[Pool] = iter(())
         self._pools: list[Pool | None] = []
         self._reach = [0.0]  # the size of the pools before each
         self._loads: dict[tuple[int, int], PoolWork] = {}  # by their tasks' `most_uses`, and their pool's number
         self._early: dict[tuple[int, ...], Ticket] = {}
-        self._epoch = self._next = self._counted = self._unstarted = 0  # the last three are pools' numbers
-        self._size = self._tokens = self._bytes = self._waiting = 0.0  # of those counted; the last are not yet opened
-        self._expected = (0.0, 0.0, 0.0, 0.0)
-        self.tally, self.notes, self.long, self.documents = Tally(), Counter[str](), list[int](), 0
+        self._counted = self._unstarted = 0  # pools
+        self._needs: dict[str, Need] = {}
+        self.found = Found()
 
     def cap(self) -> None:
         """Encodes a source with `max_documents`, which shows where it ends."""
 
         def task_for(unit: Unit) -> Any:
-            return self._task((unit,), Pool([], 0))
+            return self._task((unit,), Pool([], 0), 0)
 
         def run_wave(tasks: list[EncodeTask]) -> list[Any]:
-            tickets = [self._stock.start(task) for task in self._numbered(tasks)]
+            tickets = [self.stock.start(task) for task in self._numbered(tasks)]
             self._early |= {unit_name(one.task.unit): one for one in tickets}
-            return list(map(self._stock.dispatcher.wait_for, tickets))
+            return list(map(self.stock.dispatcher.wait_for, tickets))
 
         if self.catalog.needs_capping:
             run_waves_together({0: self.catalog.everything(task_for)}, run_wave)
@@ -132,142 +182,122 @@ class Feed:
     def use(self, pools: Iterator[Pool]) -> None:
         self._coming = pools
 
-    def _task(self, units: tuple[Unit, ...], pool: Pool) -> EncodeTask:
-        most_uses = max((count for count in self.earlier_counts if count <= self._epoch), default=0)
-        both = not (most_uses or pool.bands.start) and self.with_held_out(units)
-        may_pass_over = self.known and not self.catalog.source.max_documents  # whose end is found by counting
-        known = tuple((self.known or {}).get(unit_name(unit), -1) for unit in units) if may_pass_over else ()
+    def _task(self, units: tuple[Unit, ...], pool: Pool, most_uses: int) -> EncodeTask:
+        both = self._like.also_held_out and not (most_uses or pool.bands.start)
+        both &= self.held_out_tasks is None or tuple(unit.place for unit in units) in self.held_out_tasks
+        documents = self._earlier.documents if self._earlier else {}
+        known = tuple(documents.get(unit_name(unit), -1) for unit in units) if documents else ()
         return replace(self._like, units=units, bands=pool.bands, also_held_out=both, most_uses=most_uses, known=known)
 
     def _numbered(self, tasks: list[EncodeTask]) -> list[EncodeTask]:
         """An append knows documents by their rows."""
-        if self.known is None:
+        if self._earlier is None:
             return tasks
         units = iter(self.catalog.numbering.number([unit for task in tasks for unit in task.units]))
         return [replace(task, units=tuple(next(units) for _ in task.units)) for task in tasks]
 
-    def _has_pool(self, number: int) -> bool:
+    def has_pool(self, number: int) -> bool:
         while len(self._pools) <= number and (pool := next(self._coming, None)):
             self._pools.append(pool)
             self._reach.append(self._reach[-1] + pool.size)
         return number < len(self._pools)
 
-    def _name(self, number: int) -> tuple[int, int]:
-        return sum(count <= self._epoch for count in self.earlier_counts), number
+    def _name(self, number: int, epoch: int) -> tuple[int, int]:
+        counts = self._earlier.counts if self._earlier else []
+        return max((count for count in counts if count <= epoch), default=0), number
 
-    def _load(self, number: int) -> PoolWork:
-        if (name := self._name(number)) not in self._loads:
+    def _load(self, number: int, epoch: int = 0) -> PoolWork:
+        if (name := self._name(number, epoch)) not in self._loads:
             pool = self._pools[number]
             assert pool is not None
-            self._loads[name] = PoolWork(self._numbered([self._task(units, pool) for units in pool.tasks]))
+            self._loads[name] = PoolWork(self._numbered([self._task(units, pool, name[0]) for units in pool.tasks]))
             self._pools[number] = pool if self.catalog.source.max_epochs > 1 else None
         return self._loads[name]
 
-    def _start(self, load: PoolWork, count: int) -> None:
+    def _start(self, load: PoolWork, count: int | None = None) -> PoolWork:
         for task in load.tasks[len(load.tickets) :][:count]:
-            early = self._early.pop(unit_name(task.unit), None) if self._early and not self._epoch else None
-            load.tickets.append(early or self._stock.start(task))
+            early = self._early.pop(unit_name(task.unit), None) if self._early and not task.most_uses else None
+            load.tickets.append(early or self.stock.start(task))
+        return load
 
     def _count_next(self) -> None:
         """The order of these calls depends on the data alone, so the guesses and the accounts do too."""
-        self._start(load := self._load(number := self._counted), len(load.tasks))
-        results, is_first = self._stock.results(load.tickets), not self._tokens
+        load, before = self._start(self._load(number := self._counted)), self.found.tokens
+        results = self.stock.results(load.tickets)
         for task, done in zip(load.tasks, results, strict=True):
             for unit, lines in zip(task.units, done.lines, strict=True):
                 self.catalog.numbering.learn(unit, lines)
-            self.notes.update(done.notes)
-            self.long += done.long
-            self.documents += sum(part.documents for part in done.parts)
         self._account.add([done.reads for done in results])
-        self.tally = Tally.sum([self.tally, *(one.tally for one in results if not load.tasks[0].bands.start)])
-        tokens, self._counted = _tokens(results), number + 1
-        if tokens or self.known is None:  # a pool that earlier runs used up says nothing of the others
-            self._size += self._reach[number + 1] - self._reach[number]
-        self._tokens, self._waiting = self._tokens + tokens, self._waiting + tokens
-        self._bytes += sum(done.text_bytes for done in results)
-        if is_first or self.is_all_read:
-            self.check(self)
+        self.found.add(results, is_read_again=bool(load.tasks[0].bands.start))
+        if len(self.found.groups) > MAX_GROUPS:
+            raise ShardmillError(too_many_groups(self.catalog.source.name))
+        if self.found.tokens > before or not self._earlier:  # a pool that is used up says nothing of the others
+            self.found.size += self._reach[number + 1] - self._reach[number]
+            self.found.units += sum(len(task.units) for task in load.tasks)
+        self._counted += 1
+        if not before or self.is_all_read:
+            self._check(self)
 
     @property
     def is_all_read(self) -> bool:
-        return not self._has_pool(self._counted)
+        return not self.has_pool(self._counted)
 
     def request(self) -> None:
-        if not self._counted and self._has_pool(0):
-            self._start(load := self._load(0), len(load.tasks))
+        if not self._counted and self.has_pool(0):
+            self._start(self._load(0))
 
-    def probe(self) -> None:
-        while not self._tokens and not self._epoch and self._has_pool(self._counted):
+    def probe(self, reads_all: bool = False) -> None:
+        while (reads_all or not self.found.tokens) and not self.is_all_read:
             self._count_next()
 
     @property
-    def _size_left(self) -> float:
+    def growth(self) -> float:
+        """How much is not yet counted, as a share of what is."""
+        self.probe()
         if self.is_all_read:
             return 0
-        return max(self.catalog.estimated_bytes, self._reach[-1]) - self._reach[self._counted]
+        left = max(self.catalog.estimated_bytes, self._reach[-1]) - self._reach[self._counted]
+        return left / max(1, self.found.size)
 
-    @property
-    def is_spent(self) -> bool:
-        return not self._has_pool(self._next)
-
-    def guess(self) -> float:
-        self.probe()
-        return max(not self.is_spent, self._waiting + self._size_left * self._tokens / max(1, self._size))
-
-    def guess_bytes(self) -> float:
-        self.probe()
-        return self._bytes * (1 + self._size_left / max(1, self._size))
-
-    def start_again(self, epoch: int) -> None:
-        self._epoch, self._next = epoch, 0
-
-    def open(self) -> Slices:
-        if not self._epoch and self._next == self._counted:
+    def open(self, number: int, epoch: int, lanes: Mapping[str, int]) -> tuple[PoolWork, Slices]:
+        """The slices' tags have the numbers of the `lanes`. The caller claims those that it wants."""
+        if not epoch and number == self._counted:
             self._count_next()
-        self._start(load := self._load(self._next), len(load.tasks))
-        stock, results, found, name = self._stock, self._stock.results(load.tickets), [], self._name(self._next)
-        self._next, self._waiting = self._next + 1, self._waiting - _tokens(results) * (not self._epoch)
+        stock, load, found = self.stock, self._start(self._load(number, epoch)), []
         units = iter(self.catalog.numbering.number([unit for task in load.tasks for unit in task.units]))
-        for at, (task, done) in enumerate(zip(load.tasks, results, strict=True)):
+        for at, (task, done) in enumerate(zip(load.tasks, stock.results(load.tickets), strict=True)):
             firsts = tuple(next(units).addresses[0] for _ in task.units)
             slices = done.slices.copy() if done.step == stock.step else slices_of(done.parts, stock.store, stock.step)
             slices["part"] += stock.count
+            numbers = np.array([lanes.get(name, lanes[REST]) for name in done.lanes], np.uint32)
+            slices["tag"] = numbers[slices["tag"] >> GROUP_SHIFT] << GROUP_SHIFT | slices["tag"] & IS_COPY + BAND_MASK
             found.append(slices)
-            for number, part in enumerate(done.parts):
+            for own, part in enumerate(done.parts):
                 digest = xxh3_64_digest(np.array([task.source, *firsts], np.int64).tobytes(), part.digest)
-                place = self._epoch, firsts[0], task.unit.window_start, number, task.bands.start
-                stock.parts[stock.count] = OpenPart(
-                    part, Origin(part.name, task.source, firsts), digest, place, load, at
-                )
+                place = epoch, firsts[0], task.unit.file_number, task.unit.window_start, own, task.bands.start
+                origin = Origin(part.name, task.source, firsts)
+                stock.parts[stock.count] = OpenPart(part, origin, digest, place, load, at)
                 load.numbers.append(stock.count)
                 stock.count += 1
-        slices = joined(found)
-        load.forget = None if self.is_kept or self._epoch else lambda: self._loads.pop(name, None)
-        stock.release(load, -int(slices["documents"].sum(dtype=np.int64)))
-        return slices[np.argsort(slices["band"], kind="stable")]
+        load.forget = None if self.is_kept or epoch else partial(self._loads.pop, self._name(number, epoch), None)
+        return load, by_band(joined(found))
 
-    def lengths(self, one: Slices) -> Numbers:
-        ((number, first, documents, *_),) = one.tolist()
-        return self._stock.store.lengths(self._stock.parts[number].part)[first : first + documents].astype(np.int64)
+    def expect(self, lane: str, pool: int, tokens: float, share_done: float = 0, share_per_token: float = 0) -> None:
+        """Before any pool is counted, a token is taken for a byte."""
+        rate = max(self.found.by_lane[lane], 1) / max(1, self.found.size)
+        self._needs[lane] = Need(self._reach[pool], tokens / rate, share_done, share_per_token * rate)
 
-    def place(self, part: int) -> tuple[int, ...]:
-        return self._stock.parts[part].place
-
-    def expect(self, tokens: float, share_done: float, share_per_token: float) -> None:
-        rate = max(self._tokens, 1) / max(1, self._size)
-        self._expected = self._reach[self._next], tokens / rate, share_done, share_per_token * rate
+    def expect_nothing(self) -> None:
+        self._needs.clear()
 
     def due(self) -> float:
         """How far through the phase the next task that is not yet started will be needed, if it will."""
         self._unstarted = max(self._unstarted, self._counted)
-        start, size, share_done, share_per_byte = self._expected
-        if (
-            self._epoch
-            or (ahead := self._reach[self._unstarted] - start) >= size
-            or not self._has_pool(self._unstarted)
-        ):
+        reach = self._reach[self._unstarted]
+        needs = [one for one in self._needs.values() if reach - one.start < one.size]
+        if not (needs and self.has_pool(self._unstarted)):
             return math.inf
-        return share_done + ahead * share_per_byte
+        return min(one.share_done + (reach - one.start) * one.share_per_byte for one in needs)
 
     def start_next(self) -> bool:
         started = len((load := self._load(self._unstarted)).tickets)
@@ -280,7 +310,3 @@ def look_ahead(feeds: Sequence[Feed]) -> None:
     """Starts the task that will be needed first, if any is likely to be."""
     while (feed := min(feeds, key=Feed.due)).due() < math.inf and not feed.start_next():
         pass
-
-
-def _tokens(results: list[Done]) -> int:
-    return sum(int(done.slices["tokens"].sum(dtype=np.int64)) for done in results)

@@ -1,38 +1,45 @@
 """One run, from text to shards: the first run of a job, or an append."""
 
+import itertools
 import math
 from collections import Counter
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+from shardmill.curation.barring import Barred
+from shardmill.curation.ranks import find_cutoffs
+from shardmill.curation.tags import NO_TAGS, Tagger
 from shardmill.engines import InlineEngine, Load
 from shardmill.engines.base import cores, memory
 from shardmill.engines.dispatcher import Dispatcher
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.job import source_checks, trainers
-from shardmill.job.feeds import Feed, Stock, look_ahead
+from shardmill.job.feeds import Earlier, Feed, Stock, look_ahead
 from shardmill.job.mill import Mill, Place
+from shardmill.job.recipes import joined_catalog, tagger_of, with_its_end
 from shardmill.job.setting import Job
-from shardmill.mixture.blend import DOUBT, Blend, NoDocuments
+from shardmill.job.supplies import Dealer
+from shardmill.mixture.blend import ALL, DOUBT, Blend, NoDocuments
 from shardmill.mixture.lanes import Lane, Order, Used
 from shardmill.mixture.sharding import DEFAULT_SHARD_TOKENS, auto_shard_tokens, check_shard_count, whole_rows
 from shardmill.mixture.slices import SLICES_PER_SHARD
-from shardmill.mixture.targets import Mixture, most_needed
+from shardmill.mixture.targets import Mixture, Phase, divided, known_tokens, most_needed
 from shardmill.output.folder import STAGED
 from shardmill.output.index import Paths
 from shardmill.output.journal import Journal
 from shardmill.output.manifest import PhaseSummary, Run, Shard
+from shardmill.output.takedowns import read_takedowns
 from shardmill.output.trainers import least_auto_shard_tokens
 from shardmill.parts import pools
 from shardmill.parts.accounts import Account
 from shardmill.parts.encoding import LEFT_OUT, UnitEncoder
 from shardmill.parts.store import Store
-from shardmill.parts.tasks import EncodeTask, PartMaker
-from shardmill.parts.usage import SourceUse, count_uses
+from shardmill.parts.tasks import REST, EncodeTask, PartMaker
+from shardmill.parts.usage import SourceUse, Usage, count_uses
 from shardmill.shards.tasks import Workshop
 from shardmill.shards.writing import ShardWriter
 from shardmill.sources.catalog import Catalog
@@ -63,6 +70,7 @@ class Progress:
     dropped_tokens: int = 0
     accounts: list[Account] = field(default_factory=list)  # by source
     drawn: list[Drawn] = field(default_factory=list)
+    cutoffs: dict[str, dict[str, list[float]]] = field(default_factory=dict)  # by source
 
 
 class Tools(NamedTuple):
@@ -76,12 +84,50 @@ def _documents(shards: Sequence[Shard], source: str) -> int:
     return sum(shard.sources[source].documents for shard in shards if source in shard.sources)
 
 
+def _groups(shards: Sequence[Shard], source: str) -> set[str]:
+    return {name for shard in shards if source in shard.sources for name in shard.sources[source].groups}
+
+
 def _catalog_for(catalog: Catalog, source: int, runs: Sequence[Run]) -> Catalog:
     """As the last of the runs found it."""
     then, whole = runs[-1].sources[source], catalog.input
     settings = whole.source.model_copy(update={"max_epochs": then.max_epochs, "max_documents": then.max_documents})
-    counts = sorted({0, *(run.sources[source].files for run in runs if source < len(run.sources))})
-    return catalog.with_input(replace(whole, source=settings, files=whole.files[: then.files])).between(*counts)
+    own = catalog.with_input(replace(whole, source=settings, files=whole.files[: then.files]))
+    return own.between(*sorted({0, *(run.sources[source].files for run in runs if source < len(run.sources))}))
+
+
+@dataclass
+class Tap:
+    """All that a run draws from one source."""
+
+    number: int
+    catalog: Catalog
+    need: int | None  # the most tokens, if that is known
+    named: frozenset[str]  # the groups that have weights
+    is_new_to_validation: bool
+    use: SourceUse = UNUSED
+    tagger: Tagger = NO_TAGS
+    lanes: list[Lane] = field(default_factory=list)
+    validation: Feed | None = None
+    validated: int = 0  # documents
+    feed: Feed = field(init=False)
+
+    @property
+    def name(self) -> str:
+        return self.catalog.source.name
+
+    @property
+    def has_temperature(self) -> bool:
+        return self.catalog.source.temperature is not None
+
+    def used(self, group: str, others: Collection[str]) -> Used:
+        if group != REST:
+            return Used(*self.use.groups.get(group, (0, 0)))
+        apart = [self.used(name, ()) for name in others if name != REST]
+        return Used(
+            self.use.tokens - sum(one.tokens for one in apart),
+            self.use.distinct_tokens - sum(one.distinct_tokens for one in apart),
+        )
 
 
 class Flow:
@@ -90,37 +136,67 @@ class Flow:
     def __init__(
         self, job: Job, tools: Tools, catalogs: Sequence[Catalog], runs: Sequence[Run], progress: Progress
     ) -> None:
-        self.job, self.tools, self.run, self.progress, self.output = job, tools, runs[-1], progress, job.config.output
-        self.catalogs = [_catalog_for(one, at, runs) for at, one in enumerate(catalogs[: len(self.run.sources)])]
-        self.names = [one.source.name for one in self.catalogs]
-        self.mixtures = [Mixture(phase.tokens, phase.weights) for phase in self.run.phases]
-        self._first_phase = len(progress.phases)
+        self.job, self.tools, self.runs, self.progress, self.output = job, tools, runs, progress, job.config.output
+        self.phases = [
+            Phase(None, Mixture(one.tokens, one.weights), {(at, group): weight for at, group, weight in one.groups})
+            for one in runs[-1].phases
+        ]
+        self._earlier, self._first_phase = list(progress.shards), len(progress.phases)
+        self._held_out_earlier = [shard for shard in self._earlier if shard.split == "val" and job.holdout]
+        self.taps = [self._tap(at, one) for at, one in enumerate(catalogs[: len(runs[-1].sources)])]
         self._seed = job.config.seed if self.output.shuffle else None
-        self._takes_all = len(self.mixtures) == 1 and self.mixtures[0].takes_all
+        self._takes_all = len(self.phases) == 1 and self.phases[0].mixture.takes_all
+        self._takes_all &= not any(tap.has_temperature for tap in self.taps)
         self._is_in_order = self._takes_all and not self.output.shuffle
-        self._needs = [most_needed(self.mixtures, at) for at in range(len(self.catalogs))]
-        self._uses = [UNUSED] * len(self.catalogs)
-        progress.accounts += [Account() for _ in self.catalogs[len(progress.accounts) :]]
+        progress.accounts += [Account() for _ in self.taps[len(progress.accounts) :]]
+
+    def _tap(self, number: int, catalog: Catalog) -> Tap:
+        need = most_needed([phase.mixture for phase in self.phases], number)
+        named = frozenset(group for one in self.phases for at, group in one.groups if at == number and group)
+        is_new = bool(self.job.holdout) and not _documents(self._held_out_earlier, catalog.source.name)
+        return Tap(number, _catalog_for(catalog, number, self.runs), need, named, is_new)
+
+    def _barred(self, run: Run) -> Barred | None:
+        return Barred(read_takedowns(self.job.out, run.takedowns)[: run.takedowns]) if run.takedowns else None
+
+    def _prepare(self, tap: Tap) -> None:
+        """Joins it, and finds its ranks."""
+        source, progress = tap.catalog.source, self.progress
+        if tap.need == 0 and not tap.is_new_to_validation:
+            return
+        tap.tagger = tagger_of(source)
+        tap.tagger = replace(tap.tagger, mask=tap.catalog.input.view.masker) if tap.tagger != NO_TAGS else NO_TAGS
+        if source.join:
+            spec, account = self.tools.encoder.chat.controls.spec, progress.accounts[tap.number]
+            firsts = {one.sources[tap.number].files: one for one in self.runs[::-1] if tap.number < len(one.sources)}
+            barred = {files: self._barred(run) for files, run in sorted(firsts.items()) if files}
+            tap.catalog = joined_catalog(tap.catalog, barred, spec, self.job.work, tap.number, account)
+        if source.rank_by and tap.name not in progress.cutoffs:
+            progress.cutoffs[tap.name] = find_cutoffs(with_its_end(tap.catalog), tap.tagger)
+        tap.tagger = replace(tap.tagger, cutoffs=progress.cutoffs.get(tap.name, {}), barred=self._barred(self.runs[-1]))
+
+    def _usage(self) -> Usage | None:
+        if not self._earlier:
+            return None
+        job, paths = self.job, {tap.name: self.tools.paths[tap.name] for tap in self.taps}
+        usage, uses = count_uses(job.runner, job.out, self._earlier, paths, bool(job.holdout), job.work.receipts)
+        for tap, use in zip(self.taps, uses, strict=True):
+            tap.use = use
+        return usage
 
     @contextmanager
     def _stock(self, journal: Journal) -> Iterator[Stock]:
-        job, usage, (encoder, writer, paths, _) = self.job, None, self.tools
-        if self.progress.shards:
-            paths = {name: paths[name] for name in self.names}
-            usage, self._uses = count_uses(
-                job.runner, job.out, self.progress.shards, paths, bool(job.holdout), job.work.receipts
-            )
+        job, (encoder, writer, _, _), catalogs = self.job, self.tools, [tap.catalog for tap in self.taps]
         shares_memory = isinstance(job.runner.engine, InlineEngine)
         room = min(HELD_BYTES + HELD_BYTES_PER_CORE * cores(), memory() // 4) if shares_memory else 0
         store = Store(job.work.waiting, job.work.receipts, encoder.dtype, room)
+        maker = PartMaker(encoder, store, {tap.name: tap.tagger for tap in self.taps}, self._usage())
         writer = replace(writer, out=journal.target)
-        workshop = Workshop(PartMaker(encoder, store, usage), writer, journal, self._seed, self.run.has_masks)
+        workshop = Workshop(maker, writer, journal, self._seed, self.runs[-1].has_masks)
         shard_bytes = (self.output.shard_tokens or DEFAULT_SHARD_TOKENS) * encoder.dtype.itemsize
-        remote = writer.out.remote or store.receipts.remote or any(one.remote for one in self.catalogs)
+        remote = writer.out.remote or store.receipts.remote or any(one.remote for one in catalogs)
         load = Load(remote, memory=WORKER_BYTES + shard_bytes, waits_for_disk=True)
-        count = 8 + sum(
-            len(one.wholes) + 8 * sum(whole.size for whole in one.wholes) // UNIT_BYTES for one in self.catalogs
-        )
+        count = 8 + sum(len(one.wholes) + 8 * sum(whole.size for whole in one.wholes) // UNIT_BYTES for one in catalogs)
         try:
             with job.runner.meter("encode") as meter, Dispatcher.of(job.runner, workshop, count, load) as dispatcher:
                 yield Stock(dispatcher, store, meter)
@@ -129,68 +205,88 @@ class Flow:
                 store.keep_all()
             raise
 
-    def _feeds(self, stock: Stock, source: int, is_new_to_validation: bool) -> tuple[Feed, Feed | None]:
-        """For training, and for validation."""
-        catalog, account, holdout = self.catalogs[source], self.progress.accounts[source], self.job.config.holdout
-        feed = Feed(stock, catalog, EncodeTask(source, (), self._is_in_order), account)
-        feed.check = self._check
-        if self.progress.shards:
-            feed.known, feed.earlier_counts = account.documents_by_unit(LEFT_OUT), self._uses[source].counts
-        feed.with_held_out = lambda units: is_new_to_validation
-        if self._needs[source] != 0 or is_new_to_validation:
-            feed.cap()
-        feed.use(self._pools(catalog, self._needs[source]))
-        if not (holdout and is_new_to_validation):
-            return feed, None
-        validation = Feed(stock, catalog, EncodeTask(source, (), is_held_out=True), account)
-        validation.use(iter(own := pools.validation_pools(catalog, holdout.share, holdout.max_tokens)))
-        tasks = {tuple(unit.place for unit in task) for pool in own for task in pool.tasks}
-        feed.with_held_out = lambda units: tuple(unit.place for unit in units) in tasks
-        return feed, validation
+    def _open(self, stock: Stock, tap: Tap) -> None:
+        """Gives it its feeds."""
+        catalog, account, holdout = tap.catalog, self.progress.accounts[tap.number], self.job.config.holdout
+        source, earlier, lanes = catalog.source, None, None if tap.has_temperature else tap.named
+        if self._earlier:
+            may_pass_over = not (source.max_documents or source.repeat or source.join)
+            earlier = Earlier(account.documents_by_unit(LEFT_OUT) if may_pass_over else {}, tap.use.counts)
+        like = EncodeTask(tap.number, (), self._is_in_order, also_held_out=tap.is_new_to_validation, lanes=lanes)
+        tap.feed = Feed(stock, catalog, like, account, partial(self._check, tap), earlier)
+        if tap.need != 0 or tap.is_new_to_validation:
+            tap.feed.cap()
+        tap.feed.use(self._pools(tap))
+        if holdout and tap.is_new_to_validation:
+            tap.validation = Feed(stock, catalog, like.held_out(), account)
+            tap.validation.use(iter(own := pools.validation_pools(catalog, holdout.share, holdout.max_tokens)))
+            tap.feed.held_out_tasks = {tuple(unit.place for unit in task) for pool in own for task in pool.tasks}
 
-    def _check(self, feed: Feed) -> None:
+    def _check(self, tap: Tap, feed: Feed) -> None:
         if feed.is_all_read:
             source_checks.check_whole(feed, self.output)
+            source_checks.check_groups(feed, tap.named, _groups(self._earlier, tap.name))
         elif not self._is_in_order:
             source_checks.check_early(feed, self.output)
 
-    def _pools(self, catalog: Catalog, most_needed: int | None) -> Iterator[pools.Pool]:
+    def _pools(self, tap: Tap) -> Iterator[pools.Pool]:
+        catalog, source = tap.catalog, tap.catalog.source
         if self._is_in_order:
             yield from pools.pools_in_order(catalog)
         elif self._takes_all:
             yield from pools.in_seeded_order(pools.spread_pools(catalog, may_use_windows=False), self.job.config.seed)
         else:
-            found = pools.spread_pools(catalog, units_apart=self._seed is None)
-            is_small = most_needed and not (self.progress.shards or catalog.source.max_documents)
-            yield from pools.with_small_start(found, most_needed or 0) if is_small else found
+            found = pools.spread_pools(catalog, not tap.has_temperature, units_apart=self._seed is None)
+            is_plain = not (self._earlier or source.max_documents or source.repeat or source.group_by)
+            yield from pools.with_small_start(found, tap.need) if tap.need and is_plain else found
 
-    def _lanes(self, feeds: Sequence[Feed]) -> list[Lane]:
-        order = Order(self._seed, self.progress.shard_tokens, self._is_in_order)
-        return [
-            Lane(at, name, feed, order, feed.catalog.source.max_epochs, Used(use.tokens, use.distinct_tokens))
-            for at, (name, feed, use) in enumerate(zip(self.names, feeds, self._uses, strict=True))
-        ]
+    def _probe(self) -> None:
+        """Encodes each source's first pool, or all of it if its groups' sizes decide their weights."""
+        needed, known = [tap for tap in self.taps if tap.need != 0], known_tokens(self.phases)
+        for at, tap in enumerate(needed):
+            tap.feed.request()
+            if self._takes_all or tap.has_temperature:
+                tap.feed.expect(REST, 0, 0 if at and self._is_in_order else math.inf)
+            else:
+                tap.feed.expect(REST, 0, (tap.need or 0) / len(needed))
+        for tap in needed:
+            tap.feed.probe(reads_all=tap.has_temperature)
+            is_divided, guess = tap.named or tap.has_temperature, tap.feed.found.tokens * (1 + tap.feed.growth)
+            may_repeat = tap.catalog.source.max_epochs > 1 and known > 0
+            tap.feed.is_kept = may_repeat and bool(is_divided or DOUBT * (tap.need or known) > guess)
 
-    def _probe(self, feeds: Sequence[Feed]) -> int:
-        """Encodes each source's first pool. Settles the shards' size, and returns a guess at the run's tokens."""
-        progress, output, known = self.progress, self.output, [one.tokens or 0 for one in self.mixtures]
-        needed = [(feed, need) for feed, need in zip(feeds, self._needs, strict=True) if need != 0]
-        for at, (feed, need) in enumerate(needed):
-            feed.request()
-            if not (at and self._is_in_order):  # until a pool tells more, a token is taken for a byte
-                feed.expect(math.inf if self._takes_all else (need or 0) / len(needed), 0, 0)
-        for feed, need in needed:
-            feed.probe()
-            feed.is_kept = (
-                feed.catalog.source.max_epochs > 1 and any(known) and DOUBT * (need or sum(known)) > feed.guess()
-            )
-        tokens = sum(known) if all(known) else sum(Blend(self._lanes(feeds), self.mixtures[0]).wanted())
+    def _lanes(self) -> list[Mixture]:
+        """Gives each source its lanes, and returns each phase's mixture of those."""
+        groups = []
+        for tap in self.taps:
+            found = {*tap.feed.found.by_lane, *tap.use.groups} if tap.has_temperature else ()
+            groups.append(sorted({REST, *tap.named, *found}))
+        every = [(at, group) for at, own in enumerate(groups) for group in own]
+        temperatures, numbers = [tap.catalog.source.temperature for tap in self.taps], itertools.count()
+        is_divided = len(every) > len(self.taps)
+        mixtures = [divided(one, every, temperatures) if is_divided else one.mixture for one in self.phases]
+        for tap, own in zip(self.taps, groups, strict=True):
+            places, source = {group: next(numbers) for group in own}, tap.catalog.source
+            needs = {group: most_needed(mixtures, at) if len(own) > 1 else None for group, at in places.items()}
+            for group, supply in Dealer(tap.feed, needs, len(mixtures)).supplies.items():
+                used, name = tap.used(group, own), f"{tap.name}/{group}" if group else tap.name
+                order = Order(self._seed, 0, self._is_in_order, bool(source.repeat))
+                supply.used = used.distinct_tokens if len(own) > 1 else 0
+                tap.lanes.append(Lane(places[group], name, supply, order, source.max_epochs, used))
+        return mixtures
+
+    def _size_shards(self, lanes: Sequence[Lane], mixtures: Sequence[Mixture]) -> int:
+        """Returns a guess at the run's tokens."""
+        progress, output, known = self.progress, self.output, [one.tokens or 0 for one in mixtures]
+        tokens = sum(known) if all(known) else sum(Blend(lanes, mixtures[0]).wanted())
         size = output.shard_tokens or auto_shard_tokens(tokens, least_auto_shard_tokens(output.trainer))
         progress.shard_tokens = progress.shard_tokens or whole_rows(size, output.pack)
+        for lane in lanes:
+            lane.order = lane.order._replace(shard_tokens=progress.shard_tokens)
         surely = tokens if all(known) else int(tokens / DOUBT)
         check_shard_count(surely, progress.shard_tokens, len(progress.shards))
         trainers.check_most_shards(output, surely // progress.shard_tokens - output.validation_shards)
-        return tokens + sum(known[1:]) * (not all(known))
+        return tokens if all(known) else tokens + sum(known[1:])
 
     def _place(self, number: int | None) -> Place:
         """Of a phase, or of what is held out."""
@@ -198,79 +294,96 @@ class Flow:
         name = None if number is None else self.job.phases[number].name
         return Place(name, {split: naming.stem(split, folder) for split in ("train", "val")})
 
-    def _phases(self, mill: Mill, feeds: Sequence[Feed], lanes: Sequence[Lane]) -> None:
-        progress = self.progress
-        may_repeat = any(one.tokens for one in self.mixtures) and any(lane.max_epochs > 1 for lane in lanes)
-        for number, mixture in enumerate(self.mixtures, self._first_phase):
+    def _phases(self, mill: Mill, lanes: Sequence[Lane], mixtures: Sequence[Mixture]) -> None:
+        progress, feeds = self.progress, [tap.feed for tap in self.taps]
+        may_repeat = any(one.tokens for one in mixtures) and any(lane.max_epochs > 1 for lane in lanes)
+        for number, mixture in enumerate(mixtures, self._first_phase):
             validation = 0 if self.job.holdout or mill.next_shard else self.output.validation_shards
             blend, first = Blend(lanes, mixture, validation * progress.shard_tokens), mill.next_shard
             before = [lane.documents for lane in lanes]
             try:
                 tokens = mill.phase(blend, place := self._place(number), validation, may_repeat)
             except NoDocuments as error:
-                raise source_checks.no_documents(feeds, error.source, any(before) or bool(progress.shards)) from None
-            given = [lane.documents - count for lane, count in zip(lanes, before, strict=True)]
-            source_checks.warn_of_absent_sources(feeds, blend, given, is_first=not (first or progress.shards))
-            targets = {name: one for name, one in zip(self.names, blend.targets, strict=True) if one}
+                supply: Any = None if error.source == ALL else lanes[error.source].supply
+                raise source_checks.no_documents(feeds, supply, any(before) or bool(self._earlier)) from None
+            source_checks.warn_of_absent_lanes(
+                blend, [one.documents - old for one, old in zip(lanes, before, strict=True)]
+            )
+            if not (mixture.weights or first):
+                source_checks.warn_of_empty_sources(feeds)
+            left = iter(blend.targets)
+            targets = {tap.name: own for tap in self.taps if (own := sum(itertools.islice(left, len(tap.lanes))))}
             progress.phases.append(PhaseSummary(place.phase or "", tokens, first, mill.next_shard - first, targets))
             progress.targets.update(targets)
 
-    def _held_out(self, mill: Mill, feeds: Mapping[str, Feed]) -> dict[str, int]:
-        """Returns each source's documents."""
+    def _held_out(self, mill: Mill) -> None:
+        """Each group has a lane, and so its own `max_tokens`."""
         holdout, order = self.job.config.holdout, Order(self._seed, self.progress.shard_tokens)
-        lanes = [Lane(-1 - at, name, feed, order) for at, (name, feed) in enumerate(feeds.items())]
+        feeds = [(tap, tap.validation) for tap in self.taps if tap.validation]
+        numbers, lanes = itertools.count(-1, -1), list[list[Lane]]()
+        for tap, feed in feeds:
+            if tap.catalog.source.group_by:
+                feed.expect(REST, 0, math.inf)
+                feed.probe(reads_all=True)
+            supplies = Dealer(feed, dict.fromkeys(sorted({REST, *feed.found.by_lane}))).supplies
+            lanes.append([Lane(next(numbers), tap.name, one, order) for one in supplies.values()])
         if holdout and lanes:
-            mill.held_out(Blend(lanes, Mixture(None, None), most_of_each=holdout.max_tokens), self._place(None))
-        self.progress.targets.update({lane.name: lane.tokens for lane in lanes})
-        source_checks.warn_of_no_validation([lane.name for lane in lanes if not lane.tokens])
-        return {lane.name: lane.documents for lane in lanes}
+            blend = Blend(list(itertools.chain(*lanes)), Mixture(None, None), most_of_each=holdout.max_tokens)
+            mill.held_out(blend, self._place(None))
+        for (tap, _), own in zip(feeds, lanes, strict=True):
+            tap.validated = sum(lane.documents for lane in own)
+            self.progress.targets[tap.name] += sum(lane.tokens for lane in own)
+        source_checks.warn_of_no_validation([tap.name for tap, _ in feeds if not tap.validated])
+
+    def _step(self) -> int:
+        """Of slices. It is 0 until the shards' size is known, and where whole parts are put in order."""
+        if self._seed is None and not self._is_in_order:
+            return 0
+        return -(-(self.progress.shard_tokens or self.output.shard_tokens or 0) // SLICES_PER_SHARD)
 
     def make(
         self, journal: Journal, kept: Mapping[str, list[Shard]], only: Collection[int] | None = None
     ) -> dict[int, Shard]:
         """Returns the shards that it wrote or kept. Unless `only` some are wanted, they join the progress."""
-        progress, earlier = self.progress, list(self.progress.shards)
-        held_out = [shard for shard in earlier if shard.split == "val" and self.job.holdout]
+        progress = self.progress
+        for tap in self.taps:
+            self._prepare(tap)
         with self._stock(journal) as stock:
-            stock.step = -(-(progress.shard_tokens or self.output.shard_tokens or 0) // SLICES_PER_SHARD)
-            pairs = [
-                self._feeds(stock, at, bool(self.job.holdout) and not _documents(held_out, name))
-                for at, name in enumerate(self.names)
-            ]
-            feeds = [one for one, _ in pairs]
-            validation = {name: one for name, (_, one) in zip(self.names, pairs, strict=True) if one}
-            stock.dispatcher.look_ahead = partial(look_ahead, [*feeds, *validation.values()])
-            stock.meter.total = self._probe(feeds)
-            is_merged = self._seed is None and not self._is_in_order
-            stock.step = 0 if is_merged else -(-progress.shard_tokens // SLICES_PER_SHARD)
-            key = fingerprint(self.tools.key, self._seed, self.run.has_masks, journal.is_staged and STAGED)
-            mill = Mill(stock, self.output, progress.shard_tokens, len(earlier), key, kept, only)
-            self._phases(mill, feeds, lanes := self._lanes(feeds))
-            for feed in feeds:
-                feed.expect(0, 0, 0)
-            validated = self._held_out(mill, validation)
+            stock.step = self._step()
+            for tap in self.taps:
+                self._open(stock, tap)
+            feeds = [feed for tap in self.taps for feed in (tap.feed, tap.validation) if feed]
+            stock.dispatcher.look_ahead = partial(look_ahead, feeds)
+            self._probe()
+            mixtures, lanes = self._lanes(), [lane for tap in self.taps for lane in tap.lanes]
+            stock.meter.total = self._size_shards(lanes, mixtures)
+            stock.step = self._step()
+            key = fingerprint(self.tools.key, self._seed, self.runs[-1].has_masks, journal.is_staged and STAGED)
+            mill = Mill(stock, self.output, progress.shard_tokens, len(self._earlier), key, kept, only)
+            self._phases(mill, lanes, mixtures)
+            for tap in self.taps:
+                tap.feed.expect_nothing()
+            self._held_out(mill)
             mill.finish()
             stock.meter.note = (
                 f"{stock.units[False]:,} units encoded, {stock.units[True]:,} reused; {mill.written:,} shards written"
             )
             if len(mill.shards) > mill.written:
                 stock.meter.note += f", {len(mill.shards) - mill.written:,} kept"
-        for at, feed in enumerate(feeds):
-            source_checks.check_at_the_end(feed, validation.get(self.names[at]), self.output, is_new=not earlier)
+        for tap in self.taps:
+            source_checks.check_at_the_end(tap.feed, tap.validation, self.output, is_new=not self._earlier)
+            if tap.need != 0:
+                source_checks.check_groups(tap.feed, tap.named, _groups(self._earlier, tap.name))
         progress.dropped_tokens += mill.dropped_tokens
         if only is None:
-            progress.shards += (new := [mill.shards[number] for number in range(len(earlier), mill.next_shard)])
-            progress.drawn = [
-                self._drawn(at, lane, validated.get(lane.name, 0), earlier, held_out, new)
-                for at, lane in enumerate(lanes)
-            ]
+            progress.shards += (new := [mill.shards[at] for at in range(len(self._earlier), mill.next_shard)])
+            progress.drawn = [self._drawn(tap, new) for tap in self.taps]
         return mill.shards
 
-    def _drawn(
-        self, source: int, lane: Lane, validated: int, earlier: list[Shard], held_out: list[Shard], new: list[Shard]
-    ) -> Drawn:
+    def _drawn(self, tap: Tap, new: list[Shard]) -> Drawn:
         """What an earlier run dropped is not in the index, and so counts as unused."""
-        distinct, validated_before = self._uses[source].documents, _documents(held_out, lane.name)
-        repeats = _documents(earlier, lane.name) - validated_before - distinct + lane.documents - lane.first_uses
-        dropped = (lane.documents + validated - _documents(new, lane.name)) * self.output.drop_last
-        return Drawn(distinct + lane.first_uses, repeats, validated_before + validated, dropped)
+        distinct, validated_before = tap.use.documents, _documents(self._held_out_earlier, tap.name)
+        given, first_uses = sum(lane.documents for lane in tap.lanes), sum(lane.first_uses for lane in tap.lanes)
+        repeats = _documents(self._earlier, tap.name) - validated_before - distinct + given - first_uses
+        dropped = given + tap.validated - _documents(new, tap.name) if self.output.drop_last else 0
+        return Drawn(distinct + first_uses, repeats, validated_before + tap.validated, dropped)

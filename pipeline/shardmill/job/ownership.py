@@ -11,10 +11,11 @@ from shardmill.engines import Load
 from shardmill.errors import DamagedFile, Interruption, ShardmillError
 from shardmill.job import changes, released
 from shardmill.job.chat import check_chat, template_key
+from shardmill.job.recipes import check_tokens
 from shardmill.job.record import Record
 from shardmill.job.separators import check_before_training, find_separators
 from shardmill.job.setting import Job
-from shardmill.job.tokenizers import Recipe, read_note, vocab_size
+from shardmill.job.tokenizers import Recipe, read_note, special_tokens, vocab_size
 from shardmill.job.trainers import check_masks, check_phases, check_separators, warn_of_bare_format
 from shardmill.log import log
 from shardmill.mixture.sharding import check_shard_count
@@ -52,6 +53,7 @@ def check_recipe(job: Job, recipe: Recipe) -> None:
             f"{name!r}. Choose another."
         )
     check_chat(job.config, recipe)
+    check_tokens(job.config, special_tokens(recipe), bool(recipe.steps))
     check_masks(job.config)
     check_phases(job.config)
     warn_of_bare_format(job.config.output, vocab_size(job.config, recipe))

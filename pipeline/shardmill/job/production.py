@@ -13,6 +13,7 @@ from shardmill.job.chat import chat_encoder, part_dtype
 from shardmill.job.deduplication import Deduplication
 from shardmill.job.flow import Flow, Progress, Tools
 from shardmill.job.ownership import Ownership, refuse_if
+from shardmill.job.recipes import labels_of
 from shardmill.job.setting import Job
 from shardmill.job.summary import summarize, summarize_tokenizer, warn_of_harm
 from shardmill.log import log
@@ -20,15 +21,14 @@ from shardmill.output.files import File
 from shardmill.output.index import paths_of
 from shardmill.output.journal import Journal
 from shardmill.output.manifest import Curation, Generation, Manifest, Run, RunPhase, RunSource, Shard
-from shardmill.output.rows import saved_dataset_files
+from shardmill.output.takedowns import read_gaps, read_takedowns
 from shardmill.parts.accounts import DIGEST, Account, save_accounts
 from shardmill.parts.encoding import UnitEncoder
-from shardmill.shards.join import join_shards
-from shardmill.shards.writing import ShardWriter
+from shardmill.shards.join import write_whole_files
+from shardmill.shards.writing import ShardWriter, paths_for_index
 from shardmill.sources.catalog import Catalog
 from shardmill.sources.reads import Read
 from shardmill.sources.units import Tally
-from shardmill.texts import from_bytes, starts_of
 from shardmill.tokenizer.encoder import Encoder
 from shardmill.tokenizer.exports import complete
 from shardmill.tokenizer.spec import Spec
@@ -76,16 +76,18 @@ class Production:
         )
         paths = [[file.path for file in one.files] for one in record.inputs.values()]
         writer = ShardWriter(
-            out=self.out.location,
-            naming=record.naming,
-            dtype=output.dtype,
-            sources=list(record.inputs),
-            paths=from_bytes([path.encode(errors="replace") for own in paths for path in own]),
-            first_paths=starts_of(list(map(len, paths))),
+            self.out.location,
+            record.naming,
+            output.dtype,
+            list(record.inputs),
+            *paths_for_index(record.inputs),
             pack=output.pack,
             pad=separators.pad_token(spec),
             tokenizer=name,
             edition=job.edition,
+            gaps=(self.out / record.gaps.path, record.gaps.sha256) if record.gaps else None,
+            labels=[labels_of(one.source) for one in self.owner.inputs],
+            has_copies=any(one.source.repeat for one in self.owner.inputs),
         )
         chat = chat_encoder(job.config, encoder, record.separators, job.edition)
         key = fingerprint(
@@ -108,10 +110,14 @@ class Production:
             for one in self.owner.inputs
         ]
         mixtures = [
-            RunPhase(tokens, list(map(float, weights)) if weights else None)
-            for _, (tokens, weights) in self.job.phases[-phases:]
+            RunPhase(
+                tokens, list(map(float, weights)) if weights else None, [(*name, one) for name, one in groups.items()]
+            )
+            for _, (tokens, weights, _), groups in self.job.phases[-phases:]
         ]
-        return Run(first_shard, sources, mixtures, self.job.config.has_masks)
+        config = self.job.config.model_dump(mode="json", exclude={"execution": True, "output": {"path", "storage"}})
+        takedowns = len(read_takedowns(self.out))
+        return Run(first_shard, sources, mixtures, self.job.config.has_masks, takedowns=takedowns, config=config)
 
     def write_shards(self, runs: Sequence[Run], progress: Progress) -> None:
         """Of the last of the runs."""
@@ -139,18 +145,8 @@ class Production:
         return [one for catalog, account in pairs for one in removals_of(catalog, account.removals(catalog.input))]
 
     def write_joined(self, shards: Sequence[Shard]) -> list[File]:
-        journal, joined = self.journal, self.record.naming.joined
-        if self.job.config.output.format != "llama-factory":
-            journal.announce(joined.values())
-            return join_shards(
-                self.job.runner,
-                journal.target,
-                self.out.location if self.owner.manifest else journal.target,
-                joined,
-                shards,
-            )
-        journal.announce(files := saved_dataset_files(shards))
-        return [File.write(journal.target, path, [data]) for path, data in files.items()]
+        folder = self.out.location if self.owner.manifest else self.journal.target
+        return write_whole_files(self.job.runner, self.journal, self.record.naming, folder, shards)
 
     def write_accounts(self, accounts: Sequence[Account]) -> File:
         self.journal.announce([name := self.record.layout])
@@ -171,9 +167,18 @@ class Production:
             removed, self.dedup.generations if self.dedup else [], self.job.steps.summarize_evaluations(found)
         )
 
+    def _with_takedowns(self, manifest: Manifest) -> Manifest:
+        manifest = replace(manifest, takedowns=manifest.runs[-1].takedowns, gaps=self.record.gaps)
+        if manifest.gaps is None:
+            return manifest
+        _, count, hashes = read_gaps(self.out / manifest.gaps.path, manifest.gaps.sha256)
+        shards = [replace(one, first_sha256=hashes.get(one.tokens_file.path)) for one in manifest.shards]
+        return replace(manifest, takedowns=max(count, manifest.takedowns), shards=shards)
+
     def publish(self, runs: Sequence[Run], progress: Progress, listed: Sequence[UnitRemovals] = ()) -> Manifest:
         """`listed` are the removals that the output has already."""
         earlier, totals = self.owner.manifest, [account.totals() for account in progress.accounts]
+        named = [self.job.work.location.url] if self.job.work.is_named else []
         seconds = Counter(earlier.seconds if earlier else {}) + Counter(self.job.runner.seconds)
         tokenizer = summarize_tokenizer(self.tokenizer, self.tools, self.job.config, totals, earlier)
         manifest = replace(
@@ -182,12 +187,13 @@ class Production:
             joined_files=self.write_joined(progress.shards),
             curation=self._curation(progress.accounts, Tally.sum(one.tally for one in totals).found, listed),
             runs=list(runs),
+            work_dirs=sorted({*(earlier.work_dirs if earlier else ()), *named}),
             accounts=self.write_accounts(progress.accounts),
         )
         if self.owner.is_replacing:
             self.owner.replace_output([file.path for file in manifest.files()], self.journal)
             self._install_tokenizer()
-        manifest = replace(manifest, tokenizer=replace(tokenizer, files=self.tokenizer_files))
+        manifest = self._with_takedowns(replace(manifest, tokenizer=replace(tokenizer, files=self.tokenizer_files)))
         warn_of_harm(manifest)
         self.owner.finish(manifest)
         return manifest

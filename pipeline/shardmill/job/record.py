@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from shardmill.config.schema import Config
+from shardmill.output.files import File
 from shardmill.output.folder import LAYOUT, MANIFEST, RECORD, Naming, OutputFolder
 from shardmill.output.manifest import EDITION, InputFiles, Manifest, Run
 from shardmill.output.versioned import read_versioned, write_versioned
@@ -40,6 +41,7 @@ class Record:
     edition: int = 1
     runs: list[Run] = field(default_factory=list)  # that are finished
     files: list[str] = field(default_factory=list)  # that those wrote. The journal has an unfinished run's
+    gaps: File | None = None
 
     @classmethod
     def new(cls, config: Config, inputs: Sequence[Input], run: str) -> Self:
@@ -76,6 +78,7 @@ class Record:
             separators=Separators(manifest.tokenizer.begin_token, manifest.tokenizer.end_token),
             may_change=False,
             edition=manifest.edition,
+            gaps=manifest.gaps,
             runs=manifest.runs or record.runs,
             files=sorted({MANIFEST, *record.files, *(file.path for file in manifest.files())}),
         )

@@ -29,7 +29,7 @@ from shardmill.parts.batches import Batch
 from shardmill.parts.encoding import LEFT_OUT, NO_TOKENS, Marks, Turns, UnitEncoder
 from shardmill.records import to_json
 from shardmill.shards.arrangement import arrange
-from shardmill.shards.mending import input_changed
+from shardmill.shards.rereading import input_changed
 from shardmill.shards.writing import ShardWriter
 from shardmill.sources.documents import tally_of
 from shardmill.sources.inputs import Input

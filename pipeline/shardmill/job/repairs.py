@@ -1,14 +1,16 @@
 """Makes a finished output's damaged files again. Each is written aside, and compared, before it takes its place."""
 
 import itertools
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
+from shardmill.curation.joining import Joiner
 from shardmill.curation.removals import write_removed
 from shardmill.engines import Load
 from shardmill.engines.runner import take_until
+from shardmill.errors import ShardmillError
 from shardmill.job import released
-from shardmill.job.appending import progress_of
+from shardmill.job.appending import cutoffs_of, progress_of
 from shardmill.job.flow import Flow, Progress
 from shardmill.job.production import Production
 from shardmill.job.tokenizers import Recipe
@@ -19,7 +21,8 @@ from shardmill.output.folder import index_path
 from shardmill.output.formats import FORMATS
 from shardmill.output.manifest import Manifest, Shard
 from shardmill.parts.accounts import Account
-from shardmill.shards.mending import Mender, MendTask, input_changed
+from shardmill.shards.mending import Mender, MendTask
+from shardmill.shards.rereading import input_changed
 
 LIBRARY_BYTES = (".parquet", ".arrow", ".gz")  # of files that another version of a library may write differently
 
@@ -41,7 +44,10 @@ class Repair:
         taken = []
         for number, new in made.items():
             old, files = self.shards[number], {file.path: file for file in new.files}
-            if old.sources != new.sources or any(
+            counts = [
+                {name: (one.tokens, one.documents) for name, one in shard.sources.items()} for shard in (old, new)
+            ]
+            if counts[0] != counts[1] or any(
                 files.get(file.path) != file and not file.path.endswith(LIBRARY_BYTES) for file in old.files
             ):
                 raise input_changed(f"The input of {old.tokens_file.path}")
@@ -89,6 +95,7 @@ class Repair:
             elif own or needs_accounts:
                 earlier = [phase for phase in phases if phase.first_shard < first]
                 progress = Progress(self.manifest.shard_tokens, self.shards[:first], earlier, accounts=accounts)
+                progress.cutoffs = cutoffs_of(self.manifest)
                 made = Flow(self.job, production.tools, production.catalogs, runs[: at + 1], progress).make(
                     production.journal, {}, own
                 )
@@ -97,18 +104,14 @@ class Repair:
                     raise input_changed("The input")
         return accounts
 
-    def _tasks(self, numbers: Sequence[int]) -> Iterator[MendTask]:
-        for number in numbers:
-            before = next((at for at in range(number - 1, -1, -1) if self.shards[at].documents), None)
-            distance = self.manifest.position(number) - self.manifest.position(before or 0)
-            carried = None if before is None or self.manifest.pack else (before, distance)
-            yield MendTask(number, self.shards[number], self._stem(number), carried)
-
     def _by_index(self, numbers: Sequence[int]) -> None:
-        tools, left = self.production.tools, self._tasks(numbers)
+        tools, left = self.production.tools, (MendTask.of(self.manifest, number) for number in numbers)
         tasks = list(iter(lambda: take_until(left, lambda task: task.shard.tokens, 4 * RUN_TOKENS), []))
         writer = replace(tools.writer, out=self.production.journal.target)
-        mender = Mender(self.job.out, writer, tools.encoder, tools.paths, [one.file_units for one in self.owner.inputs])
+        specials = tools.encoder.chat.controls.spec.special_tokens
+        joiners = [Joiner.of(one.source, specials) if one.source.join else None for one in self.owner.inputs]
+        files = [one.file_units for one in self.owner.inputs]
+        mender = Mender(self.job.out, writer, tools.encoder, tools.paths, files, joiners)
         self._announce(numbers)
         with self.job.runner.meter("mend"):
             made = self.job.runner.results(mender, tasks, self._load)
@@ -146,6 +149,8 @@ class Repair:
 def mend(production: Production, recipe: Recipe, damaged: Collection[str]) -> Manifest:
     manifest = production.owner.manifest
     assert manifest is not None
+    if manifest.gaps and manifest.gaps.path in damaged:
+        raise ShardmillError(f"{production.out / manifest.gaps.path} is damaged, and cannot be made again. Restore it.")
     log.info(f"Mending {len(damaged):,} damaged file(s).")
     production.out.note_damage(damaged)  # so that they stay in doubt until this run has ended well
     generations, to_scan = manifest.curation.generations if manifest.curation else [], set(damaged)

@@ -17,6 +17,7 @@ from shardmill.job.flow import Progress
 from shardmill.job.local_work import keep_parts_local
 from shardmill.job.ownership import Ownership, check_no_phase_is_lost, check_recipe
 from shardmill.job.production import Production
+from shardmill.job.recipes import with_holdout
 from shardmill.job.record import Record
 from shardmill.job.repairs import mend
 from shardmill.job.setting import Job
@@ -27,6 +28,7 @@ from shardmill.mixture.targets import known_tokens
 from shardmill.output.folder import TOKENIZER
 from shardmill.output.manifest import Manifest
 from shardmill.output.pasting import lines_to_paste
+from shardmill.output.takedowns import check_none_is_pending
 from shardmill.records import to_json
 from shardmill.sources.catalog import Catalog
 from shardmill.tokenizer.warming import compile_ahead
@@ -47,12 +49,15 @@ def run_job(config: Config, overwrite: bool = False, append: bool = False) -> Ou
     if append and (overwrite or not config.phases):
         raise ShardmillError("--append adds the config's new `phases` to an output. Give some, and no --overwrite.")
     with Job.started(config) as job:
-        earlier = Record.read(job.out, job.out.find_manifest())
+        earlier = Record.read(job.out, manifest := job.out.find_manifest())
+        if manifest:
+            check_none_is_pending(job.out, manifest)
         if overwrite:
             check_no_phase_is_lost(earlier, config, job.out)
         replaced, earlier = (earlier, None) if overwrite else (None, earlier)
         recipe = tokenizers.read_recipe(job, earlier)
         kept = None if earlier is None or earlier.may_change else earlier
+        config = with_holdout(config, kept.config if kept else None)
         job.config = fitted(config, tokenizers.vocab_size(config, recipe), kept.config["output"] if kept else None)
         if kept:
             job.edition, job.steps.run = kept.edition, kept.run
@@ -128,7 +133,7 @@ def run(config: ConfigLike, *overrides: str, overwrite: bool = False, append: bo
 
 def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:
     """Trains only the tokenizer, into the `tokenizer` folder of the output. Returns its path, size and sample."""
-    config = load_config(config, *overrides)
+    config = with_holdout(load_config(config, *overrides))
     if config.tokenizer.train is None:
         raise ShardmillError(
             "This config loads a tokenizer, so there is none to train. Give `tokenizer.train` in place of `load`."

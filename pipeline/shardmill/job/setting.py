@@ -9,6 +9,7 @@ from shardmill.curation.where import Where
 from shardmill.engines import Engine, InlineEngine, make_engine
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError
+from shardmill.job.recipes import later_columns, required_columns
 from shardmill.job.steps import StepMaker
 from shardmill.log import log
 from shardmill.mixture.targets import Mixture, Phase, most_needed
@@ -37,7 +38,7 @@ class Job:
         forget_outages()
         out, named = OutputFolder(locate(config.output.path, config.output.access)), config.execution.work_dir
         work = WorkFolder(locate(named, config.output.access) if named else out / WORK, out, is_named=bool(named))
-        return cls(config, Runner(engine), out, work, StepMaker(work, config.decontaminate))
+        return cls(config, Runner(engine), out, work, StepMaker(work, config))
 
     @classmethod
     @contextmanager
@@ -61,21 +62,21 @@ class Job:
         if config.phases is None:
             weights = [source.weight or 0 for source in config.sources]
             return [Phase(None, Mixture(config.output.total_tokens, weights if any(weights) else None))]
-        return [
-            Phase(
-                one.name,
-                Mixture(one.tokens, [one.weights.get(name, 0) for name in self._names] if one.weights else None),
-            )
-            for one in config.phases
-        ]
+        phases = []
+        for one in config.phases:
+            named = {
+                found: weight for name, weight in (one.weights or {}).items() if (found := config.find_group(name))
+            }
+            weights = [0.0] * len(config.sources)
+            for (source, _), weight in named.items():
+                weights[source] += weight
+            groups = named if any(group for _, group in named) else {}
+            phases.append(Phase(one.name, Mixture(one.tokens, weights if named else None), groups))
+        return phases
 
     def uses_source(self, number: int) -> bool:
         """With a holdout, every source gives validation documents."""
         return bool(self.holdout) or most_needed([phase.mixture for phase in self.phases], number) != 0
-
-    @property
-    def _names(self) -> list[str]:
-        return [source.name for source in self.config.sources]
 
     @property
     def holdout(self) -> Holdout | None:
@@ -93,11 +94,12 @@ class Job:
                 self.use_engine("ray", "a source is a Ray dataset")
                 self.runner.engine.start()  # before the dataset starts a Ray of its own
             commit = (commits or {}).get(source.name)
-            resolved = resolve(source, self.work, commit, self.holdout, self.steps.all_of(source), columns)
-            catalogs.append(Catalog(self.runner, resolved))
-            catalogs[-1].check_first_file(
-                name for step in resolved.view.steps if isinstance(step, Where) for name in step.columns
+            steps, later = self.steps.all_of(source), later_columns(source)
+            catalogs.append(
+                Catalog(self.runner, resolve(source, self.work, commit, self.holdout, steps, columns, later))
             )
+            conditions = (name for step in steps if isinstance(step, Where) for name in step.columns)
+            catalogs[-1].check_first_file([*conditions, *required_columns(source, bool(self.config.dedup))])
         return catalogs
 
     def check_holdout_column(self, catalogs: Sequence[Catalog]) -> None:

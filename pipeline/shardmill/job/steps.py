@@ -5,26 +5,30 @@ from collections.abc import Sequence
 from functools import cached_property
 
 from shardmill.config import filters
-from shardmill.config.source import Evaluation, Source
+from shardmill.config.schema import Config
+from shardmill.config.source import Source
 from shardmill.curation import models
-from shardmill.curation.assets import Asset
+from shardmill.curation.assets import Asset, pickled_asset
+from shardmill.curation.barring import Exclude, read_lines
 from shardmill.curation.functions import PythonFilter, files_key, function_asset
 from shardmill.curation.pii import MaskPii
 from shardmill.curation.rules import Rules
 from shardmill.curation.where import Where
+from shardmill.hashing import fingerprint
 from shardmill.job.evaluations import Evaluations
 from shardmill.output.manifest import EvaluationSummary
 from shardmill.output.work import WorkFolder
 from shardmill.sources.inputs import resolve
 from shardmill.sources.values import WHOLE_ROW
 from shardmill.sources.view import Step
+from shardmill.storage import locate
 
 
 class StepMaker:
     """It remembers the assets of the steps that it has made, which workers on other nodes need."""
 
-    def __init__(self, work: WorkFolder, evaluations: Sequence[Evaluation] = ()) -> None:
-        self._work, self._sets = work, evaluations
+    def __init__(self, work: WorkFolder, config: Config | None = None) -> None:
+        self._work, self._config, self._sets = work, config, config.decontaminate if config else []
         self.assets: dict[str, Asset] = {}
         self._models: dict[str, Asset] = {}
         self.run = uuid.uuid4().hex  # a job that is resumed sets its own, before any step is made
@@ -57,7 +61,8 @@ class StepMaker:
             return models.ModelFilter(given.name, model, labels, settings.min_score, None, rewrites=guides_c4)
         if isinstance(settings, filters.Classifier):
             labels = models.known_labels(model := self._model(settings, source), [settings.label], what)
-            return models.ModelFilter(given.name, model, labels, settings.min_score, settings.max_score)
+            bounds = settings.min_score, settings.max_score
+            return models.ModelFilter(given.name, model, labels, *bounds, score_column=settings.score_column)
         if isinstance(settings, filters.MaskPii):
             return MaskPii(settings.email, settings.ip)
         if isinstance(settings, filters.Python):
@@ -72,12 +77,26 @@ class StepMaker:
         return (*where, *(self._filter(one, source) for one in source.filters))
 
     def all_of(self, source: Source) -> tuple[Step, ...]:
-        return (*self._own(source), self._evaluations.step) if self._sets else self._own(source)
+        steps = (*self._own(source), self._evaluations.step) if self._sets else self._own(source)
+        return (*steps, self._exclusion) if source.id_column and self._exclusion else steps
 
-    def rewriting(self, source: Source) -> tuple[Step, ...]:
-        """Those that can have changed the text of a document that was kept."""
+    @cached_property
+    def _exclusion(self) -> Exclude | None:
+        if not ((config := self._config) and (given := config.exclude)):
+            return None
+        access = given.access if given.storage else config.output.access
+        ids = frozenset(line for path in given.ids for line in read_lines(locate(path, access)))
+        return Exclude(
+            self._kept(pickled_asset(fingerprint(sorted(ids)), self._work.curation, ids)), bool(config.dedup)
+        )
+
+    def for_rereading(self, source: Source) -> tuple[Step, ...]:
+        """Those that can have changed the text of a document that was kept, or given it a column."""
         names = ("c4", "mask_pii", "python", *["language"] * any(one.c4 for one in source.filters))
-        return tuple(self._filter(one, source) for one in source.filters if one.name in names)
+        wanted = (
+            one for one in source.filters if one.name in names or (one.classifier and one.classifier.score_column)
+        )
+        return tuple(self._filter(one, source) for one in wanted)
 
     @cached_property
     def _evaluations(self) -> Evaluations:

@@ -7,6 +7,7 @@ from typing import Any
 from shardmill import __version__
 from shardmill.chat.encoding import TOO_LONG, TOO_LONG_TOKENS
 from shardmill.config.schema import Config
+from shardmill.curation.barring import EXCLUDED
 from shardmill.curation.decontamination import CONTAMINATED
 from shardmill.dedup.match import DUPLICATE
 from shardmill.errors import ShardmillError
@@ -19,7 +20,7 @@ from shardmill.output.manifest import Manifest, SourceSummary, TokenizerSummary
 from shardmill.parts.accounts import Totals
 from shardmill.parts.encoding import LEFT_OUT
 from shardmill.sources.inputs import Input
-from shardmill.sources.units import Tally
+from shardmill.sources.units import JOINED, Tally
 from shardmill.sources.view import OTHER_SIDE
 from shardmill.tokenizer.harm import SEPARATOR_INSIDE, WARNINGS
 from shardmill.tokenizer.steps import UNFORMATTED
@@ -34,7 +35,8 @@ def funnel(config: Mapping[str, Any], name: str, tally: Tally) -> dict[str, int]
     source = next(one for one in config["sources"] if one["name"] == name)
     steps = ["where"] * bool(source.get("where")) + [next(iter(one)) for one in source.get("filters", ())]
     steps += [CONTAMINATED] * bool(config.get("decontaminate")) + [DUPLICATE] * bool(config.get("dedup"))
-    left = {"read": tally.documents_read}
+    steps += [EXCLUDED] * bool(config.get("exclude") and source["id_column"])
+    left = {"read": tally.documents_read + tally.skipped[JOINED]}
     for step in dict.fromkeys(steps):
         removed = sum(count for reason, count in tally.removed.items() if reason.partition(":")[0] == step)
         left[step] = min(left.values()) - removed
@@ -66,6 +68,9 @@ def _source(record: Record, resolved: Input, number: int, progress: Progress, to
     not_needed = tally.documents - sum(trained[kind] for kind in LEFT_OUT) - drawn.first_uses
     skipped.update(not_needed=not_needed, dropped_last=drawn.dropped_last)
     mended = tally.mended + Counter({UNFORMATTED: noted.pop(UNFORMATTED, 0)})
+    groups = Counter[str]()
+    for amount in written:
+        groups.update(amount.groups)
     summary = SourceSummary(
         rows=tally.rows,
         documents=sum(amount.documents for amount in written),
@@ -78,6 +83,8 @@ def _source(record: Record, resolved: Input, number: int, progress: Progress, to
         altered=_sorted(noted),
         files_passed_over=_sorted(resolved.passed_over),
         funnel=funnel(record.config, name, tally),
+        groups=_sorted(groups),
+        cutoffs=progress.cutoffs.get(name, {}),
     )
     if summary.unaccounted or min(skipped.values()) < 0:
         raise ShardmillError(

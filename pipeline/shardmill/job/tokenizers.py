@@ -78,6 +78,12 @@ def vocab_size(config: Config, recipe: Recipe) -> int:
     return config.tokenizer.train.padded_size
 
 
+def special_tokens(recipe: Recipe) -> list[str]:
+    if isinstance(recipe, Spec):
+        return list(recipe.special_tokens)
+    return [token["content"] for token in recipe.document["added_tokens"] if token["special"]]
+
+
 def public_name(job: Job) -> str:
     """One that `AutoTokenizer` loads the job's tokenizer by."""
     name = None if job.config.tokenizer.add_special_tokens else job.config.tokenizer.load

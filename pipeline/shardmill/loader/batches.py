@@ -2,7 +2,7 @@
 
 import inspect
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 from shardmill.errors import ShardmillError
@@ -55,6 +55,7 @@ def data_loader(
     rank: int | None = None,
     world_size: int | None = None,
     drop_last: bool = True,
+    skip_steps: Collection[int] = (),
     cu_seq_lens: bool | None = None,
     **loader_options: Any,
 ) -> Any:
@@ -86,6 +87,12 @@ def data_loader(
         "drop_last": drop_last,
     }
     sampler = WindowSampler(
-        windows.phase_sizes, epochs=epochs, start_step=start_step, rank=rank, world_size=world_size, **settings
+        windows.phase_sizes,
+        epochs=epochs,
+        start_step=start_step,
+        rank=rank,
+        world_size=world_size,
+        skip_steps=skip_steps,
+        **settings,
     )
     return ResumableLoader(windows, sampler, settings, **loader_options)

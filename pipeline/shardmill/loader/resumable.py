@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import DataLoader, default_collate
 
 from shardmill.errors import ShardmillError
-from shardmill.loader.sampler import WindowSampler
+from shardmill.loader.sampler import Origin, WindowSampler
 from shardmill.loader.windows import Windows
 
 
@@ -26,13 +26,11 @@ class ResumableLoader(DataLoader):
         """`settings` are those that decide a step's windows."""
         super().__init__(windows, batch_sampler=sampler, **options)
         self._sampler, self._settings = sampler, settings | {"length": windows.length, "stride": windows.stride}
-        self._phases = [
-            f"{phase.identity} {size}" for phase, size in zip(windows.stream.phases, windows.phase_sizes, strict=True)
-        ]
+        self._phases, self._sizes, self._origin = windows.identities, windows.phase_sizes, sampler.origin
         self._first_step = self._step = sampler.start_step
 
     def __iter__(self) -> Iterator[Any]:
-        self._step = self._sampler.start_step
+        self._step, self._origin = self._sampler.start_step, self._sampler.origin
         return self._counted(self._sampler.steps(), super().__iter__())
 
     def _counted(self, steps: Iterator[int], batches: Iterator[Any]) -> Iterator[Any]:
@@ -47,17 +45,22 @@ class ResumableLoader(DataLoader):
             "step": self._step,
             "steps_per_epoch": self._sampler.steps_per_epoch,
             "phases": self._phases,
+            "origin": list(self._origin),
             **self._settings,
         }
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """The next pass goes on from there, at any world size, and also after phases were appended."""
+        """The next pass goes on from there, at any world size or batch size, and also after phases were appended."""
         for name, value in self._settings.items():
-            if state[name] != value:
+            if state[name] != value and name != "global_batch_size":
                 raise ShardmillError(f"The state was saved with {name}={state[name]}, not {value}. Use the same.")
         if self._phases[: len(state["phases"])] != list(state["phases"]):
             raise ShardmillError("The state was saved for other data. Open the same output, split and source.")
-        if len(self._phases) > len(state["phases"]) and state["step"] > state["steps_per_epoch"]:
+        sizes, origin = self._sizes[: len(state["phases"])], Origin(*state.get("origin", ()))
+        before = WindowSampler(sizes, state["global_batch_size"], epochs=None, drop_last=state["drop_last"])
+        before.start_at(state["step"], origin)
+        if len(sizes) < len(self._sizes) and before.reached().epoch:
             raise ShardmillError("The state is from a later epoch, and phases have been added since. Use `start_step`.")
-        self._sampler.start_at(state["step"])
-        self._step = state["step"]
+        is_same = state["global_batch_size"] == self._settings["global_batch_size"]
+        self._step, self._origin = state["step"], origin if is_same else before.reached()
+        self._sampler.start_at(self._step, self._origin)

@@ -171,5 +171,10 @@ class SourceRuns(NamedTuple):
 @functools.lru_cache(CACHED_INDEXES)
 def runs_of(shard: ShardFiles, source: str) -> SourceRuns:
     bounds, sources, carried = stretches_of(shard)
-    own = sources == list(shard.manifest.sources).index(source)
+    name, group = (source, None) if source in shard.manifest.sources else shard.manifest.groups[source]
+    own = sources == list(shard.manifest.sources).index(name)
+    if group is not None:
+        listed = np.flatnonzero(sources != PADDING)[carried:]
+        own[listed] &= shard.index(["group"])["group"].to_numpy() == group
+        own[:carried] = np.diff(bounds)[listed][own[listed]].sum() < shard.entry.sources[name].groups[group]
     return SourceRuns(bounds[:-1][own], np.append(0, np.cumsum(np.diff(bounds)[own])), carried if own[0] else 0)

@@ -87,8 +87,13 @@ def _chosen(manifest: Manifest, columns: Columns, split: str, source: str | None
     if split not in SPLITS:
         raise ShardmillError(f"There is no split {split!r}. {choices(split, SPLITS)}")
     tokens, sources, phases = columns.tokens, list(manifest.sources), [one.name for one in manifest.phases]
-    if source:
-        tokens = columns.by_source[:, sources.index(source)].astype(np.int64) if source in sources else tokens * 0
+    if source in sources:
+        tokens = columns.by_source[:, sources.index(source)].astype(np.int64)
+    elif source and (found := manifest.groups.get(source)):
+        amounts = (manifest.shards[at].sources.get(found[0]) for at in range(len(tokens)))
+        tokens = np.array([one.groups.get(found[1], 0) if one else 0 for one in amounts], np.int64)
+    elif source:
+        tokens = tokens * 0
     tokens = tokens if split == "all" else tokens * (columns.is_train == (split == "train"))
     if phase:
         tokens = tokens * (columns.phases == (phases.index(phase) if phase in phases else -2))
@@ -311,7 +316,8 @@ def open_shards(
 ) -> ShardStream:
     """The tokens of a finished job, local or on s3://, or of several that share a tokenizer, phase by phase.
 
-    `split` is "train", "val" or "all". With `source` or `phase`, only its tokens. `storage` is as in a config.
+    `split` is "train", "val" or "all". With `source`, which may be `source/group`, or `phase`, only its tokens.
+    `storage` is as in a config.
     """
     paths = [path] if isinstance(path, str | os.PathLike) else list(path)
     if not paths:
@@ -322,6 +328,6 @@ def open_shards(
     for folder, manifest in outputs:
         if manifest.tokenizer.identity != outputs[0].manifest.tokenizer.identity:
             raise ShardmillError(f"{folder} and {folders[0]} have different tokenizers, so their ids cannot be mixed.")
-    _check_name("source", source, [name for _, manifest in outputs for name in manifest.sources])
+    _check_name("source", source, [name for _, manifest in outputs for name in (*manifest.sources, *manifest.groups)])
     _check_name("phase", phase, [one.name for _, manifest in outputs for one in manifest.phases])
     return ShardStream(outputs, split, source, phase, [columns for _, columns in briefs])

@@ -131,6 +131,11 @@ class Windows:
         """How many of the windows each phase has, in their order."""
         return [run.count for run in self._runs]
 
+    @property
+    def identities(self) -> list[str]:
+        """For each phase, as a loader's state has them."""
+        return [f"{run.phase.identity} {run.count}" for run in self._runs]
+
     def _locate(self, at: int) -> tuple[_Run, int, int]:
         """A window's run, and the range of the stream that it needs."""
         at = self._places[at]

@@ -29,7 +29,7 @@ class Blend:
         """`edge` is where the validation shards end."""
         self._edge, self._is_before_head = edge, False
         self.lanes, self.mixture, self._most = lanes, mixture, most_of_each or UNLIMITED
-        self._live = [mixture.weights is None or bool(mixture.weights[at]) for at in range(len(lanes))]
+        self._live = [bool(weight) for weight in mixture.by_lane() or [1] * len(lanes)]
         self._before = [lane.tokens for lane in lanes]
         self._planned = [0] * len(lanes)  # what each would have given, if documents could be divided
         self._is_shuffled = lanes[0].order.seed is not None
@@ -59,13 +59,13 @@ class Blend:
     def _check_supply(self, at: int, wanted: int) -> None:
         lane, before = self.lanes[at], self._before[at]
         supply = lane.fresh + lane.used.distinct_tokens
-        if lane.knows_supply and not supply and self.mixture.weights:
+        if lane.knows_supply and not supply and self.mixture.weights and self.mixture.is_alone(at):
             raise NoDocuments(at)
         if wanted <= self._opened(at) or self._is_before_head:
             return
         guess = 0 if lane.knows_supply else lane.supply.guess()
         asked = lane.used.tokens + before + wanted
-        if lane.knows_supply or (asked > lane.max_epochs * (supply + DOUBT * guess) and not lane.used.tokens):
+        if lane.knows_supply or (asked > lane.max_epochs * (supply + lane.supply.most_left()) and not lane.used.tokens):
             unused = self._opened(at) + round(guess) if asked > wanted else None
             likely = min(supply, self._edge * wanted // sum(self.targets) * 51 // 50)  # for the advice alone
             args = (
@@ -76,7 +76,7 @@ class Blend:
                 lane.max_epochs,
             )
             if problem := shortage(*args, unused=unused, is_guess=bool(guess)):
-                raise ShardmillError(problem) if supply or guess else NoDocuments(at)
+                raise ShardmillError(problem) if supply or guess > 1 else NoDocuments(at)
 
     def _next_goals(self, tokens: int) -> list[int]:
         """Opens what they need. That may show that a source has less than was thought, and so change them."""
@@ -101,6 +101,9 @@ class Blend:
             if not lacking:
                 return goals
             lacking[0].open()
+            for lane in lacking[1:]:
+                if lane.supply.is_ready:
+                    lane.open()
 
     def _interleaved(self, given: Sequence[Slices]) -> Slices:
         """By how far through its own each slice's middle lies, which spreads every source evenly."""

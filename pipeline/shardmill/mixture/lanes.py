@@ -5,7 +5,18 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from shardmill.hashing import permutation
-from shardmill.mixture.slices import NO_SLICES, Numbers, Slices, documents_in, ends, joined, split, total
+from shardmill.mixture.slices import (
+    NO_SLICES,
+    Numbers,
+    Slices,
+    by_band,
+    documents_in,
+    ends,
+    joined,
+    originals,
+    split,
+    total,
+)
 
 LARGE_SHARD_TOKENS = 1 << 25
 SEARCHED = 32  # documents, for those that fill the last of a share
@@ -18,6 +29,10 @@ class Supply(Protocol):
     def is_spent(self) -> bool:
         """Whether this epoch has no pool left."""
 
+    @property
+    def is_ready(self) -> bool:
+        """Whether the next pool was opened already, for another lane."""
+
     def open(self) -> Slices:
         """The next pool."""
 
@@ -25,6 +40,9 @@ class Supply(Protocol):
 
     def guess(self) -> float:
         """The tokens of the pools that are left."""
+
+    def most_left(self) -> float:
+        """Of those tokens, if the guess is low."""
 
     def guess_bytes(self) -> float:
         """Of the text in all pools."""
@@ -53,12 +71,15 @@ class Order(NamedTuple):
     seed: int | None  # None for no shuffle
     shard_tokens: int
     pools_are_in_order: bool = False  # and so are their documents, as in the source
+    has_copies: bool = False  # which lie in bands far apart, so that the bands must keep their order
 
     def shuffled(self, slices: Slices, *where: int | str) -> Slices:
         """A part's documents are in no order already. So a large shard takes them as they lie, in a few long reads."""
         if self.seed is None or len(slices) < 2:
             return slices
         order = permutation(len(slices), "slices", self.seed, *where)
+        if self.has_copies:
+            return np.roll(by_band(slices[order]), order[0])
         return slices[order] if self.shard_tokens < LARGE_SHARD_TOKENS else np.roll(slices, order[0])
 
 
@@ -73,12 +94,13 @@ class Lane:
         self._opened = self._drawn = NO_SLICES
         self._drawn_tokens = self._to_skip = self._draws = self.epoch = 0
         self.fresh = 0  # the tokens that the first epoch has opened
-        self.tokens = self.documents = self._fresh_documents = 0  # given, given, and opened in the first epoch
+        self.tokens = self.documents = self._originals = 0  # given
+        self._fresh_originals = 0
         self.barred_tokens = self._barred_documents = 0
 
     @property
     def first_uses(self) -> int:
-        return min(self.documents, self._fresh_documents)
+        return min(self._originals, self._fresh_originals)
 
     @property
     def knows_supply(self) -> bool:
@@ -91,7 +113,7 @@ class Lane:
         slices = self.supply.open()
         if not self.epoch:
             self.fresh += total(slices)
-            self._fresh_documents += total(slices, "documents")
+            self._fresh_originals += originals(slices)
         if self._to_skip:
             skipped, slices = self._first_documents(slices, self._to_skip)
             self._to_skip -= total(skipped, "documents")
@@ -162,6 +184,8 @@ class Lane:
         return self._counted(document)
 
     def _counted(self, given: Slices) -> Slices:
-        self.tokens += total(given)
-        self.documents += total(given, "documents")
+        if len(given):
+            self.tokens += total(given)
+            self.documents += total(given, "documents")
+            self._originals += originals(given)
         return given

@@ -12,11 +12,13 @@ from numpy.typing import NDArray
 
 from shardmill.texts import starts_of
 
-SLICE = np.dtype([(name, "<u4") for name in ("part", "first", "documents", "tokens", "band")])
+SLICE = np.dtype([(name, "<u4") for name in ("part", "first", "documents", "tokens", "tag")])
 SLICES_PER_SHARD = 256
 # Where each band starts, as a share of all keys. The first ones are narrow, so that a small sample is even too.
 BAND_STARTS = np.array([0, 1, 2, 3, 4, 6, 8, 12, 16, 24, 32, 48, *range(64, 4096, 64), 4096]) / 4096
 BANDS = range(len(BAND_STARTS) - 1)
+# A tag is the number of a group, a bit that marks a document's later copies, and a band.
+GROUP_SHIFT, IS_COPY, BAND_MASK = 8, 0x80, 0x7F
 
 Slices = NDArray[Any]
 Numbers = NDArray[np.int64]
@@ -40,14 +42,22 @@ def band_of(keys: NDArray[np.uint64]) -> Numbers:
     return np.searchsorted(BAND_STARTS * 4096, keys >> np.uint64(52), "right") - 1
 
 
-def cut_into_slices(lengths: NDArray[Any], band_ends: Sequence[int], step: int) -> Slices:
-    """Of one part. A slice ends with its band, and with each document that reaches a multiple of `step`, if given."""
-    starts = starts_of(lengths)
-    edges = np.unique([0, *band_ends])
-    edges = np.union1d(edges, np.flatnonzero(np.diff(starts // step)) + 1) if step else edges
+def by_band(slices: Slices) -> Slices:
+    return slices[np.argsort(slices["tag"] & BAND_MASK, kind="stable")]
+
+
+def originals(slices: Slices) -> int:
+    """The documents that are no later copy."""
+    return total(slices[slices["tag"] & IS_COPY == 0], "documents")
+
+
+def cut_into_slices(lengths: NDArray[Any], tags: NDArray[Any], step: int) -> Slices:
+    """Of one part. A slice ends with its tag, and with each document that reaches a multiple of `step`, if given."""
+    starts, is_last = starts_of(lengths), np.diff(tags.astype(np.int64), append=-1) != 0
+    edges = np.append(0, np.flatnonzero(is_last | (np.diff(starts // step) > 0) if step else is_last) + 1)
     slices = np.zeros(len(edges) - 1, SLICE)
     slices["first"], slices["documents"], slices["tokens"] = edges[:-1], np.diff(edges), np.diff(starts[edges])
-    slices["band"] = np.searchsorted(band_ends, edges[:-1], "right")
+    slices["tag"] = tags[edges[:-1]]
     return slices
 
 

@@ -2,37 +2,73 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
 from fractions import Fraction
+from types import MappingProxyType
 from typing import NamedTuple
 
 Supplies = Sequence[int | None]  # the tokens that each source has; None where that is not known, and may be plenty
 
 
+class Term(NamedTuple):
+    """Lanes that have one weight, and share it by their sizes."""
+
+    lanes: Sequence[int]
+    temperature: float | None = None  # the power to which the sizes are raised
+
+
 class Mixture(NamedTuple):
     tokens: int | None
-    weights: Sequence[float] | None
+    weights: Sequence[float] | None  # by term
+    terms: Sequence[Term] = ()  # none, if each lane is one
 
     @property
     def takes_all(self) -> bool:
-        return self.tokens is None and self.weights is None
+        return self.tokens is None and self.weights is None and all(one.temperature is None for one in self.terms)
+
+    def by_lane(self) -> list[float] | None:
+        """The weight of each one's term."""
+        if self.weights is None or not self.terms:
+            return None if self.weights is None else list(self.weights)
+        found = {lane: weight for term, weight in zip(self.terms, self.weights, strict=True) for lane in term.lanes}
+        return [found[lane] for lane in range(len(found))]
+
+    def is_alone(self, lane: int) -> bool:
+        return not any(lane in term.lanes for term in self.terms if len(term.lanes) > 1)
 
 
 class Phase(NamedTuple):
     name: str | None  # None for the one mixture of a job without phases
-    mixture: Mixture
+    mixture: Mixture  # by source
+    groups: Mapping[tuple[int, str], float] = MappingProxyType({})  # all weights, by source and group, if any names one
+
+
+def divided(phase: Phase, lanes: Sequence[tuple[int, str]], temperatures: Sequence[float | None]) -> Mixture:
+    """Its mixture of lanes, each of which is a source's group; or if that is empty, the rest of the source."""
+    tokens, weights, _ = phase.mixture
+    own = dict(phase.groups) or {(source, ""): weight for source, weight in enumerate(weights or ())}
+    members = defaultdict[tuple[int, str], list[int]](list)
+    for at, lane in enumerate(lanes):
+        members[lane if lane in own else (lane[0], "")].append(at)
+    terms = [Term(found, None if group else temperatures[source]) for (source, group), found in members.items()]
+    return Mixture(tokens, weights and [own.get(name, 0) for name in members], terms)
 
 
 def known_tokens(phases: Sequence[Phase]) -> int:
     return sum(phase.mixture.tokens or 0 for phase in phases)
 
 
-def most_needed(mixtures: Sequence[Mixture], source: int) -> int | None:
-    """Of a source's tokens, over all phases; or None if only the sources can tell."""
-    own = [one for one in mixtures if one.weights is None or one.weights[source]]
-    if any(one.tokens is None for one in own):
-        return None
-    return sum(math.ceil((tokens or 0) * (weights[source] / sum(weights) if weights else 1)) for tokens, weights in own)
+def most_needed(mixtures: Sequence[Mixture], lane: int) -> int | None:
+    """Of its tokens, over all phases; or None if only the sources can tell."""
+    total = 0
+    for one in mixtures:
+        term = next((at for at, term in enumerate(one.terms) if lane in term.lanes), lane)
+        if share := one.weights[term] / sum(one.weights) if one.weights else 1:
+            if one.tokens is None:
+                return None
+            total += math.ceil(one.tokens * share)
+    return total
 
 
 def overall_weights(phases: Sequence[Phase]) -> Sequence[float] | None:
@@ -41,7 +77,7 @@ def overall_weights(phases: Sequence[Phase]) -> Sequence[float] | None:
     if len(mixtures) == 1:
         return mixtures[0].weights
     largest = max(mixture.tokens or 1 for mixture in mixtures)
-    rows = [[(tokens or largest) * one / sum(weights) for one in weights] for tokens, weights in mixtures if weights]
+    rows = [[(tokens or largest) * one / sum(weights) for one in weights] for tokens, weights, _ in mixtures if weights]
     return [sum(column) for column in zip(*rows, strict=True)] if len(rows) == len(mixtures) else None
 
 
@@ -71,8 +107,44 @@ def _by_size(total: int, supplies: Supplies, sizes: Sequence[float]) -> list[int
     return shares(total, everything if any(everything) else sizes) if any(sizes) else everything
 
 
+def _tempered(term: Term, sizes: Sequence[float]) -> list[float]:
+    return [sizes[at] and sizes[at] ** (term.temperature or 0) for at in term.lanes]
+
+
+def _supply_of(term: Term, supplies: Supplies, sizes: Callable[[], Sequence[float]], has_total: bool) -> int | None:
+    known = [supply for at in term.lanes if (supply := supplies[at]) is not None]
+    if term.temperature is None or has_total or not any(known):
+        return sum(known) if len(known) == len(term.lanes) else None
+    return sum(_largest(_tempered(term, sizes()), known))
+
+
+def _within(term: Term, total: int, supplies: Supplies, sizes: Sequence[float], has_total: bool) -> list[int]:
+    """A lane in which nothing has been seen is not searched for."""
+    own = [supplies[at] if sizes[at] else supplies[at] or 0 for at in term.lanes]
+    if term.temperature is None or not any(weights := _tempered(term, sizes)):
+        return _by_size(total, own, [sizes[at] for at in term.lanes])
+    found = shares(total, weights)
+    return found if has_total else [min(share, supply or 0) for share, supply in zip(found, own, strict=True)]
+
+
+def _by_terms(mixture: Mixture, supplies: Supplies, sizes: Callable[[], Sequence[float]]) -> list[int]:
+    terms, found, has_total = mixture.terms, [0] * len(supplies), mixture.tokens is not None
+    totals = targets(
+        mixture._replace(terms=()),
+        [_supply_of(term, supplies, sizes, has_total) for term in terms],
+        lambda: [sum(sizes()[at] for at in term.lanes) for term in terms],
+    )
+    for term, total in zip(terms, totals, strict=True):
+        own = _within(term, total, supplies, sizes(), has_total) if total and len(term.lanes) > 1 else [total]
+        for at, tokens in zip(term.lanes, own, strict=False):
+            found[at] = tokens
+    return found
+
+
 def targets(mixture: Mixture, supplies: Supplies, sizes: Callable[[], Sequence[float]]) -> list[int]:
     """Without a total, all supplies must be given. `sizes` gives each source's bytes, and is called if they matter."""
+    if mixture.terms:
+        return _by_terms(mixture, supplies, sizes)
     if mixture.tokens is None:
         known = [supply or 0 for supply in supplies]
         return known if mixture.weights is None else _largest(mixture.weights, known)

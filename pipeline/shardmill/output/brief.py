@@ -37,13 +37,14 @@ class Columns(NamedTuple):
         amounts = [
             one.sources[name].tokens if name in one.sources else 0 for one in shards for name in manifest.sources
         ]
+        hashes = (one.first_sha256 or one.tokens_file.sha256 for one in shards)
         return cls(
             np.array([one.tokens for one in shards], np.int64),
             np.array(amounts, np.int32).reshape(len(shards), len(manifest.sources)),
             np.array([one.split == "train" for one in shards], bool),
             np.array([bool(one.mask) for one in shards], bool),
             np.array([phases.get(one.phase or "", -1) for one in shards], np.int32),
-            np.frombuffer(bytes.fromhex("".join(one.tokens_file.sha256 for one in shards)), np.uint8).reshape(-1, 32),
+            np.frombuffer(bytes.fromhex("".join(hashes)), np.uint8).reshape(-1, 32),
         )
 
 

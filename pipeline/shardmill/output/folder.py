@@ -27,6 +27,7 @@ RECORD = "_job.json"  # which job owns the folder
 LAYOUT = "_layout"  # an append's has its number after a dot
 TOKENIZER_NOTE = "_tokenizer.json"  # the hashes of the tokenizer's files, and what it was trained on
 COUNTS = "_counts"
+TAKEDOWNS, GAPS = "takedowns.json", "_gaps"  # the second has the number of takedowns after a dot
 BRIEF = "_brief"
 DAMAGE_NOTE = "_damaged.json"  # left by a failed `verify` for the next run
 WORK, JOURNAL, STAGED = "_work", "_journal", "_staged"
@@ -38,7 +39,8 @@ MARKS = (RECORD, TOKENIZER_NOTE, CURATED)
 CURATION_FILE = re.compile(rf"({REMOVED}|{DEDUP})/\d{{6}}\.parquet")
 DOCUMENTS_FILE = re.compile(rf"{DOCUMENTS}/[^/]+/\d{{6}}\.parquet")
 ANY_JOBS_FILE = re.compile(
-    rf"_\w+\.json|_claim|{BRIEF}|{LAYOUT}(\.\d+)?|{COUNTS}|{MANIFEST}|{REPORT}|{INDEX}/\d{{6}}\.parquet"
+    rf"_\w+\.json|_claim|{BRIEF}|({LAYOUT}|{GAPS})(\.\d+)?|{COUNTS}|{TAKEDOWNS}|{MANIFEST}|{REPORT}"
+    rf"|{INDEX}/\d{{6}}\.parquet"
     rf"|({WORK}|{JOURNAL}|{STAGED}|{TOKENIZER}(\.backup-\d+)?)/.*|((train(-\d+)?|val|validation)/)?[^/]*_(train|val)_\d{{6}}\.[^/]*|(train|val)\.bin"
     rf"|{CURATION_FILE.pattern}"
 )
@@ -69,7 +71,7 @@ def documents_path(source: str, number: int) -> str:
 def curates(config: Mapping[str, Any]) -> bool:
     """Whether a stored config has any step."""
     has_steps = any(source.get("where") or source.get("filters") for source in config["sources"])
-    return bool(has_steps or config.get("dedup") or config.get("decontaminate"))
+    return bool(has_steps or config.get("dedup") or config.get("decontaminate") or config.get("exclude"))
 
 
 class Naming(NamedTuple):
@@ -236,8 +238,14 @@ class OutputFolder:
         for name in (MANIFEST, DAMAGE_NOTE):
             (self / name).delete()
         self._delete_brief()
+        self.delete_report()
+
+    def delete_report(self) -> bool:
+        """Returns whether there was one."""
         if (report := self / REPORT).stat() and b"shardmill report</title>" in report.read(0, 4096):
             report.delete()
+            return True
+        return False
 
     def _backups(self) -> Iterator[Location]:
         return (self / f"{TOKENIZER}.backup-{number}" for number in itertools.count(1))

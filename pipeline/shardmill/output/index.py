@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from shardmill.errors import ShardmillError, first_line
 from shardmill.output.folder import OutputFolder, index_path
 from shardmill.output.manifest import InputFiles
+from shardmill.texts import joined_with
 
 Paths = Mapping[str, Mapping[str, int]]  # by source and path: a file's number
 ROW_BITS = 32  # an address is a file's number in its source, and then so many bits of a row's in that file
@@ -26,6 +27,28 @@ SCHEMA = pa.schema(
 
 # A document that is longer than a row has a row here for each piece. `start` is where that lies in the document.
 PACKED_SCHEMA = SCHEMA.append(pa.field("start", pa.int64())).with_metadata({b"shardmill.format_version": b"2"})
+
+
+GROUP, COPY, FILES, TAKEN_DOWN = "group", "copy", "files", "taken_down"  # columns that only some outputs have
+FILE = pa.struct(
+    [SCHEMA.field(name) for name in ("file", "row", "id")] + [("start", pa.int64()), ("length", pa.int64())]
+)
+
+
+def kept_name(column: str) -> str:
+    """In the index, for one of `keep_columns`."""
+    return f"input_{column}" if column in (*PACKED_SCHEMA.names, GROUP, COPY, FILES, TAKEN_DOWN) else column
+
+
+def origins_in(sources: Any, files: Any, rows: Any) -> Any:
+    """One value for each row of an input, to look it up by."""
+    return joined_with(b"\0", [sources, files, rows.cast(pa.string())], len(rows))
+
+
+def column_or(index: Any, name: str, default: Any) -> Any:
+    if name not in index.schema.names:
+        return pa.repeat(default, len(index))
+    return index[name].combine_chunks().fill_null(default)
 
 
 class Outlet(io.BytesIO):
@@ -46,8 +69,8 @@ def parquet_chunks(schema: Any, tables: Iterable[Any], **options: Any) -> Iterat
     yield outlet.drain()
 
 
-def index_chunks(tables: Iterable[Any], is_packed: bool = False) -> Iterator[bytes]:
-    return parquet_chunks(PACKED_SCHEMA if is_packed else SCHEMA, tables, use_dictionary=["source", "file", "shard"])
+def index_chunks(schema: Any, tables: Iterable[Any]) -> Iterator[bytes]:
+    return parquet_chunks(schema, tables, use_dictionary=["source", "file", "shard", GROUP])
 
 
 def read_index(folder: OutputFolder, shard: int, columns: Sequence[str] | None = None) -> Any:

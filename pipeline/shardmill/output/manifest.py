@@ -22,6 +22,7 @@ class Amount:
     tokens: int
     documents: int
     bytes: int
+    groups: dict[str, int] = field(default_factory=dict)  # the tokens of each
 
 
 @dataclass(frozen=True, slots=True)
@@ -36,6 +37,7 @@ class Shard:
     mask: str | None = None  # the path of one of its files. Without one, every token is trained on
     trained_tokens: int | None = None
     pieces: int | None = None  # if it is packed: its documents, or pieces of them
+    first_sha256: str | None = None  # of its tokens, if a takedown has changed them
 
     @property
     def index_rows(self) -> int:
@@ -63,6 +65,8 @@ class SourceSummary:
     altered: dict[str, int] = field(default_factory=dict)  # what the tokenizer did to the text
     files_passed_over: dict[str, int] = field(default_factory=dict)
     funnel: dict[str, int] = field(default_factory=dict)  # the documents read, and those left after each step
+    groups: dict[str, int] = field(default_factory=dict)  # the tokens of each
+    cutoffs: dict[str, list[float]] = field(default_factory=dict)  # of `rank_by`, by group
 
     @property
     def unaccounted(self) -> int:
@@ -167,6 +171,7 @@ class RunSource:
 class RunPhase:
     tokens: int | None
     weights: list[float] | None  # by source
+    groups: list[tuple[int, str, float]] = field(default_factory=list)  # all weights, if any names a group
 
 
 @dataclass(frozen=True)
@@ -178,6 +183,8 @@ class Run:
     phases: list[RunPhase]  # none, for all that an earlier release made
     has_masks: bool
     layout: str | None = None  # the file in which that release recorded its shards' content
+    takedowns: int = 0  # that there were
+    config: dict[str, Any] = field(default_factory=dict)
 
 
 class Place(NamedTuple):
@@ -214,11 +221,14 @@ class Manifest:
     edition: int = 1
     runs: list[Run] = field(default_factory=list)
     accounts: File | None = None  # of what was read, which an append needs
+    takedowns: int = 0  # that it obeys
+    gaps: File | None = None
+    work_dirs: list[str] = field(default_factory=list)  # that its runs named, and that may hold its text
 
     def files(self) -> Iterator[File]:
         yield from self.tokenizer.files
         yield from self.joined_files
-        yield from filter(None, [self.accounts])
+        yield from filter(None, [self.accounts, self.gaps])
         yield from self.curation.files() if self.curation else ()
         for shard in self.shards:
             yield from shard.files
@@ -231,6 +241,11 @@ class Manifest:
     @cached_property
     def _starts(self) -> list[int]:
         return list(itertools.accumulate((shard.tokens for shard in self.shards), initial=0))
+
+    @cached_property
+    def groups(self) -> dict[str, tuple[str, str]]:
+        """For each `source/group`, those two."""
+        return {f"{name}/{group}": (name, group) for name, one in self.sources.items() for group in one.groups}
 
     def locate(self, position: int) -> Place:
         shard = bisect.bisect_right(self._starts, position) - 1

@@ -15,6 +15,7 @@ from shardmill.storage import Entry, Location, delete_all, locate
 RESULT = re.compile(
     r"[0-9a-f]{32}(-[0-9a-f]+)*\.(part|encoded|unit|link|counts|lengths|sums|kept|arrow|removed|asset|scan|sent|parquet|written)"
 )
+KEPT = re.compile(rf"(parts|counts|inputs|curation|job-[0-9a-f]{{32}})/{RESULT.pattern}")
 PROBE = re.compile(r"probe-[0-9a-f]{32}")
 
 
@@ -22,6 +23,15 @@ def _clear(folder: Location, ours: re.Pattern[str]) -> None:
     delete_all(entry.location for entry in folder.walk(1) if ours.fullmatch(entry.location.name))
     folder.tidy(lambda name: bool(ours.fullmatch(name)))
     folder.prune()
+
+
+def empty(location: Location) -> tuple[int, int]:
+    """Removes all of shardmill's files from a named folder. Returns their number and their bytes."""
+    found = [entry for entry in location.walk(2) if KEPT.fullmatch(location.relative(entry.location))]
+    delete_all(entry.location for entry in found)
+    for folder in {entry.location.parent for entry in found}:
+        _clear(folder, RESULT)
+    return len(found), sum(entry.size for entry in found)
 
 
 @dataclass(frozen=True)

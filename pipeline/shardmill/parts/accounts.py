@@ -4,7 +4,7 @@ import itertools
 import json
 import zlib
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -12,9 +12,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import DamagedFile, ShardmillError
+from shardmill.records import to_json
 from shardmill.sources.reads import FIELDS, WIDTH, Read, unit_from_row, unit_to_row
 from shardmill.sources.units import Tally, Unit
-from shardmill.sources.view import OTHER_SIDE
+from shardmill.sources.view import NO_COPIES, OTHER_SIDE, TAKEN_DOWN
 from shardmill.storage import Location
 from shardmill.storage.checked import Arrays, read_arrays, write_arrays
 
@@ -32,8 +33,8 @@ START, STOP, CAP, WINDOW, WINDOW_ROWS = (
 
 
 def read_row(source: int, unit: Unit, tally: Tally, is_held_out: bool, bands: range) -> list[int]:
-    digest = NO_DIGEST if unit.view.verdicts else tally.digest  # the scan has those
-    removed = tally.removed.total() - tally.removed[OTHER_SIDE]
+    digest = NO_DIGEST if unit.view.verdicts or unit.view.joined else tally.digest  # an earlier stage has those
+    removed = tally.removed.total() - sum(tally.removed[one] for one in (OTHER_SIDE, NO_COPIES, TAKEN_DOWN))
     row = unit_to_row(source, replace(unit, view=unit.view.both_sides()))
     return [*row, digest, removed, is_held_out, bands.start, bands.stop]
 
@@ -131,6 +132,10 @@ class Account:
     def vouchers(self, inputs: Sequence["Input"]) -> Iterator[Read]:
         for rows in (self.rows[:, : DIGEST + 1], *self.others):
             yield from (Read.from_row(row, inputs) for row in rows.tolist() if row[DIGEST] != NO_DIGEST)
+
+
+def details_of(tally: Tally, notes: Mapping[str, int]) -> str:
+    return json.dumps([to_json(Tally.sum([tally])), notes], separators=(",", ":"), sort_keys=True)
 
 
 def unit_name(unit: Unit) -> tuple[int, ...]:

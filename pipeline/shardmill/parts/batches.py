@@ -12,12 +12,14 @@ from shardmill.texts import Texts, from_buffers, pooled, starts_of
 DOCUMENT = np.dtype(
     [
         ("tokens_at", "<i8"),  # an address in memory, or in a stored part
-        ("id_at", "<i8"),
+        ("id_at", "<i8"),  # its id is followed by its other labels, if its source has any
         ("address", "<i8"),  # of its row, from its unit's first; or in its source
         ("owner", "<u4"),  # that unit's number in its task; or that source's
         ("tokens", "<u4"),  # in a job with conversations, a token's top bit says that it is not trained on
         ("id_bytes", "<u4"),
         ("text_bytes", "<u4"),
+        ("copy", "<u4"),  # which of its copies this is
+        ("tag", "<u4"),  # as a slice's
     ]
 )
 CHUNK_TOKENS = 1 << 18  # widened, hashed and written while it is in the CPU's cache

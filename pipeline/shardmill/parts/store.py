@@ -24,15 +24,10 @@ class Part(NamedTuple):
     """Some encoded documents of a task's units."""
 
     name: str
-    receipt: str  # its task's, which has its documents' lengths:
-    lengths_at: int
-    lengths_type: str
-    band_ends: list[int]  # in documents
+    receipt: str  # its task's, which has these columns of its documents:
+    columns: dict[str, tuple[int, str]]  # "tokens" and "tag", each with its place and type
+    documents: int
     digest: int
-
-    @property
-    def documents(self) -> int:
-        return self.band_ends[-1]
 
 
 class Store:
@@ -89,10 +84,14 @@ class Store:
             self._room += sum(sizes.values())
         delete_all(self._location(name) for name, size in sizes.items() if not size)
 
-    def lengths(self, part: Part) -> NDArray[Any]:
+    def column(self, part: Part, name: str) -> NDArray[Any]:
         if held := self._held.get(part.name):
-            return held[0].table["tokens"]
-        return read_array(self.receipts / part.receipt, part.lengths_at, part.documents, part.lengths_type)
+            return held[0].table[name]
+        place, kind = part.columns[name]
+        return read_array(self.receipts / part.receipt, place, part.documents, kind)
+
+    def lengths(self, part: Part) -> NDArray[Any]:
+        return self.column(part, "tokens")
 
     def documents(self, name: str, numbers: NDArray[np.int64]) -> Batch:
         if held := self._held.get(name):

@@ -2,20 +2,22 @@
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
+from shardmill.curation.tags import MAX_COPIES
 from shardmill.engines import Load
 from shardmill.engines.exchange import Addressed, Exchange, Footer, stored
 from shardmill.engines.runner import Runner
 from shardmill.hashing import fingerprint
 from shardmill.output.folder import OutputFolder
-from shardmill.output.index import Paths, addresses_in, read_index
+from shardmill.output.index import COPY, GROUP, Paths, addresses_in, column_or, read_index
 from shardmill.output.manifest import Shard
 from shardmill.sources.units import ROW_BITS
 from shardmill.storage import Location
@@ -34,6 +36,7 @@ class SourceUse(NamedTuple):
     tokens: int  # that were trained on
     distinct_tokens: int
     counts: list[int]  # that some document has
+    groups: Mapping[str, Sequence[int]] = MappingProxyType({})  # each one's `tokens` and `distinct_tokens`
 
 
 @functools.lru_cache(64)
@@ -43,7 +46,7 @@ def _fence(location: Location) -> Numbers:
 
 @dataclass(frozen=True)
 class Usage:
-    """A bucket has the documents of some adjoining files of a source, as sorted pairs of an address and a count."""
+    """A bucket has the documents of some adjoining files of a source, as sorted rows of address, copy and count."""
 
     folder: Location
     key: str
@@ -56,22 +59,25 @@ class Usage:
     def location(self, bucket: int) -> Location:
         return self.folder / f"{fingerprint(self.key, bucket)}.sent"
 
-    def between(self, source: int, first: int, stop: int) -> tuple[Numbers, Numbers]:
-        found = [np.zeros((0, 2), np.int64)]
+    def between(self, source: int, first: int, stop: int) -> Numbers:
+        found = [np.zeros((0, 3), np.int64)]
         for location in map(self.location, range(self.buckets(source, first), self.buckets(source, stop - 1) + 1)):
             fence = _fence(location)
-            start = max(0, int(np.searchsorted(fence[:-1], first, "right")) - 1) * FENCE
+            start = max(0, int(np.searchsorted(fence[:-1], first)) - 1) * FENCE
             count = min(int(fence[-1]), int(np.searchsorted(fence[:-1], stop)) * FENCE) - start
-            found.append(read_array(location, 16 * start, 2 * max(0, count), "<i8").reshape(-1, 2))
-        addresses, counts = np.concatenate(found).T
-        inside = (first <= addresses) & (addresses < stop)
-        return addresses[inside], counts[inside]
+            found.append(read_array(location, 24 * start, 3 * max(0, count), "<i8").reshape(-1, 3))
+        rows = np.concatenate(found)
+        return rows[(first <= rows[:, 0]) & (rows[:, 0] < stop)]
 
-    def counts(self, source: int, addresses: Numbers) -> Numbers:
-        """`addresses` rise."""
-        used, counts = self.between(source, int(addresses[0]), int(addresses[-1]) + 1)
-        places = np.searchsorted(used, addresses)
-        return np.append(counts, 0)[places] * (np.append(used, -1)[places] == addresses)
+    def counts(self, source: int, addresses: Numbers, copies: Numbers | int) -> Numbers:
+        """`addresses` do not fall."""
+        used, used_copies, counts = self.between(source, int(addresses[0]), int(addresses[-1]) + 1).T
+        known, wanted = (
+            np.searchsorted(used, own) * MAX_COPIES + copy for own, copy in ((used, used_copies), (addresses, copies))
+        )
+        places = np.searchsorted(known, wanted)
+        is_used = (np.append(known, -1)[places] == wanted) & (np.append(used, -1)[places] == addresses)
+        return np.append(counts, 0)[places] * is_used
 
 
 @dataclass(frozen=True)
@@ -81,31 +87,40 @@ class _Counter:
     batches: list[list[tuple[int, bool]]]  # shards, and whether each is for validation
     usage: Usage
     exchange: Exchange
+    groups: list[str]  # of all sources
 
     def send(self, batch: int) -> Addressed:
+        import pyarrow.compute as pc
+
         found = []
         for shard, is_validation in self.batches[batch]:
             index = read_index(self.out, shard)
             sources, addresses = addresses_in(index, self.paths)
             begins = index["start"].to_numpy() == 0 if "start" in index.schema.names else np.ones(len(index), bool)
             uses, tokens = begins * (NEVER_AGAIN if is_validation else 1), index["length"].to_numpy()
-            found.append(np.stack([addresses, uses, tokens, self.usage.buckets(sources, addresses)]))
+            copies, groups = column_or(index, COPY, 0), pc.index_in(column_or(index, GROUP, ""), pa.array(self.groups))
+            numbers = copies.to_numpy(), groups.to_numpy()
+            found.append(np.stack([addresses, *numbers, uses, tokens, self.usage.buckets(sources, addresses)]))
         *columns, buckets = np.concatenate(found, axis=1)
-        return pa.table(list(map(integers, columns)), ["address", "uses", "tokens"]), buckets
+        return pa.table(list(map(integers, columns)), ["address", "copy", "group", "uses", "tokens"]), buckets
 
     def count(self, bucket: int) -> SourceUse:
         def write(writer: CheckedWriter) -> Footer:
             tables = self.exchange.receive(bucket)
-            addresses, owners = np.unique(column_of(tables, "address", np.int64), return_inverse=True)
+            addresses, copies, groups = (column_of(tables, name, np.int64) for name in ("address", "copy", "group"))
+            ranks = np.unique(addresses, return_inverse=True)[1]
+            _, firsts, owners = np.unique(ranks * MAX_COPIES + copies, return_index=True, return_inverse=True)
             uses, tokens = (
                 np.bincount(owners, column_of(tables, name, np.int64)).astype(np.int64) for name in ("uses", "tokens")
             )
-            addresses, uses, tokens = (one[uses > 0] for one in (addresses, uses, tokens))
-            writer.write(np.stack([addresses, uses], axis=1))
-            trained = uses < NEVER_AGAIN
-            distinct, counts = int((tokens // uses)[trained].sum()), np.unique(uses[trained]).tolist()
-            use = SourceUse(len(uses), int(tokens[trained].sum()), distinct, counts)
-            return {"fence": [*addresses[::FENCE].tolist(), len(uses)], "use": use}
+            firsts, uses, tokens = (one[uses > 0] for one in (firsts, uses, tokens))
+            writer.write(np.stack([addresses[firsts], copies[firsts], uses], axis=1))
+            tokens *= (trained := uses < NEVER_AGAIN)
+            sums = np.array([np.bincount(groups[firsts], one) for one in (tokens, tokens // uses)], np.int64)
+            by_group = {name: own for name, own in zip(self.groups, sums.T.tolist(), strict=False) if name and own[0]}
+            documents, counts = int((copies[firsts] == 0).sum()), np.unique(uses[trained]).tolist()
+            use = SourceUse(documents, int(sums[0].sum()), int(sums[1].sum()), counts, by_group)
+            return {"fence": [*addresses[firsts[::FENCE]].tolist(), len(uses)], "use": use}
 
         return SourceUse(*stored(self.usage.location(bucket), write)["use"])
 
@@ -128,11 +143,15 @@ def count_uses(
     firsts = starts_of([-(-count // size) for count, size in zip(files, sizes, strict=True)]).tolist()
     key = fingerprint("uses", [shard.files[-1].sha256 for shard in shards], sizes, firsts)
     usage, exchange = Usage(folder, key, sizes, firsts), Exchange.of(folder, key, len(batches), firsts[-1])
-    counter = _Counter(out, paths, batches, usage, exchange)
+    groups = sorted({"", *(name for one in shards for amount in one.sources.values() for name in amount.groups)})
+    counter = _Counter(out, paths, batches, usage, exchange, groups)
     load = Load(remote=out.location.remote or folder.remote, light=len(batches) == 1)
     exchange.run(runner, counter.send, load)
     found, summaries = runner.results(counter.count, range(firsts[-1]), load), []
     for first, stop in itertools.pairwise(firsts):
-        used, tokens, distinct, counts = zip(*found[first:stop], strict=True)
-        summaries.append(SourceUse(sum(used), sum(tokens), sum(distinct), sorted(set(itertools.chain(*counts)))))
+        used, tokens, distinct, counts, by_bucket = zip(*found[first:stop], strict=True)
+        names = {name for one in by_bucket for name in one}
+        by_group = {name: np.sum([one[name] for one in by_bucket if name in one], axis=0).tolist() for name in names}
+        counts = tuple(set(itertools.chain(*counts)))
+        summaries.append(SourceUse(sum(used), sum(tokens), sum(distinct), sorted(counts), by_group))
     return usage, summaries

@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.commands.against_source import sample_index
-from shardmill.commands.display import funnel_rows
+from shardmill.commands.display import funnel_rows, group_rows
 from shardmill.commands.inspect import Inspector, summary
 from shardmill.commands.removed import removed
 from shardmill.loader.scores import STEP_TOKENS, count_tokens
@@ -127,6 +127,7 @@ def gather(output: Output) -> dict[str, Any]:
     return short | {
         "funnels": {name: list(funnel_rows(one)) for name, one in short["sources"].items() if "funnel" in one},
         "removed": removed(*output)["examples"] if manifest.curation else [],
+        "groups": group_rows(short),
         "name": manifest.config["name"],
         "mixture": _mixture(manifest),
         "lengths": _lengths(output),

@@ -1,6 +1,6 @@
 """Where a shard's documents go: one after another, or packed into rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -24,6 +24,8 @@ class Arrangement(NamedTuple):
     places: Numbers  # and in the shard
     overhang: int = 0  # the last one's tokens in later shards
     ends_with_cut: bool = False
+    labels: dict[str, Any] | None = None  # `id` and the index's optional columns, if they are known
+    gaps: Any = None  # a table of those that takedowns have left in it
 
 
 def _stream(plan: ShardPlan, documents: Batch, starts: Numbers, seed: int | None) -> Arrangement:

@@ -1,12 +1,15 @@
 """Copies files into one: above all each split's shards, for a trainer that reads no more."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardmill.engines import Load
 from shardmill.engines.runner import Runner
 from shardmill.output.files import HASHED_BYTES, File
+from shardmill.output.folder import Naming
+from shardmill.output.journal import Journal
 from shardmill.output.manifest import Shard
+from shardmill.output.rows import saved_dataset_files
 from shardmill.storage import Location
 
 
@@ -33,12 +36,16 @@ def join_files(runner: Runner, tasks: Sequence[JoinTask]) -> list[File]:
     return runner.results(_join, tasks, Load(remote=any(task.out.remote or task.folder.remote for task in tasks)))
 
 
-def join_shards(
-    runner: Runner, out: Location, folder: Location, paths: Mapping[str, str], shards: Sequence[Shard]
+def write_whole_files(
+    runner: Runner, journal: Journal, naming: Naming, folder: Location, shards: Sequence[Shard]
 ) -> list[File]:
-    """`paths` are by split. The shards have no headers."""
+    """Those that are about all shards of a split, which lie in `folder`. Joined shards have no headers."""
+    if naming.format == "llama-factory":
+        journal.announce(files := saved_dataset_files(shards))
+        return [File.write(journal.target, path, [data]) for path, data in files.items()]
+    journal.announce(naming.joined.values())
     tasks = [
-        JoinTask(out, path, folder, [shard.tokens_file for shard in shards if shard.split == split])
-        for split, path in paths.items()
+        JoinTask(journal.target, path, folder, [shard.tokens_file for shard in shards if shard.split == split])
+        for split, path in naming.joined.items()
     ]
     return join_files(runner, tasks)

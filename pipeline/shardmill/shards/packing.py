@@ -43,9 +43,18 @@ def pack(lengths: Numbers, length: int, seed: tuple[int | str, ...] | None = Non
     return Pieces(documents, starts, sizes, places[rows], count)
 
 
+def _group_tokens(length: int) -> int:
+    return min(MOST_GROUP_TOKENS, max(LEAST_GROUP_TOKENS, GROUP_ROWS * length))
+
+
+def most_group_tokens(length: int) -> int:
+    """With its padding, which may be half of each row; but for a document that is larger by itself."""
+    return 3 * _group_tokens(length)
+
+
 def groups_of(stream: Iterable[Slices], length: int) -> Iterator[list[Slices]]:
     """As they become whole. What is left at the end joins the last one, if it is little."""
-    size, held = min(MOST_GROUP_TOKENS, max(LEAST_GROUP_TOKENS, GROUP_ROWS * length)), NO_SLICES
+    size, held = _group_tokens(length), NO_SLICES
     for slices in stream:
         held, groups = joined([held, slices]), []
         while total(held) >= 1.5 * size:

@@ -95,7 +95,7 @@ class Workshop:
         order[np.concatenate([own for _, own in by_part])] = np.arange(len(numbers))
         documents = Batch.of_all(self._each(read, by_part))
         if self.seed is None:
-            order = order[np.lexsort((documents.table["address"][order], places))]
+            order = order[np.lexsort((documents.table["address"][order], documents.table["copy"][order], places))]
         return documents.take(order)
 
     def write(self, task: WriteTask) -> list[Shard]:

@@ -119,7 +119,9 @@ class Catalog:
         """Raises the first file's own error, unless one of some files has the column."""
         errors = []
         for listed in self.wholes[:: -(-len(self.wholes) // SEARCHED_FILES)]:
-            whole = replace(listed, view=replace(listed.view, steps=(), verdicts=None, extra_columns=(column,)))
+            whole = replace(
+                listed, view=replace(listed.view, steps=(), verdicts=None, extra_columns=(column,), later_columns=())
+            )
             try:
                 for unit in reader(whole.format).cut(whole, unit_sizes.UNIT_BYTES)[:1]:
                     deque(reader(unit.format).read(unit), 0)

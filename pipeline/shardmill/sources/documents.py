@@ -1,8 +1,8 @@
 """Turns a unit's rows into documents. This is the one place that decides what is skipped, repaired or refused."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable
-from contextlib import closing
+from collections.abc import Generator, Iterable, Iterator
+from contextlib import closing, contextmanager
 
 import numpy as np
 import pyarrow as pa
@@ -13,7 +13,7 @@ from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.formats import reader
 from shardmill.sources.ledger import Ledger, OnRemoved, RowFault
 from shardmill.sources.streams import line_place
-from shardmill.sources.units import ROW_BITS, Rows, Tally, Unit, too_large
+from shardmill.sources.units import JOINED, ROW_BITS, Rows, Tally, Unit, too_large
 from shardmill.sources.view import OTHER_SIDE, Documents, Reading
 from shardmill.texts import MAX_DOCUMENT_BYTES, buffers, from_bytes, is_utf8, nulls, sizes
 
@@ -47,6 +47,8 @@ def _valid(rows: Rows, reading: Reading) -> Rows:
 
 def row_place(unit: Unit, number: int) -> str:
     """Names a row that is counted from the unit's start."""
+    if unit.format == JOINED:
+        return f"The document joined from row {number % (1 << ROW_BITS)} of file {number >> ROW_BITS} (from 0)"
     if unit.is_group:
         return row_place(unit.member(number >> ROW_BITS), number % (1 << ROW_BITS))
     if unit.format in ("jsonl", "text"):
@@ -54,6 +56,14 @@ def row_place(unit: Unit, number: int) -> str:
     if unit.format == "files":
         return unit.files[number].location.url
     return f"{unit.file.location}, row {(unit.first_row or 0) + number} (from 0)"
+
+
+@contextmanager
+def naming_rows(unit: Unit) -> Iterator[None]:
+    try:
+        yield
+    except RowFault as fault:
+        raise ShardmillError(f"{row_place(unit, fault.row)}: {fault.problem}") from None
 
 
 def _place(unit: Unit, rows: Rows, at: int) -> str:
@@ -104,16 +114,21 @@ def _documents(rows: Rows, unit: Unit, tally: Tally) -> Documents:
     if lengths[kept].max(initial=0) > MAX_DOCUMENT_BYTES:
         raise too_large(_place(unit, rows, int(kept[lengths[kept].argmax()])))
     null = int(absent[first:stop].sum())
-    tally.rows += stop - first
+    tally.rows += stop - first + rows.joined
     tally.skipped += Counter(
-        {BAD_ROW: len(broken), "null": null - len(broken), "empty": stop - first - null - len(kept)}
+        {
+            BAD_ROW: len(broken),
+            "null": null - len(broken),
+            "empty": stop - first - null - len(kept),
+            JOINED: rows.joined,
+        }
     )
     for place, notes in rows.repaired.items():
         if notes and first <= place < stop:
             tally.mended += notes
     tally.size += rows.size
     tally.next_number = rows.next_number
-    return Documents(rows.texts.view(pa.large_string()), rows.numbers, rows.ids, rows.columns).take(kept)
+    return rows.documents().take(kept)
 
 
 class _Digest:
@@ -142,11 +157,9 @@ def _after_steps(batch: Documents, unit: Unit, ledger: Ledger) -> Documents:
         batch = batch._replace(ids=mask(batch.ids))
     if unit.view.holdout and len(batch.rows):
         batch = unit.view.holdout.marked(batch)
-    try:
+    with naming_rows(unit):
         for step in unit.view.all_steps:
             batch = step(batch, ledger) if len(batch.rows) else batch
-    except RowFault as fault:
-        raise ShardmillError(f"{row_place(unit, fault.row)}: {fault.problem}") from None
     ledger.end_batch()
     return batch
 

@@ -18,7 +18,7 @@ from shardmill.sources.holdout import Holdout
 from shardmill.sources.template import Template
 from shardmill.sources.units import UNIT_BYTES, Unit
 from shardmill.sources.verdicts import SourceVerdicts
-from shardmill.sources.view import ONLY_FOR_WORK, Composer, Reading, Step, View
+from shardmill.sources.view import ONLY_FOR_WORK, Composer, Fim, Reading, Step, View
 from shardmill.storage import Entry, locate
 from shardmill.storage.hub import HubLocation
 from shardmill.storage.local import modified
@@ -127,7 +127,9 @@ def _composer(source: "Source") -> Composer | None:
     return Template.parse(source.template, source.name, source.is_evaluation) if source.template else None
 
 
-def view_of(source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | None = None) -> View:
+def view_of(
+    source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | None = None, later_columns: tuple[str, ...] = ()
+) -> View:
     composer, parsed = _composer(source), source.parse_special_tokens
     reading = replace(
         Reading(**{one.name: getattr(source, one.name) for one in fields(Reading)}),
@@ -136,7 +138,10 @@ def view_of(source: "Source", steps: tuple[Step, ...] = (), holdout: Holdout | N
         document_separator=source.separating_line,
         parse_special_tokens=tuple(parsed) if isinstance(parsed, list) else parsed,
     )
-    return View(reading, steps, holdout, composer)
+    holdout = replace(holdout, by=source.join.by) if holdout and source.join else holdout
+    given = source.fim
+    fim = Fim(given.rate, given.spm_rate, (given.prefix, given.suffix, given.middle)) if given else None
+    return View(reading, steps, holdout, composer, later_columns=later_columns, fim=fim)
 
 
 def _check_keys(resolved: Input) -> None:
@@ -170,14 +175,16 @@ def resolve(
     holdout: Holdout | None = None,
     steps: tuple[Step, ...] = (),
     extra_columns: tuple[str, ...] = (),
+    later_columns: tuple[str, ...] = (),
 ) -> Input:
-    found = _found(source, replace(view_of(source, steps, holdout), extra_columns=extra_columns), work, commit)
+    view = view_of(source, steps, holdout, later_columns)
+    found = _found(source, replace(view, extra_columns=extra_columns), work, commit)
     source = source.model_copy(update=found.settings)
-    view = replace(view_of(source, steps, holdout), extra_columns=extra_columns if source.dataset is not None else ())
+    view = view_of(source, steps, holdout, later_columns)
     if source.dataset is not None:
         from shardmill.sources.in_memory import stored_view
 
-        view = stored_view(view)
+        view = stored_view(replace(view, extra_columns=extra_columns))
     resolved = Input(source, view, found.files, found.commit, found.settings, Counter(found.passed_over.values()))
     _check_keys(resolved)
     return resolved

@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardmill.sources.units import GROUP, Unit
+from shardmill.sources.units import GROUP, JOINED, Unit
 
 if TYPE_CHECKING:
     from shardmill.sources.inputs import Input
 
 # Both are part of the stored format: add only at their ends.
 _OF_FILES = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text")
-FORMATS = (*_OF_FILES, "files", *(name + GROUP for name in _OF_FILES))
+FORMATS = (*_OF_FILES, "files", *(name + GROUP for name in _OF_FILES), JOINED)
 FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "window_start", "window_rows")
 WIDTH = 5 + len(FIELDS)
 TRAINING, HELD_OUT, BOTH_SIDES = range(3)

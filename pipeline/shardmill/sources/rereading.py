@@ -15,7 +15,7 @@ from shardmill.sources.formats import reader
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.numbering import Numbering
 from shardmill.sources.units import BATCH_BYTES, Tally, Unit
-from shardmill.sources.view import Documents
+from shardmill.sources.view import Documents, makes_column
 
 
 @dataclass(frozen=True)
@@ -32,9 +32,9 @@ class _Only:
 
 
 def rows_of(whole: Unit, rows: NDArray[np.int64]) -> Iterator[tuple[Unit, Documents]]:
-    """`rows` rise. Those of a batch count from its unit's `first_row`. Only the steps that rewrite text are applied."""
+    """`rows` rise. Those of a batch count from its unit's `first_row`. No step that only removes is applied."""
     units = Numbering(Runner(InlineEngine(1))).number(reader(whole.format).cut(whole, BATCH_BYTES))
-    steps = tuple(step for step in whole.view.steps if step.rewrites)
+    steps = tuple(step for step in whole.view.steps if step.rewrites or makes_column(step))
     view = replace(whole.view, reading=replace(whole.reading, on_bad_rows="skip"), holdout=None, verdicts=None)
     edges = np.searchsorted(rows, [unit.first_row or 0 for unit in units[1:]])
     for unit, own in zip(units, np.split(rows, edges), strict=False):

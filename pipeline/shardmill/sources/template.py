@@ -11,7 +11,7 @@ import pyarrow as pa
 from shardmill.errors import ShardmillError
 from shardmill.sources.units import Rows
 from shardmill.sources.values import as_bytes, as_lines, spelt
-from shardmill.texts import nulls, sizes
+from shardmill.texts import joined_with, nulls, sizes
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,16 +20,17 @@ class Template:
     flattens: bool = False  # lists and objects, which are otherwise written as JSON
 
     @classmethod
-    def parse(cls, text: str, source: str, flattens: bool = False) -> Self:
+    def parse(cls, text: str, source: str, flattens: bool = False, setting: str = "template") -> Self:
+        what = f"The {setting} of source {source}"
         fix = "Write columns as {title} or {meta.url}, and a brace itself twice."
         try:
             parts = list(string.Formatter().parse(text))
         except ValueError as error:
-            raise ShardmillError(f"The template of source {source} cannot be read: {error}. {fix}") from None
+            raise ShardmillError(f"{what} cannot be read: {error}. {fix}") from None
         if any(name == "" or form or conversion for _, name, form, conversion in parts):
-            raise ShardmillError(f"The template of source {source} has a field that is no plain name. {fix}")
-        if not any(name for _, name, _, _ in parts):
-            raise ShardmillError(f"The template of source {source} names no column. {fix}")
+            raise ShardmillError(f"{what} has a field that is no plain name. {fix}")
+        if setting == "template" and not any(name for _, name, _, _ in parts):
+            raise ShardmillError(f"{what} names no column. {fix}")
         return cls(tuple((literal, name) for literal, name, _, _ in parts), flattens)
 
     @property
@@ -57,11 +58,7 @@ class Template:
         import pyarrow.compute as pc
 
         values = {name: (as_lines if self.flattens else as_bytes)(rows.columns[name]) for name in self.columns}
-        pieces = [
-            piece
-            for literal, name in self.parts
-            for piece in (pa.scalar(literal.encode(), pa.large_binary()), *([values[name]] if name else []))
-        ]
-        joined = pc.binary_join_element_wise(*pieces, pa.scalar(b"", pa.large_binary()), null_handling="replace")
+        pieces = [one for literal, name in self.parts for one in (literal.encode(), values[name] if name else b"")]
+        joined = joined_with(b"", pieces, len(rows.numbers))
         blank = np.all([nulls(one) | (sizes(one) == 0) for one in values.values()], axis=0)
         return rows._replace(texts=pc.if_else(pa.array(blank), None, joined))

@@ -8,12 +8,13 @@ from types import MappingProxyType
 from typing import Any, NamedTuple, Self
 
 import numpy as np
+import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.output.index import ROW_BITS as ROW_BITS
-from shardmill.sources.view import OTHER_SIDE, Reading, View
+from shardmill.sources.view import OTHER_SIDE, Documents, Reading, View
 from shardmill.storage import Entry
 from shardmill.texts import MAX_DOCUMENT_BYTES, Texts
 
@@ -23,6 +24,8 @@ MAX_ROW_BYTES = 3 * MAX_DOCUMENT_BYTES  # as stored: JSON may spell a character 
 OTHER_COLUMNS_SHARE = 8  # beside the largest document, a row may hold an eighth as much again
 ALL_FILES = -1  # stands for a file's number where each file is a row
 GROUPED_FILES = -2  # and where small files share a unit. A row's number there is its file's, and then its own
+JOINED = "joined"  # the format of a bucket of joined documents. Their rows' numbers are addresses already
+FIRST_BUCKET = 1 << 30  # stands for a file's number in the first of those
 GROUP = " group"  # ends the format of such a unit
 
 
@@ -100,6 +103,8 @@ class Unit:
     @property
     def addresses(self) -> tuple[int, int]:
         """The range of its rows. An address is a file's number in its source, and then a row's in that file."""
+        if self.format == JOINED:
+            return 0, FIRST_BUCKET << ROW_BITS
         assert self.first_row is not None
         first, last = self.file_number << ROW_BITS, self.file_number + len(self.files) << ROW_BITS
         return first + self.first_row, last if self.stop_row is None else first + self.stop_row
@@ -139,6 +144,8 @@ class Unit:
         return fingerprint(self.shape_key, self.files_key)
 
     def __str__(self) -> str:
+        if self.format == JOINED:
+            return f"the joined documents of bucket {self.start}"
         if len(self.files) > 1:
             return f"the files from {self.file.location} to {self.files[-1].location}"
         measure = {"parquet": "row groups", "arrow": "record batches"}.get(self.format, "bytes")
@@ -157,6 +164,11 @@ class Rows(NamedTuple):
     broken: Mapping[int, str] = MappingProxyType({})  # place in the batch -> what is wrong; its text is null
     repaired: Mapping[int, Counter[str]] = MappingProxyType({})
     columns: Mapping[str, Any] = MappingProxyType({})
+    joined: int = 0  # further rows, which have become part of these
+
+    def documents(self) -> Documents:
+        """The texts must be valid."""
+        return Documents(self.texts.view(pa.large_string()), self.numbers, self.ids, self.columns)
 
 
 @dataclass(slots=True)
@@ -174,6 +186,7 @@ class Tally:
     digest: int = 0  # of the documents, however they came in batches
     found: list[int] = field(default_factory=list)  # the evaluation items in removed documents
     held_out: int = 0  # among `documents`, if both sides were read
+    unwanted: Counter[str] = field(default_factory=Counter)  # among `documents` too: those that tags give no copy
 
     @property
     def documents_read(self) -> int:
@@ -181,8 +194,9 @@ class Tally:
         return self.documents + self.removed.total()
 
     def of_training(self) -> "Tally":
-        removed = self.removed + Counter({OTHER_SIDE: self.held_out})
-        return replace(self, documents=self.documents - self.held_out, removed=removed, held_out=0)
+        gone = self.unwanted + Counter({OTHER_SIDE: self.held_out})
+        documents = self.documents - gone.total()
+        return replace(self, documents=documents, removed=self.removed + gone, held_out=0, unwanted=Counter())
 
     def restore(self, stored: Mapping[str, Any]) -> None:
         for name, value in Tally.from_json(stored).to_json().items():

@@ -10,7 +10,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from shardmill.sources.nested import holds_json, is_json, json_text, restored, restorer
-from shardmill.texts import Texts, from_bytes, take
+from shardmill.texts import Texts, from_bytes, is_utf8, take
 
 Column = Any
 
@@ -69,5 +69,6 @@ def as_lines(column: Column) -> Texts:
 
 
 def as_text(column: Column) -> Texts:
-    values = as_bytes(column).to_pylist()
-    return from_bytes([value and value.decode(errors="replace").encode() for value in values])
+    if is_utf8(values := as_bytes(column)):
+        return values.view(pa.large_string())
+    return from_bytes([value and value.decode(errors="replace").encode() for value in values.to_pylist()])

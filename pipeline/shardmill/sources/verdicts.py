@@ -108,5 +108,7 @@ class SourceVerdicts:
         first, stop = unit.addresses
         low = bisect.bisect_right(self.blocks, first, key=lambda one: one.block.stop)
         high = bisect.bisect_left(self.blocks, stop, key=lambda one: one.block.first)
-        verdicts = UnitVerdicts(first, unit.row_shift, tuple(self.blocks[low:high]))
+        verdicts = UnitVerdicts(
+            first, unit.row_shift, tuple(self.blocks[low:high]), DUPLICATES in unit.view.later_columns
+        )
         return replace(unit, view=replace(unit.view, verdicts=verdicts))

@@ -3,7 +3,7 @@
 Sampling, encoding, `plan`, `compare` and `verify` all see a source through its view, with `read_documents`.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from functools import partial, reduce
 from types import MappingProxyType
@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from shardmill.sources.verdicts import UnitVerdicts
 
 OTHER_SIDE = "held_out"  # the reason under which a holdout counts what it leaves out
+NO_COPIES, TAKEN_DOWN = "zero_copies", "taken_down"  # and those of tags. None of the three is listed in `removed/`
 ONLY_FOR_WORK = "\0"  # what follows it in a step's key decides which stored work serves, and not which job this is
 
 
@@ -80,6 +81,10 @@ class Step(Protocol):
         """Only the ledger may leave a document out."""
 
 
+def makes_column(step: Step) -> str | None:
+    return getattr(step, "score_column", None)
+
+
 class Composer(Protocol):
     """Makes rows' texts from their columns."""
 
@@ -92,6 +97,21 @@ class Composer(Protocol):
     def __call__(self, rows: "Rows") -> "Rows": ...
 
 
+class Joined(Protocol):
+    """Gives documents that were joined from a source's rows."""
+
+    @property
+    def key(self) -> str: ...
+
+    def rows(self, bucket: int) -> Iterator["Rows"]: ...
+
+
+class Fim(NamedTuple):
+    rate: float
+    spm_rate: float
+    tokens: tuple[str, str, str]  # before the prefix, the suffix and the middle
+
+
 @dataclass(frozen=True, slots=True)
 class View:
     reading: Reading = Reading()
@@ -100,12 +120,17 @@ class View:
     composer: Composer | None = None  # `reading.column` is then the first of its columns, and need not hold text
     verdicts: "UnitVerdicts | None" = None
     extra_columns: tuple[str, ...] = ()  # that the reader itself wants
+    later_columns: tuple[str, ...] = ()  # for tags and joining, which come after the steps and are not in the key
+    fim: Fim | None = None  # nor is this
+    joined: Joined | None = None  # for units of that format
 
     @property
     def all_steps(self) -> tuple[Step, ...]:
-        steps = self.steps
-        if self.verdicts:
-            steps = (self.verdicts, *(step for step in steps if step.rewrites and self.verdicts.is_rewritten))
+        late = [step for step in self.steps if getattr(step, "waits_for_verdicts", False)]
+        steps = tuple(step for step in self.steps if step not in late)
+        if verdicts := self.verdicts:
+            again = (step for step in steps if (step.rewrites and verdicts.is_rewritten) or makes_column(step))
+            steps = (verdicts, *again, *late)
         return (*steps, self.holdout) if self.holdout else steps
 
     @property
@@ -135,9 +160,9 @@ class View:
 
     @property
     def columns(self) -> list[str]:
-        names = [*(name for one in self._parts for name in one.columns), *self.extra_columns]
+        names = [*(name for one in self._parts for name in one.columns), *self.extra_columns, *self.later_columns]
         return list(dict.fromkeys(sorted(names, key=lambda name: isinstance(name, IfPresent))))
 
     @property
     def key(self) -> str:
-        return fingerprint(to_json(self.reading), [one.key for one in self._parts])
+        return fingerprint(to_json(self.reading), [one.key for one in (*self._parts, self.joined) if one])

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError
 from shardmill.texts import Texts, from_bytes, sizes, take
-from shardmill.tokenizer.encoded import AFTER, BEFORE, INSTEAD, NO_TOKEN, Encoded, marked, marks_for
+from shardmill.tokenizer.encoded import AFTER, BEFORE, INSTEAD, NO_TOKEN, Encoded, Marks, marked, marks_for
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.harm import Harm, Notes
 from shardmill.tokenizer.library import LibraryEncoder
@@ -39,6 +39,10 @@ class Separators(NamedTuple):
     def ids(self) -> list[int]:
         return [token for token in self if token is not None]
 
+    @property
+    def marks(self) -> list[int]:
+        return [NO_TOKEN if token is None else token for token in self]
+
 
 class _Kernels:
     """The state that one thread encodes with."""
@@ -56,14 +60,15 @@ class _Kernels:
     def _seeds(self, spec: Spec, marker: bytes) -> "Seeds":
         return self.backend.find_seeds([token.replace(marker or b" ", b" ") for token in spec.token_bytes], self.dtype)
 
-    def encode(self, texts: Texts, begin: int, end: int, opens: Opens = None) -> Encoded:
+    def encode(self, texts: Texts, marks: Marks, opens: Opens = None) -> Encoded:
         segments = self.segmenter.apply(texts, opens)
         if not (segments.tokens >= 0).any():
-            return self.backend.encode(segments.texts, marks_for(len(texts), begin, end), self.dtype)
+            return self.backend.encode(segments.texts, marks, self.dtype)
         segments = segments.with_every_text(len(texts))
-        marks, lasts = marks_for(len(segments.texts)), segments.lasts(len(texts))
-        marks[segments.opens, BEFORE], marks[:, INSTEAD], marks[lasts, AFTER] = begin, segments.tokens, end
-        ids, ends = self.backend.encode(segments.texts, marks, self.dtype)
+        own, lasts = marks_for(len(segments.texts)), segments.lasts(len(texts))
+        own[segments.opens, BEFORE], own[lasts, AFTER] = marks[:, BEFORE], marks[:, AFTER]
+        own[:, INSTEAD] = segments.tokens
+        ids, ends = self.backend.encode(segments.texts, own, self.dtype)
         return Encoded(ids, ends[lasts])
 
 
@@ -112,8 +117,7 @@ class Encoder:
         separators = separators or Separators()
         if self.spec.steps:
             texts = self._after_steps(texts, {} if notes is None else notes)
-        begin, end = (NO_TOKEN if token is None else token for token in separators)
-        encoded = self._encode(texts, begin, end, check)
+        encoded = self.encode_marked(texts, marks_for(len(texts), *separators.marks), check)
         if notes is not None:
             notes |= self.harm.notes(texts, *encoded, separators.ids)
         return encoded
@@ -121,7 +125,7 @@ class Encoder:
     def encode_segments(self, segments: "Segments", count: int, check: bool) -> Encoded:
         """For `count` texts from which some tokens have been cut out."""
         own = np.flatnonzero(segments.tokens < 0)
-        encoded = self._encode(take(segments.texts, own), NO_TOKEN, NO_TOKEN, check, segments.opens[own])
+        encoded = self.encode_marked(take(segments.texts, own), marks_for(len(own)), check, segments.opens[own])
         marks, ends = marks_for(len(segments.tokens)), np.append(0, encoded.ends)[np.cumsum(segments.tokens < 0)]
         marks[:, INSTEAD] = segments.tokens
         ids, ends = marked(Encoded(encoded.ids, ends), marks)
@@ -135,16 +139,17 @@ class Encoder:
                 notes.setdefault(kind, np.zeros(len(texts), np.int64))[at] = count
         return from_bytes(done)
 
-    def _encode(self, texts: Texts, begin: int, end: int, check: bool, opens: Opens = None) -> Encoded:
+    def encode_marked(self, texts: Texts, marks: Marks, check: bool, opens: Opens = None) -> Encoded:
+        """Without the tokenizer's steps."""
         if self.plan is None:
             assert self.library is not None
-            return marked(Encoded(*self.library.encode(texts, self.dtype)), marks_for(len(texts), begin, end))
+            return marked(Encoded(*self.library.encode(texts, self.dtype)), marks)
         with self._kernels(self.plan) as kernels:
-            encoded = kernels.encode(texts, begin, end, opens)
+            encoded = kernels.encode(texts, marks, opens)
             if check and len(texts):
                 # The library takes each text for a whole one.
                 comparable = opens if opens is not None and self.plan.cutting.prefix_space == "first" else True
-                self._check(kernels, texts, encoded, begin, end, comparable)
+                self._check(kernels, texts, encoded, marks, comparable)
         return encoded
 
     def _check(
@@ -152,8 +157,7 @@ class Encoder:
         kernels: _Kernels,
         texts: Texts,
         encoded: Encoded,
-        begin: int,
-        end: int,
+        marks: Marks,
         comparable: NDArray[np.bool_] | bool,
     ) -> None:
         lengths = sizes(texts)
@@ -165,14 +169,14 @@ class Encoder:
             samples = take(texts, chosen).to_pylist()
         else:  # check the opening of one
             samples = [texts[0].as_buffer()[:most].to_pybytes().decode(errors="ignore")]
-            encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), begin, end), np.zeros(1, np.int64)
+            encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), marks), np.zeros(1, np.int64)
         starts = np.append(0, encoded.ends)
         try:
             references = self.spec.library_ids(samples)
         except TextRefused as error:
             raise TextRefused(str(error), int(chosen[error.number])) from error
         for at, text, expected in zip(chosen, samples, references, strict=True):
-            framed = [token for token in (begin, *expected, end) if token != NO_TOKEN]
+            framed = [token for token in (marks[at, BEFORE], *expected, marks[at, AFTER]) if token != NO_TOKEN]
             if encoded.ids[starts[at] : starts[at + 1]].tolist() != framed:
                 raise ShardmillError(
                     f"shardmill's ids differ from {self.spec.library}'s for the text that begins {text[:60]!r}. "

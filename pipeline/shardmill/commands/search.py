@@ -1,0 +1,161 @@
+"""Finds text in the shards, however it was tokenized. A match lies within one document."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+from numpy.typing import NDArray
+
+from shardmill.commands.documents import Begun, Reader, each_shard
+from shardmill.commands.rereading import Row
+from shardmill.config.source import Evaluation
+from shardmill.curation.decontamination import Matches, find_items
+from shardmill.curation.items import ItemIndex
+from shardmill.engines.runner import Runner
+from shardmill.errors import ShardmillError, first_line
+from shardmill.job.evaluations import Evaluations
+from shardmill.loader.shards import Output
+from shardmill.output.folder import TOKENIZER, WORK
+from shardmill.output.work import WorkFolder
+from shardmill.sources.inputs import resolve
+from shardmill.sources.values import as_text
+from shardmill.texts import Texts, buffers, take
+from shardmill.tokenizer.decoder import Decoder
+from shardmill.tokenizer.loading import read_spec
+from shardmill.tokenizer.spec import Spec, is_byte_level
+
+CONTEXT_BYTES, MOST_SHOWN_BYTES = 80, 400
+OPENS, CLOSES = 0xFE, 0xFF  # put around each match. No UTF-8 has them
+
+
+class Found(NamedTuple):
+    """In one shard."""
+
+    counts: Counter[Any]
+    documents: int
+    matches: list[Row]
+
+
+def _decoder(output: Output, spec: Spec) -> Decoder:
+    marks = output.manifest.tokenizer
+    return Decoder(spec, {marks.begin_token, marks.end_token, marks.pad_token} & spec.special_ids)
+
+
+@dataclass(frozen=True)
+class _Searcher:
+    reader: Reader
+    decoder: Decoder
+
+    def texts(self, begun: Begun) -> Iterator[tuple[int, Texts]]:
+        return ((first, self.decoder(ids, bounds)) for first, ids, bounds in self.reader.chunks(begun))
+
+    def place(self, position: int) -> Row:
+        manifest = self.reader.manifest
+        shard = manifest.shards[(place := manifest.locate(position)).shard]
+        where = {"position": manifest.position_in_split(place), "split": shard.split, "phase": shard.phase}
+        return where | place._asdict() | self.reader.origin(position, self.reader.stream.document_at(position))
+
+
+@dataclass(frozen=True)
+class _PatternSearcher(_Searcher):
+    pattern: str
+    limit: int
+
+    def _matches(self, begun: Begun, row: int, text: bytes, edges: NDArray[np.int64]) -> Iterator[Row]:
+        ends = self.decoder.ends(self.reader.tokens(begun.spans(row)))
+        for start, stop in edges.tolist():
+            parts = text[max(0, start - CONTEXT_BYTES) : start], text[start:stop], text[stop : stop + CONTEXT_BYTES]
+            passage = [one[:MOST_SHOWN_BYTES].decode(errors="ignore") for one in parts]
+            place = self.place(begun.position(row, int(np.searchsorted(ends, start, "right"))))
+            yield place | dict(zip(("before", "match", "after"), passage, strict=True))
+
+    def __call__(self, shard: int) -> Found:
+        begun, counts, documents, matches = self.reader.begun(shard), Counter[str](), 0, list[Row]()
+        for first, texts in self.texts(begun):
+            hit = np.flatnonzero(pc.match_substring_regex(texts, self.pattern).to_numpy(zero_copy_only=False))
+            around = bytes([OPENS]) + rb"\0" + bytes([CLOSES])
+            data, offsets = buffers(pc.replace_substring_regex(take(texts, hit), self.pattern, around))
+            marks = np.flatnonzero(data[: offsets[-1]] >= OPENS)
+            bounds = np.searchsorted(marks, offsets)
+            sources = take(begun.index["source"], first + hit).to_pylist()
+            for source, count in zip(sources, (np.diff(bounds) // 2).tolist(), strict=True):
+                counts[source] += count
+            documents += len(hit)
+            for at, row in enumerate(hit[: self.limit - len(matches)].tolist()):
+                own = marks[bounds[at] : bounds[at + 1]] - offsets[at]
+                edges = (own - np.arange(len(own))).reshape(-1, 2)[: self.limit - len(matches)]
+                matches += self._matches(begun, first + row, texts[row].as_buffer().to_pybytes(), edges)
+        return Found(counts, documents, matches)
+
+
+def _pattern(text: str, is_regex: bool, spec: Spec, decoder: Decoder) -> str:
+    """A tokenizer that changes text, as by lower case, has changed what is sought too."""
+    if not is_regex and (not is_byte_level(spec.document) or spec.document.get("normalizer")):
+        (ids,) = spec.library_ids([spec.steps.apply(text, Counter())])
+        spelt = decoder(np.array(ids, np.uint32))[0].as_buffer().to_pybytes().decode(errors="ignore")
+        text = spelt if text[:1].isspace() else spelt.lstrip(" ")
+    pattern = text if is_regex else re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda found: rf"\x{ord(found[0]):02x}", text)
+    try:
+        matches_nothing = pc.match_substring_regex(pa.array([""]), pattern)[0].as_py()
+    except (pa.ArrowInvalid, UnicodeError) as error:
+        raise ShardmillError(f"{first_line(error)}. Write it in RE2's syntax, which has no look-around.") from None
+    if matches_nothing:
+        raise ShardmillError("That would match an empty text, and so everywhere. Give at least one character.")
+    return pattern
+
+
+def search(output: Output, runner: Runner, text: str, is_regex: bool, limit: int) -> dict[str, Any]:
+    decoder = _decoder(output, spec := read_spec(output.folder / TOKENIZER))
+    searcher = _PatternSearcher(Reader(output), decoder, _pattern(text, is_regex, spec, decoder), limit)
+    sources, phases, documents, matches = Counter[str](), Counter[str](), 0, list[Row]()
+    for number, found in each_shard(runner, output, searcher, "search"):
+        shard = output.manifest.shards[number]
+        sources, documents = sources + found.counts, documents + found.documents
+        phases += Counter({"val" if shard.split == "val" else shard.phase or "train": found.counts.total()})
+        matches = sorted(matches + found.matches, key=lambda one: (one["shard"], one["offset"]))[:limit]
+    counts = {"sources": dict(sorted(sources.items())), "phases": dict(sorted(phases.items()))}
+    return {"count": sources.total(), "documents": documents, **counts, "matches": matches}
+
+
+@dataclass(frozen=True)
+class _ItemSearcher(_Searcher):
+    index: ItemIndex
+
+    def __call__(self, shard: int) -> Found:
+        begun, counts, firsts = self.reader.begun(shard), Counter[int](), dict[int, Row]()
+        documents = 0
+        for first, texts in self.texts(begun):
+            found: Matches = find_items(as_text(texts.view(pa.large_binary())), self.index)
+            for row, items in zip(found.places, found.items, strict=True):
+                counts.update(items.tolist())
+                for item in set(items.tolist()) - firsts.keys():
+                    firsts[item] = {"item": item} | self.place(int(begun.firsts[first + row]))
+            documents += len(found.places)
+        return Found(counts, documents, list(firsts.values()))
+
+
+def search_set(output: Output, runner: Runner, items: Evaluation) -> dict[str, Any]:
+    """By the rules of `decontaminate`. Each item that is found comes with the first document that has it."""
+    work = WorkFolder(output.folder / WORK, output.folder, is_named=False)
+    sets = Evaluations([resolve(items, work)], [items.overlap], work.curation)
+    searcher = _ItemSearcher(Reader(output), _decoder(output, read_spec(output.folder / TOKENIZER)), sets.index)
+    counts, documents, firsts = Counter[int](), 0, dict[int, Row]()
+    for _, found in each_shard(runner, output, searcher, "search"):
+        counts, documents = counts + found.counts, documents + found.documents
+        for one in found.matches:
+            item = one.pop("item")
+            firsts[item] = min(one, firsts.get(item, one), key=lambda place: (place["shard"], place["offset"]))
+    summary, places = sets.summarize(sorted(counts))[items.name], sets.index.places
+    matches = [
+        firsts[item]
+        | {f"item_{name}": places[name][item].as_py() for name in ("file", "row", "id")}
+        | {"documents": counts[item]}
+        for item in sorted(counts)
+    ]
+    totals = {"count": summary.found, "items": summary.items, "too_short": summary.too_short}
+    return totals | {"documents": documents, "matches": matches}

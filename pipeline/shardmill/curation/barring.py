@@ -1,0 +1,98 @@
+"""Keeps documents out by their ids: those that `exclude` lists, and those that were taken down, with their copies."""
+
+import json
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardmill.curation.assets import Asset
+from shardmill.curation.similarity import Method, similar_pairs
+from shardmill.errors import ShardmillError
+from shardmill.hashing import fingerprint
+from shardmill.output.takedowns import Takedown
+from shardmill.signatures import not_text
+from shardmill.sources.layout import LAYOUT, Layout
+from shardmill.sources.ledger import Ledger
+from shardmill.sources.values import as_text
+from shardmill.sources.view import Documents
+from shardmill.storage import Location
+from shardmill.texts import Texts, from_bytes
+
+EXCLUDED = "excluded"
+MAX_LIST_BYTES = 1 << 30
+MINHASH = Method("minhash", 0.8, by_source=False, has_earlier=False)
+
+
+def read_lines(location: Location) -> list[str]:
+    """Of a list, without the white space around each. Empty ones are left out."""
+    entry = location.stat()
+    if entry is None or entry.size > MAX_LIST_BYTES:
+        raise ShardmillError(f"{location} is not there, or is over 1 GiB. Give a text file with one entry on a line.")
+    if what := not_text(data := location.read()):
+        raise ShardmillError(f"{location} {what}.")
+    try:
+        text = data.decode(json.detect_encoding(data))
+    except UnicodeError as error:
+        raise ShardmillError(f"{location} is not UTF-8 ({error}). Save it so.") from None
+    return list(filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))))
+
+
+def _are_among(ids: Texts | None, wanted: Collection[str], count: int) -> NDArray[np.bool_]:
+    if ids is None:
+        return np.zeros(count, bool)
+    return np.array([one is not None and one.strip() in wanted for one in as_text(ids).to_pylist()], bool)
+
+
+@dataclass(frozen=True, slots=True)
+class Exclude:
+    ids: Asset
+    waits_for_verdicts: bool  # so that the copies which are removed in their favour stay out
+    columns: ClassVar[tuple[str, ...]] = ()
+    rewrites: ClassVar[bool] = False
+
+    @property
+    def key(self) -> str:
+        return f"exclude {self.ids.key}"
+
+    def __call__(self, batch: Documents, ledger: Ledger) -> Documents:
+        return ledger.remove(batch, _are_among(batch.ids, self.ids.value, len(batch.rows)), EXCLUDED)
+
+
+class Barred:
+    def __init__(self, takedowns: Sequence[Takedown]) -> None:
+        self._ids = {one.id for one in takedowns}
+        self._signatures = [bytes.fromhex(own) for one in takedowns for own in one.signatures]
+        self.key = fingerprint([(one.id, one.signatures) for one in takedowns])
+
+    @staticmethod
+    def _signed(signatures: Sequence[bytes]) -> Any:
+        return MINHASH.signed(from_bytes(signatures), np.zeros(len(signatures), np.int64))
+
+    @cached_property
+    def _keys(self) -> tuple[NDArray[np.uint64], NDArray[np.int64]]:
+        """In order, each with its signature's number."""
+        keys = np.concatenate(list(MINHASH.keys(self._signed(self._signatures))))
+        return keys[order := np.argsort(keys)], order % len(self._signatures)
+
+    def _are_copies(self, batch: Documents) -> NDArray[np.bool_]:
+        (known, owners), signatures = self._keys, list(map(bytes, MINHASH.signatures(batch)))
+        keys = np.stack(list(MINHASH.keys(self._signed(signatures))))
+        places = np.minimum(np.searchsorted(known, keys), len(known) - 1)
+        is_shared, found = known[places] == keys, np.zeros(len(signatures), bool)
+        for at in np.flatnonzero(is_shared.any(axis=0)).tolist():
+            near = [self._signatures[one] for one in np.unique(owners[places[is_shared[:, at], at]])]
+            pairs = similar_pairs(MINHASH, self._signed([*near, signatures[at]]), len(near), len(near) + 1)
+            found[at] = len(pairs[0])
+        return found
+
+    def __call__(self, batch: Documents) -> NDArray[np.bool_]:
+        """A joined document is barred if one of its files is."""
+        found = _are_among(batch.ids, self._ids, len(batch.rows))
+        if LAYOUT in batch.columns:
+            layout = Layout.of(batch, np.arange(len(found)))
+            found[layout.owners[_are_among(layout.ids, self._ids, len(layout.owners))]] = True
+        return found | self._are_copies(batch) if self._signatures else found
