@@ -13,6 +13,7 @@ from xxhash import xxh3_64_intdigest
 import shardmill
 from shardmill.commands import display
 from shardmill.tokenizer.steps import Steps
+from support.crawls import page, response, write_warc
 from support.jobs import ODD_TEXTS, ROOT, documents_of, library, library_ids, snapshot, write_parquet
 from support.tagged import SPECIALS, pages, repositories, rows_in, tokens_by, write_rows
 
@@ -220,12 +221,18 @@ def test_starcoder2(recipe, tmp_path):
 
 def test_raw_web(recipe, tmp_path, documents):
     prose = [text.replace("\n", " ") for text in documents[7:600]]
-    file, items = write_parquet(tmp_path / "in.parquet", prose * 2), write_parquet(tmp_path / "set.parquet", prose[::9])
-    overrides = (f"sources.crawl.path={file}", f"decontaminate.gsm8k.path={items}", "decontaminate.gsm8k.column=text")
-    funnel = recipe("raw-web", *overrides, "decontaminate.gsm8k.split=train")["sources"]["crawl"]["funnel"]
-    assert (
-        funnel["read"] > funnel["gopher_quality"] > funnel["c4"] > funnel["contaminated"] >= 2 * funnel["duplicate"] > 0
-    )
+    records = [response(f"https://{at % 9}.example/{at}", page(text)) for at, text in enumerate(prose * 2)]
+    (tmp_path / "list.txt").write_text("3.example")
+    overrides = {
+        "sources.crawl.path": write_warc(tmp_path / "in.warc.gz", records),
+        "sources.crawl.filters.url.block": tmp_path / "list.txt",
+        "decontaminate.gsm8k.path": write_parquet(tmp_path / "set.parquet", prose[::9]),
+        "decontaminate.gsm8k.column": "text",
+        "decontaminate.gsm8k.split": "train",
+    }
+    funnel = recipe("raw-web", *(f"{key}={value}" for key, value in overrides.items()))["sources"]["crawl"]["funnel"]
+    left = [funnel[step] for step in ("read", "url", "gopher_quality", "c4", "contaminated", "dedup_substrings")]
+    assert left == sorted(set(left), reverse=True) and funnel["duplicate"] > 0
 
 
 @pytest.fixture

@@ -380,15 +380,13 @@ def remove(
     """Take documents out of the shards for good. All other tokens keep their places."""
     from shardmill.commands import display
     from shardmill.commands.remove import remove
-    from shardmill.curation.barring import read_lines
     from shardmill.engines import make_engine
     from shardmill.engines.runner import Runner
     from shardmill.output.folder import OutputFolder
+    from shardmill.sources.lists import read_lines
 
-    folder, lines = (
-        OutputFolder(_folder(out, endpoint_url, profile, False)),
-        read_lines(_folder(ids, endpoint_url, profile, False)),
-    )
+    folder = OutputFolder(_folder(out, endpoint_url, profile, False))
+    lines = list(read_lines(_folder(ids, endpoint_url, profile, False)))
     with make_engine("ray" if ray else "inline") as engine:
         result = remove(folder, Runner(engine), lines, reason)
     _show(result, as_json, display.takedown)

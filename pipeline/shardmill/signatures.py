@@ -17,7 +17,7 @@ _PRINTABLE = {
     ),
     rb"(\.\./|\.git)*/annex/objects/\S+\s*$": "is a git-annex pointer. Run `git annex get`",
     rb"%PDF-\d\.\d\s*[\r\n]": f"is a PDF. {_EXTRACT}",
-    rb"WARC/\d\.\d+\r\nWARC-": f"is a WARC or WET file. {_CONVERT}",
+    rb"WARC/\d\.\d+\r\nWARC-": "is a WARC or WET file. Set `format: warc`, or end its name with .warc",
 }
 _BINARY = {
     rb"PK(\x03\x04|\x05\x06|\x07\x08)": f"{ARCHIVE}; save a spreadsheet as CSV",

@@ -104,7 +104,7 @@ def test_a_functions_source_is_part_of_the_job(job, tmp_path, monkeypatch):
     assert job.run(f"execution.work_dir={tmp_path}/work", sources=source)["documents"] == 6
     assert result("verify", job.out, "--against-source", 9)["compared_with_source"] == 6
     (tmp_path / "my_filter.py").write_text(module.format(11))
-    with pytest.raises(ShardmillError, match="a function, a model or an evaluation set"):
+    with pytest.raises(ShardmillError, match="a function, model, list or evaluation set"):
         job.run(sources=source, out=job.out)
     assert job.run(f"execution.work_dir={tmp_path}/work", sources=source)["documents"] == 3
 

@@ -115,7 +115,7 @@ def test_no_more_is_opened_than_is_needed_and_a_shortage_shows_early():
     st.booleans(),
 )
 def test_shards_are_cut_from_the_stream_however_it_comes(rounds, size, drop_last):
-    stream = [cut_into_slices(np.array(own, np.int64), [len(own)], 1) for own in rounds]
+    stream = [cut_into_slices(np.array(own, np.int64), np.zeros(len(own), int), 1) for own in rounds]
     tokens = np.repeat(np.arange(sum(map(len, rounds))), sum(rounds, []))  # noqa: RUF017
     for slices, first in zip(stream, np.cumsum([0, *map(len, rounds)]), strict=False):
         slices["first"] += np.uint32(first)

@@ -228,5 +228,5 @@ def test_too_many_shards_are_refused_before_all_is_encoded(job, monkeypatch, sma
     monkeypatch.setattr("shardmill.parts.pools.MOST_UNITS", 4)
     for overrides, most_parts in ((["output.total_tokens=10k"], 0), ([], 12)):
         with pytest.raises(ShardmillError, match="over 100 shards"):
-            job.run("output.shard_tokens=10", *overrides)
+            job.run("output.shard_tokens=10", "execution.workers=1", *overrides)
         assert len(list(job.out.glob("_work/job/*"))) <= most_parts

@@ -14,6 +14,7 @@ from rich.text import Text
 
 from shardmill.log import printable
 from shardmill.progress import brief, brief_bytes, duration
+from shardmill.sources.ledger import BYTES_CUT
 
 SHADES = ("\x1b[30;48;5;153m", "\x1b[30;48;5;223m", "\x1b[30;48;5;157m")
 FOCUS, DIM, RESET = "\x1b[1;97;41m", "\x1b[2m", "\x1b[0m"
@@ -117,7 +118,8 @@ def funnel_rows(source: dict[str, Any]) -> Iterator[dict[str, Any]]:
             "removed": before - left,
             "left": left,
             "share": left / max(1, funnel["read"]),
-            "reasons": _commonest(reasons),
+            "reasons": _commonest(reasons)
+            | ({"bytes cut": cut} if (cut := source["mended"].get(BYTES_CUT + step)) else {}),
         }
 
 
@@ -150,6 +152,7 @@ def _example(one: dict[str, Any], prefix: str = "") -> list[str]:
 
 def removed(result: dict[str, Any]) -> str:
     lines = [table(("reason", "documents"), result["reasons"].items())]
+    lines += ["", table(("step", "bytes cut"), result["bytes_cut"].items())] if result["bytes_cut"] else []
     for one in result["examples"]:
         lines += [
             "",

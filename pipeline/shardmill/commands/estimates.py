@@ -96,7 +96,7 @@ class _WindowReader:
 def sample_units(catalog: Catalog, read_bytes: int, kept_bytes: int, tagger: Tagger = NO_TAGS) -> list[UnitSample]:
     cap, most = catalog.source.max_documents, read_bytes // LEAST_UNITS
     # Documents' sizes are so uneven that a unit's first rows say little of the rest. Local units are cheap to finish.
-    most = most if catalog.remote or catalog.source.filters else max(most, WHOLE_UNIT)
+    most = most if catalog.remote or catalog.source.filters or catalog.input.extractor else max(most, WHOLE_UNIT)
     order = catalog.in_order() if cap else catalog.spread(read_bytes, "plan", target=SMALL_UNIT)
     if cap:  # so that no file past the cap is opened, where files say how many rows they have
         order = iter(take_until(itertools.islice(order, MOST_UNITS), lambda unit: unit.rows or 0, cap))

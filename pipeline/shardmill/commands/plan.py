@@ -37,6 +37,7 @@ from shardmill.mixture.targets import (
 from shardmill.output.trainers import least_auto_shard_tokens
 from shardmill.parts.tasks import REST
 from shardmill.sources.catalog import Catalog
+from shardmill.sources.cuts import STEPS
 from shardmill.sources.documents import why_empty
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.units import Tally
@@ -86,6 +87,7 @@ def _samples(catalogs: Sequence[Catalog], fast: bool, has_dedup: bool) -> Iterat
         read, kept = REMOTE_BYTES if catalog.remote else LOCAL_BYTES, FAST_BYTES if fast else SLOW_BYTES
         if filters := {one.name for one in catalog.source.filters}:
             read = SLOWLY_FILTERED_BYTES if filters.intersection(FILTERS) else FILTERED_BYTES
+        read = min(read, FILTERED_BYTES) if catalog.input.extractor else read
         tagger = tagger_of(catalog.source)
         if has_dedup:
             resolved = replace(
@@ -158,6 +160,7 @@ def _held_out_tokens(supply: int, holdout: Holdout | None) -> int:
 
 def _shares_left(config: Config, name: str, tally: Tally) -> dict[str, float]:
     left = funnel(config.model_copy(update={"dedup": None}).model_dump(mode="json"), name, tally)
+    left = {step: count for step, count in left.items() if step not in STEPS}
     return {step: round(count / max(1, tally.documents_read), 4) for step, count in left.items() if step != "read"}
 
 
@@ -237,6 +240,8 @@ def plan(config: Config) -> dict[str, Any]:
     shards += -(-held_out // shard_tokens)
     if config.dedup:
         warnings.append("No sample can tell how many documents are duplicates. These figures count them all.")
+    if any(one.dedup_lines or one.dedup_substrings for one in config.sources):
+        warnings.append("No sample can tell how much text is repeated. These figures count all of it.")
     if shards <= validation_shards:
         warnings.append("There will be no train shard. Lower output.shard_tokens or output.validation_shards.")
     written, workers = tokens * np.dtype(output.dtype).itemsize, config.execution.workers or cores()

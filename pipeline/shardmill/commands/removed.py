@@ -8,20 +8,23 @@ from typing import Any
 
 import pyarrow as pa
 
-from shardmill.commands.rereading import document_at, masker_of, present_entry, stored_source
+from shardmill.commands.rereading import document_at, masker_of, present_entry, rewriting_steps, stored_source
 from shardmill.curation.barring import EXCLUDED, Barred
 from shardmill.curation.decontamination import CONTAMINATED
 from shardmill.dedup.match import OF_EARLIER
 from shardmill.errors import ShardmillError, choices
 from shardmill.job.record import Record
-from shardmill.output.curated import opened
+from shardmill.output.curated import REMOVED, opened
 from shardmill.output.folder import OutputFolder
+from shardmill.output.index import ROW_BITS
 from shardmill.output.manifest import Curated, InputFiles, Manifest
 from shardmill.output.takedowns import read_takedowns
+from shardmill.sources.cuts import STEPS, SourceCuts
+from shardmill.sources.ledger import BYTES_CUT
 from shardmill.storage import Access, locate
 
 EXAMPLES_OF_EACH, EXAMPLES_OF_ONE = 2, 10
-MOST_FILES_SEARCHED = 100
+MOST_FILES_SEARCHED, ROWS_SEARCHED = 100, 1000
 SHOWN_CHARACTERS = 600
 Result = Manifest | Curated
 
@@ -65,6 +68,7 @@ class _Texts:
 
     def __init__(self, folder: OutputFolder, result: Result) -> None:
         self._folder, self._result, self._barred = folder, result, Barred(read_takedowns(folder))
+        self._steps = rewriting_steps(folder)
         record = Record.read(folder, result) if isinstance(result, Manifest) else None
         self._now = {name: record.last_seen(name) if record else files for name, files in result.inputs.items()}
 
@@ -77,6 +81,32 @@ class _Texts:
                     return None
                 mask = masker_of(source)  # the report is part of the output
                 return (mask(found.texts) if mask else found.texts)[0].as_py()[:SHOWN_CHARACTERS]
+        return None
+
+    def cut_passages(self, step: str, count: int) -> Iterator[dict[str, Any]]:
+        """Some of each source's. Where documents are kept out, they may be such a one's text, and are not shown."""
+        assert self._result.curation is not None
+        trimmed, is_hidden = (
+            self._result.curation.trimmed,
+            self._result.config.get("exclude") or read_takedowns(self._folder),
+        )
+        for name, listed in {one.source: one.files[0] for one in trimmed if one.step == step and one.files}.items():
+            with opened(self._folder / listed.file.path) as parquet:
+                rows = next(parquet.iter_batches(ROWS_SEARCHED, use_threads=False)).to_pylist()
+            earlier = SourceCuts.stored(self._folder, trimmed, name).before(step)
+            for row in list({row["address"]: row for row in rows}.values())[:count]:
+                text = None if is_hidden else self._passage(row, earlier)
+                yield dict.fromkeys([*REMOVED.names, "matched_text"]) | row | {"reason": step, "text": text}
+
+    def _passage(self, cut: dict[str, Any], earlier: SourceCuts) -> str | None:
+        name, number = cut["source"], cut["address"] >> ROW_BITS
+        settings = next(one for one in self._result.config["sources"] if one["name"] == name)
+        with suppress(ShardmillError, ValueError):
+            source = stored_source(settings, self._result.inputs[name])
+            entry = not source.has_callable and present_entry(source, self._now[name].files[number])
+            if entry and (found := document_at(source, entry, cut["row"], self._steps(source), earlier, number)):
+                passage = found.texts[0].as_py().encode()[cut["start"] : cut["stop"]]
+                return passage.decode(errors="ignore")[:SHOWN_CHARACTERS]
         return None
 
     def of_source(self, name: str, path: str, row: int) -> str | None:
@@ -122,14 +152,18 @@ def removed(folder: OutputFolder, result: Result, reason: str | None = None) -> 
         )
     counts = removed_counts(result)
     chosen = {key: count for key, count in counts.items() if key.startswith(reason or "")}
-    if reason and not chosen:
+    cut = {step: sum(one.mended.get(BYTES_CUT + step, 0) for one in result.sources.values()) for step in STEPS}
+    cut = {step: size for step, size in cut.items() if size and step.startswith(reason or "")}
+    if reason and not (chosen or cut):
         raise ShardmillError(f"Nothing was removed for the reason {reason!r}. {choices(reason, counts)}")
-    each = max(EXAMPLES_OF_EACH, EXAMPLES_OF_ONE // len(chosen)) if reason else EXAMPLES_OF_EACH
+    each = max(EXAMPLES_OF_EACH, EXAMPLES_OF_ONE // (len(chosen) + len(cut))) if reason else EXAMPLES_OF_EACH
     examples = _examples(folder, result, Counter({key: min(each, count) for key, count in chosen.items()}))
     texts, order = _Texts(folder, result), list(chosen)
     return {
         "reasons": chosen,
+        "bytes_cut": cut,
         "examples": [
             one | texts.of_example(one) for one in sorted(examples, key=lambda one: order.index(one["reason"]))
-        ],
+        ]
+        + [one for step in cut for one in texts.cut_passages(step, each)],
     }

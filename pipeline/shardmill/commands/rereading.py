@@ -13,11 +13,12 @@ from shardmill.job.recipes import later_columns, tagger_of
 from shardmill.job.record import Record
 from shardmill.job.steps import StepMaker
 from shardmill.loader.shards import Output
-from shardmill.output.folder import WORK
+from shardmill.output.folder import WORK, OutputFolder
 from shardmill.output.index import FILES, ROW_BITS, paths_of
 from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.output.work import WorkFolder
 from shardmill.shards.rereading import documents_at, joined_at, members_of
+from shardmill.sources.cuts import SourceCuts
 from shardmill.sources.inputs import Input, entry_of, view_of
 from shardmill.sources.rereading import rows_of
 from shardmill.sources.units import Unit
@@ -48,10 +49,22 @@ def masker_of(source: Source) -> Callable[[Texts], Texts] | None:
     ).masker
 
 
-def document_at(source: Source, entry: Entry, row: int, steps: tuple[Step, ...] = ()) -> Documents | None:
-    """As a batch of one."""
-    batches = rows_of(Input(source, view_of(source, steps), [entry]).wholes[0], np.array([row]))
+def document_at(
+    source: Source,
+    entry: Entry,
+    row: int,
+    steps: tuple[Step, ...] = (),
+    cuts: SourceCuts | None = None,
+    number: int = 0,
+) -> Documents | None:
+    """As a batch of one. Cuts need the file's `number`."""
+    resolved = Input(source, view_of(source, steps), [entry], cuts=cuts)
+    batches = rows_of(resolved.with_verdicts(replace(resolved.wholes[0], file_number=number)), np.array([row]))
     return next((batch for _, batch in batches), None)
+
+
+def rewriting_steps(folder: OutputFolder) -> Callable[[Source], tuple[Step, ...]]:
+    return StepMaker(WorkFolder(folder / WORK, folder, is_named=False)).for_rereading
 
 
 class Sources:
@@ -60,7 +73,7 @@ class Sources:
         record = Record.read(folder, self._manifest)
         assert record is not None
         self._record, self.paths = record, paths_of(self._manifest.inputs)
-        self._steps = StepMaker(WorkFolder(folder / WORK, folder, is_named=False))
+        self._folder, self._steps = folder, rewriting_steps(folder)
         self.absent: set[str] = set()
         self.touched: set[str] = set()
 
@@ -71,14 +84,16 @@ class Sources:
 
     def units(self, source: Source, paths: set[str]) -> dict[int, Unit]:
         """By file number, for those that are there."""
-        view, found = view_of(source, self._steps.for_rereading(source), None, later_columns(source)), {}
+        view, found = view_of(source, self._steps(source), None, later_columns(source)), {}
+        curation = self._manifest.curation
+        cuts = SourceCuts.stored(self._folder, curation.trimmed if curation else (), source.name)
         for path in paths:
             recorded = self._record.last_seen(source.name).files[number := self.paths[source.name][path]]
             if (entry := present_entry(source, recorded)) is None:
                 self.absent.add(path)
                 continue
             self.touched |= {path} if entry.version != recorded.version else set()
-            found[number] = replace(Input(source, view, [entry]).wholes[0], file_number=number)
+            found[number] = cuts.attach(replace(Input(source, view, [entry]).wholes[0], file_number=number))
         return found
 
     def documents(self, source: Source, rows: list[Row], spec: Spec) -> Iterator[tuple[Row, Documents | None]]:

@@ -2,9 +2,17 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BeforeValidator, Field, field_serializer, field_validator, model_serializer, model_validator
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    field_serializer,
+    field_validator,
+    model_serializer,
+    model_validator,
+)
 
-from shardmill.config.base import Inert, Path, Positive, Section, Share, Size, Stored, Text, listed
+from shardmill.config.base import Inert, Path, Paths, Positive, Section, Share, Size, Stored, Text, listed
 from shardmill.errors import choices
 
 MAX_FILTERS = 100
@@ -90,6 +98,11 @@ class Classifier(Stored):
         return {"as" if key == "score_column" else key: value for key, value in dump(self).items()}
 
 
+class Url(Stored):
+    block: Annotated[Paths, Inert]
+    column: Text = "url"
+
+
 class MaskPii(Section):
     email: str | None = "email@example.com"
     ip: str | None = "192.0.2.1"
@@ -123,6 +136,7 @@ class Python(Section):
 class Filter(Section):
     """Just one of these is given."""
 
+    url: Url | None = None
     language: Language | None = None
     classifier: Classifier | None = None
     gopher_quality: GopherQuality | None = None
@@ -160,7 +174,28 @@ def _filter_list(given: Any) -> Any:
     return [] if given is None else given if isinstance(given, list | tuple) else [given]
 
 
-Filters = Annotated[list[Filter], Field(max_length=MAX_FILTERS), BeforeValidator(_filter_list)]
+def _urls_first(given: list[Filter]) -> list[Filter]:
+    return sorted(given, key=lambda one: not one.url)
+
+
+Filters = Annotated[
+    list[Filter], Field(max_length=MAX_FILTERS), BeforeValidator(_filter_list), AfterValidator(_urls_first)
+]
+
+
+def _switch(given: Any) -> Any:
+    return {"true": {}, "false": None}.get(str(given).lower(), given)
+
+
+class Lines(Section):
+    max_documents: Annotated[Positive, Field(le=10**9)] = 6
+
+
+class Substrings(Section):
+    min_bytes: Annotated[Positive, Field(ge=50, le=100_000)] = 500
+
+
+Switch = BeforeValidator(_switch)  # `true` stands for the defaults
 
 
 class Dedup(Section):

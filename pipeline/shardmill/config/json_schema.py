@@ -38,6 +38,8 @@ def json_schema() -> str:
     sections["Filter"] = {"anyOf": [sections["Filter"], {"enum": list(Filter.model_fields)}]}
     for name in ("TokenizerConfig", "Python"):
         sections[name] = {"anyOf": [sections[name], {"type": ["string", "null"]}]}
+    for name in ("Lines", "Substrings"):
+        sections[name] = {"anyOf": [sections[name], {"type": "boolean"}]}
     schema |= {"$schema": _AsWritten.schema_dialect, "title": "shardmill", "description": "A whole job."}
     return json.dumps(schema, indent=1, sort_keys=True) + "\n"
 

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, JsonValue, field_serializer, field_validator, model_validator
 
 from shardmill.config.base import Inert, Paths, Section, Share, Size, Stored, Text, listed
-from shardmill.config.filters import CALLABLE, Filters
+from shardmill.config.filters import CALLABLE, Filters, Lines, Substrings, Switch
 
 BLANK_LINE = "blank_line"
 MAX_EXPRESSION = 1_000_000
@@ -90,7 +90,7 @@ class Source(Stored):
     revision: Text | None = None
     column: Text = "text"
     id_column: Text | None = None
-    format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "arrow", "text"] = "auto"
+    format: Literal["auto", "parquet", "jsonl", "json", "csv", "tsv", "arrow", "text", "warc"] = "auto"
     document_per: Literal["line", "file"] = "line"
     delimiter: Annotated[str, Field(min_length=1, max_length=1), BeforeValidator(_tab)] | None = None
     quoted: bool = True
@@ -115,7 +115,10 @@ class Source(Stored):
     as_chat: bool | None = None
     chat_template_kwargs: Annotated[dict[str, JsonValue], BeforeValidator(_typed)] = {}
     parse_special_tokens: Annotated[bool | list[Text], BeforeValidator(_switch_or_tokens)] = False
+    extract: Literal["resiliparse", "trafilatura"] | None = None
     filters: Filters = []
+    dedup_lines: Annotated[Lines | None, Switch] = None
+    dedup_substrings: Annotated[Substrings | None, Switch] = None
     join: Join | None = None
     fim: Fim | None = None
     group_by: Expression | None = None
@@ -188,7 +191,7 @@ class Source(Stored):
             raise ValueError("give `prompt` and `completion` together")
         ways = [key for key in ("template", "messages", "prompt") if getattr(self, key)]
         if ways:
-            self._refuse(("column", *ways[1:]), f"has no say beside `{ways[0]}`")
+            self._refuse(("column", "extract", *ways[1:]), f"has no say beside `{ways[0]}`")
         if not self.prompt:
             self._refuse(("as_chat",), "needs `prompt` and `completion`")
         if not self.is_chat:
@@ -207,7 +210,10 @@ class Source(Stored):
         if not self.repeat:
             self._refuse(("rank_by",), "only gives `repeat` a percentile, and there is no `repeat`")
         if self.is_chat or self.parse_special_tokens:
-            self._refuse(("join", "fim"), "is for plain text, not for conversations or `parse_special_tokens`")
+            self._refuse(
+                ("join", "fim", "dedup_lines", "dedup_substrings"),
+                "is for plain text, not for conversations or `parse_special_tokens`",
+            )
         return self
 
 
@@ -217,5 +223,5 @@ class Evaluation(Source):
     @model_validator(mode="after")
     def _no_mixture(self) -> Self:
         keys = ("weight", "max_epochs", "sample", "join", "fim", "group_by", "repeat", "keep_columns")
-        self._refuse(keys, "means nothing for an evaluation set")
+        self._refuse((*keys, "dedup_lines", "dedup_substrings"), "means nothing for an evaluation set")
         return self

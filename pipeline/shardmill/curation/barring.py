@@ -1,6 +1,5 @@
 """Keeps documents out by their ids: those that `exclude` lists, and those that were taken down, with their copies."""
 
-import json
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -11,34 +10,16 @@ from numpy.typing import NDArray
 
 from shardmill.curation.assets import Asset
 from shardmill.curation.similarity import Method, similar_pairs
-from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.output.takedowns import Takedown
-from shardmill.signatures import not_text
 from shardmill.sources.layout import LAYOUT, Layout
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.values import as_text
 from shardmill.sources.view import Documents
-from shardmill.storage import Location
 from shardmill.texts import Texts, from_bytes
 
 EXCLUDED = "excluded"
-MAX_LIST_BYTES = 1 << 30
 MINHASH = Method("minhash", 0.8, by_source=False, has_earlier=False)
-
-
-def read_lines(location: Location) -> list[str]:
-    """Of a list, without the white space around each. Empty ones are left out."""
-    entry = location.stat()
-    if entry is None or entry.size > MAX_LIST_BYTES:
-        raise ShardmillError(f"{location} is not there, or is over 1 GiB. Give a text file with one entry on a line.")
-    if what := not_text(data := location.read()):
-        raise ShardmillError(f"{location} {what}.")
-    try:
-        text = data.decode(json.detect_encoding(data))
-    except UnicodeError as error:
-        raise ShardmillError(f"{location} is not UTF-8 ({error}). Save it so.") from None
-    return list(filter(None, map(str.strip, text.replace("\r", "\n").split("\n"))))
 
 
 def _are_among(ids: Texts | None, wanted: Collection[str], count: int) -> NDArray[np.bool_]:

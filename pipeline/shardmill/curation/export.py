@@ -29,7 +29,7 @@ from shardmill.storage.checked import create_checked, read_footer
 from shardmill.storage.store import get_or_make
 from shardmill.texts import integers, is_utf8, starts_of
 
-ONE_SCHEMA = ("parquet", "arrow", "csv", "tsv", "text", "files")  # the formats whose first rows tell all types
+ONE_SCHEMA = ("parquet", "arrow", "csv", "tsv", "text", "files", "warc")  # the formats whose first rows tell all types
 Types = dict[str, Any]  # by column
 MIXED = pa.large_string()
 # Of tool calls and tools. One type for them all would reorder their keys, lose their nulls and make integers floats.
@@ -83,7 +83,9 @@ class TypesTask:
 
     def run(self, _: None = None) -> Surveyed:
         tally, types = Tally(), Types()
-        with closing(read_documents(_with_whole_rows(self.unit, steps=(), verdicts=None), tally)) as batches:
+        with closing(
+            read_documents(_with_whole_rows(replace(self.unit, view=self.unit.view.without_steps())), tally)
+        ) as batches:
             for batch in batches:
                 types = unified([types, {name: _type_of(column) for name, column in _columns(batch).items()}])
                 if self.unit.format in ONE_SCHEMA and not self.reads_all:

@@ -25,7 +25,7 @@ def _examples(unit: Unit, step: str) -> Iterator[str]:
             rows = (row for table in tables for row in table.to_pylist() if row["reason"].partition(":")[0] == step)
             if reasons := {row["row"]: row["reason"] for row in itertools.islice(rows, EXAMPLES)}:
                 break
-    plain = replace(unit, view=replace(unit.view.both_sides(), steps=(), verdicts=None))
+    plain = replace(unit, view=unit.view.both_sides().without_steps())
     with closing(read_documents(plain, Tally())) as batches:
         for batch in itertools.takewhile(lambda batch: batch.rows[0] <= max(reasons, default=-1), batches):
             for at in np.flatnonzero(np.isin(batch.rows, list(reasons))).tolist():

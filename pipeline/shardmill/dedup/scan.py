@@ -72,7 +72,7 @@ class ScanTask:
     def _scan(self, method: Method, location: Location) -> dict[str, Any]:
         with create_checked(location) as file:
             tally, writer = Tally(), _BlockWriter(file)
-            for batch in read_documents(self.unit, tally, writer.add_removed):
+            for batch in read_documents(self.unit, tally, writer.add_removed, is_scan=True):
                 rows = method.signatures(batch)
                 signatures = from_buffers(rows, np.arange(len(rows) + 1) * rows.shape[1], pa.large_binary())
                 columns = {"row": integers(batch.rows), "signature": signatures}

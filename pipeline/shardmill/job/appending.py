@@ -88,7 +88,7 @@ def append(job: Job, owner: Ownership, catalogs: Sequence[Catalog], plan: Contin
     )
     job.out.check_room(owner.record.naming, owner.files)
     production = Production(job, owner, catalogs, is_staged=False)
-    production.deduplicate(manifest.curation.generations if manifest.curation else ())
+    production.deduplicate(manifest.curation)
     production.prepare_tokenizer(recipe)
     progress = replace(progress_of(manifest, job.phases[0].name), accounts=accounts)
     done = [*old.runs[:-1], replace(old.runs[-1], config=old.runs[-1].config or old.config)]

@@ -17,17 +17,17 @@ from shardmill.engines import Load
 from shardmill.engines.runner import run_waves_together
 from shardmill.errors import ShardmillError, raise_if_error
 from shardmill.job.changes import step_changes
-from shardmill.job.deduplication import Deduplication
 from shardmill.job.engine_choice import choose_engine
+from shardmill.job.judging import Judging
 from shardmill.job.ownership import move_into_place, read_journal, refuse_if
 from shardmill.job.record import steps_of
 from shardmill.job.running import ConfigLike
 from shardmill.job.setting import Job
 from shardmill.job.summary import curated_source
 from shardmill.log import log
-from shardmill.output.folder import CURATED, DEDUP, MANIFEST, RECORD, REMOVED, documents_path, in_the_way
+from shardmill.output.folder import CURATED, CURATION, MANIFEST, RECORD, documents_path, in_the_way
 from shardmill.output.journal import Journal
-from shardmill.output.manifest import Curated, Curation, InputFiles
+from shardmill.output.manifest import Curated, InputFiles
 from shardmill.output.versioned import write_versioned
 from shardmill.records import to_json
 from shardmill.sources.catalog import Catalog
@@ -65,7 +65,7 @@ def _take_folder(
         ]
         refuse_if(differences or list(step_changes(old.steps, inputs)), job.out)
         return old, owned
-    folders = {documents_path(one.name, 0).rpartition("/")[0] for one in inputs} | {REMOVED, DEDUP}
+    folders = {documents_path(one.name, 0).rpartition("/")[0] for one in inputs} | {*CURATION}
     for path in job.out.curated_paths():
         if path not in owned and path.rpartition("/")[0] in folders:
             raise in_the_way(job.out / path)
@@ -110,8 +110,8 @@ def _export(job: Job, tasks: Sequence[ExportTask], journal: Journal) -> dict[str
 
 
 def _produce(job: Job, catalogs: Sequence[Catalog], record: Curated, journal: Journal) -> Curated:
-    dedup = Deduplication(job, catalogs) if job.config.dedup else None
-    catalogs = [one.between(0, len(one.input.files)) for one in (dedup.catalogs if dedup else catalogs)]
+    judging = Judging(job, catalogs)
+    catalogs = [one.between(0, len(one.input.files)) for one in judging.catalogs]
     by_source = _tasks(job, catalogs)
     done = _export(job, [task for tasks in by_source for task in tasks], journal)
     sources, removals, tallies = {}, [], []
@@ -126,11 +126,9 @@ def _produce(job: Job, catalogs: Sequence[Catalog], record: Curated, journal: Jo
         sources[catalog.source.name] = curated_source(record.config, catalog.input, tallies[-1])
         removals += removals_of(catalog, [(unit, tally.removed.total()) for unit, tally in read])
     removed = write_removed(job.runner, job.work.parts, journal, removals)
-    if dedup:
-        dedup.store(journal)
-    evaluations = job.steps.summarize_evaluations(Tally.sum(tallies).found)
+    judging.store(journal)
     documents = [file for tasks in by_source for task in tasks if (file := done[task.path].file)]
-    curation = Curation(removed, dedup.generations if dedup else [], evaluations)
+    curation = judging.summary(removed, Tally.sum(tallies).found)
     return replace(record, sources=sources, documents=documents, curation=curation)
 
 

@@ -12,14 +12,13 @@ from shardmill.dedup.partitions import Stored, only_written, partitions_of, stor
 from shardmill.dedup.scan import Scanner, scan
 from shardmill.engines import Load
 from shardmill.engines.runner import retry_if_corrupt
-from shardmill.errors import DamagedFile, ShardmillError
+from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.job.setting import Job
 from shardmill.output.files import File
 from shardmill.output.folder import OutputFolder, dedup_path
-from shardmill.output.journal import Journal
 from shardmill.output.manifest import Curated, Generation, Manifest
-from shardmill.shards.join import JoinTask, join_files
+from shardmill.shards.join import JoinTask
 from shardmill.sources.catalog import Catalog
 from shardmill.sources.units import Unit
 from shardmill.sources.verdicts import SourceVerdicts, StoredBlock
@@ -49,7 +48,7 @@ def _new_files(catalog: Catalog, first: int, stop: int) -> Catalog:
 
 
 class Deduplication:
-    """`catalogs` have their verdicts. `generations` describe the files that `store` completes in the output."""
+    """`catalogs` have their verdicts. `generations` describe the output's files once `to_copy` is done."""
 
     def __init__(
         self,
@@ -67,7 +66,7 @@ class Deduplication:
         self._scanned = Counter[str]()
         self.generations: list[Generation] = []
         self._stored: list[Stored] = []
-        self._to_copy: list[JoinTask] = []
+        self.to_copy: list[JoinTask] = []
         self._scans: dict[str, list[tuple[Unit, int]]] = {one.source.name: [] for one in catalogs}
         for generation in known:
             self._restore(generation, damaged or ())
@@ -130,7 +129,7 @@ class Deduplication:
         files = [replace(file, path=dedup_path(at)) for at, file in enumerate(made, len(self._stored))]
         self.generations.append(Generation(input_files, files))
         self._stored += [Stored(work / file.path, file.sha256) for file in made]
-        self._to_copy += [
+        self.to_copy += [
             JoinTask(job.out.location, to.path, work, [file]) for file, to in zip(made, files, strict=True)
         ]
 
@@ -146,12 +145,3 @@ class Deduplication:
             else one
             for one in self._catalogs
         ]
-
-    def store(self, journal: Journal) -> list[File]:
-        """Returns the files that are new."""
-        journal.announce([task.path for task in self._to_copy])
-        copies = join_files(self._job.runner, [task._replace(out=journal.target) for task in self._to_copy])
-        for task, copy in zip(self._to_copy, copies, strict=True):
-            if copy.sha256 != task.files[0].sha256:
-                raise DamagedFile((task.folder / task.files[0].path).url)
-        return copies

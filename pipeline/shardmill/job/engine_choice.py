@@ -25,6 +25,7 @@ KERNELS, THEIR_PYTHON = 150e6, 1500e6
 PARSED_IN_PYTHON = {"csv": 50e6, "tsv": 50e6, "json": 100e6}
 STEPS = {"python_format": 0.03e6, "python_layout": 50e6, "python_words": 2e6}
 FILTERS = {"language": 3e6, "classifier": 5e6, "python": 30e6, "mask_pii": 100e6}
+EXTRACTORS = {"resiliparse": 25e6, "trafilatura": 3e6}
 CONVERSATIONS = 40e6
 LIBRARY, LIBRARY_LISTS = 2e6, 20e6
 
@@ -79,8 +80,11 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
     for one, size in zip(inputs, sizes, strict=True):
         rates = [FILTERS.get(step.name) for step in one.source.filters]
         rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
+        rates += [EXTRACTORS[one.extractor.library]] if one.extractor else []
         rates += [chat_rate] * one.source.is_chat
-        locked += (1 if config.dedup else used) * sum(size / rate for rate in rates if rate)
+        locked += (1 if config.dedup or one.source.dedup_lines or one.source.dedup_substrings else used) * sum(
+            size / rate for rate in rates if rate
+        )
     if locked > PROCESS_SECONDS + (locked + free) / threads:
         return Choice("processes", "threads would wait for Python's lock")
     return Choice("inline", f"{threads} thread(s) will be done sooner than processes")

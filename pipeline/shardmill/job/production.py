@@ -10,8 +10,8 @@ from shardmill.curation.removals import UnitRemovals, removals_of, without_liste
 from shardmill.hashing import fingerprint
 from shardmill.job import separators, tokenizers, trainers
 from shardmill.job.chat import chat_encoder, part_dtype
-from shardmill.job.deduplication import Deduplication
 from shardmill.job.flow import Flow, Progress, Tools
+from shardmill.job.judging import Judging
 from shardmill.job.ownership import Ownership, refuse_if
 from shardmill.job.recipes import labels_of
 from shardmill.job.setting import Job
@@ -20,7 +20,7 @@ from shardmill.log import log
 from shardmill.output.files import File
 from shardmill.output.index import paths_of
 from shardmill.output.journal import Journal
-from shardmill.output.manifest import Curation, Generation, Manifest, Run, RunPhase, RunSource, Shard
+from shardmill.output.manifest import Curation, Manifest, Run, RunPhase, RunSource, Shard
 from shardmill.output.takedowns import read_gaps, read_takedowns
 from shardmill.parts.accounts import DIGEST, Account, save_accounts
 from shardmill.parts.encoding import UnitEncoder
@@ -38,6 +38,7 @@ class Production:
     tokenizer: tokenizers.JobTokenizer
     tokenizer_files: list[File]
     tools: Tools
+    judging: Judging
 
     def __init__(self, job: Job, owner: Ownership, catalogs: Sequence[Catalog], is_staged: bool) -> None:
         self.job, self.owner, self.record, self.out = job, owner, owner.record, job.out
@@ -46,17 +47,15 @@ class Production:
             next((catalog for catalog in catalogs if catalog.input == one), None) or Catalog(job.runner, one)
             for one in owner.inputs
         ]
-        self.dedup: Deduplication | None = None
 
-    def deduplicate(self, known: Sequence[Generation] = (), damaged: Collection[str] | None = None) -> None:
-        """With `damaged`, it only restores the `known` generations."""
-        if not self.job.config.dedup:
-            return
-        self.dedup = Deduplication(self.job, self.catalogs, known, damaged)
-        self.catalogs = self.dedup.catalogs
-        if not known and self.record.runs and self.record.verdicts not in (None, self.dedup.key):
-            refuse_if(["other documents are duplicates now, as happens when dedup.against changes"], self.out)
-        self.record.verdicts = self.dedup.key
+    def deduplicate(self, known: Curation | None = None, damaged: Collection[str] | None = None) -> None:
+        """With `damaged`, it only restores what is `known`."""
+        self.judging = Judging(self.job, self.catalogs, self.record.runs, known, damaged)
+        self.catalogs = self.judging.catalogs
+        if dedup := self.judging.dedup:
+            if not known and self.record.runs and self.record.verdicts not in (None, dedup.key):
+                refuse_if(["other documents are duplicates now, as happens when dedup.against changes"], self.out)
+            self.record.verdicts = dedup.key
 
     def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> None:
         job, record, output = self.job, self.record, self.job.config.output
@@ -136,8 +135,8 @@ class Production:
     def note_scans(self, accounts: Sequence[Account]) -> None:
         """All that was scanned for duplicates has a say, whichever of it is then read."""
         for at, (catalog, account) in enumerate(zip(self.catalogs, accounts, strict=False)):
-            if verdicts := catalog.input.verdicts:
-                rows = np.array([Read(at, *scan).to_row() for scan in verdicts.scans], np.int64).reshape(-1, DIGEST + 1)
+            if (scans := catalog.input.scans) is not None:
+                rows = np.array([Read(at, *scan).to_row() for scan in scans], np.int64).reshape(-1, DIGEST + 1)
                 account.others = [np.unique(np.concatenate([*account.others, rows]), axis=0)]
 
     def removals(self, accounts: Sequence[Account]) -> list[UnitRemovals]:
@@ -158,14 +157,11 @@ class Production:
     ) -> Curation | None:
         if not self.record.naming.curates:
             return None
-        if self.dedup:
-            self.dedup.store(self.journal)
+        self.judging.store(self.journal)
         old = self.owner.manifest.curation.removed if self.owner.manifest and self.owner.manifest.curation else []
         new = list(without_listed(self.removals(accounts), listed))
         removed = old + write_removed(self.job.runner, self.job.work.parts, self.journal, new, len(old))
-        return Curation(
-            removed, self.dedup.generations if self.dedup else [], self.job.steps.summarize_evaluations(found)
-        )
+        return self.judging.summary(removed, found)
 
     def _with_takedowns(self, manifest: Manifest) -> Manifest:
         manifest = replace(manifest, takedowns=manifest.runs[-1].takedowns, gaps=self.record.gaps)

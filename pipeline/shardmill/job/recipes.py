@@ -126,5 +126,5 @@ def joined_catalog(
         rows = [read_row(number, unit, tally, False, BANDS) for unit, tally in lost]
         account.add([Reads.of(rows, [details_of(tally, {}) for _, tally in lost])])
         buckets += made
-    whole = replace(catalog.input, source=source.model_copy(update={"max_documents": None}), verdicts=None)
+    whole = replace(catalog.input, source=source.model_copy(update={"max_documents": None}), verdicts=None, cuts=None)
     return catalog.with_input(whole, buckets) if buckets else catalog

@@ -110,7 +110,8 @@ class Repair:
         writer = replace(tools.writer, out=self.production.journal.target)
         specials = tools.encoder.chat.controls.spec.special_tokens
         joiners = [Joiner.of(one.source, specials) if one.source.join else None for one in self.owner.inputs]
-        files = [one.file_units for one in self.owner.inputs]
+        inputs = [replace(one.input, verdicts=None) for one in self.production.catalogs]
+        files = [list(map(one.with_verdicts, one.file_units)) for one in inputs]
         mender = Mender(self.job.out, writer, tools.encoder, tools.paths, files, joiners)
         self._announce(numbers)
         with self.job.runner.meter("mend"):
@@ -135,8 +136,7 @@ class Repair:
         if self._is_hit(manifest.joined_files) or (manifest.format == "llama-factory" and hit):
             self._put(joined := production.write_joined(self.shards))
             manifest = replace(manifest, joined_files=joined)
-        if production.dedup:
-            self._put(production.dedup.store(production.journal))
+        self._put(production.judging.store(production.journal))
         if curation and self._is_hit(curation.removed):
             removals = production.removals(self.owner.accounts())
             self._put(removed := write_removed(self.job.runner, self.job.work.parts, production.journal, removals))
@@ -153,10 +153,10 @@ def mend(production: Production, recipe: Recipe, damaged: Collection[str]) -> Ma
         raise ShardmillError(f"{production.out / manifest.gaps.path} is damaged, and cannot be made again. Restore it.")
     log.info(f"Mending {len(damaged):,} damaged file(s).")
     production.out.note_damage(damaged)  # so that they stay in doubt until this run has ended well
-    generations, to_scan = manifest.curation.generations if manifest.curation else [], set(damaged)
-    if manifest.accounts and manifest.accounts.path in damaged:  # which has the scans' digests
-        to_scan |= {file.path for generation in generations for file in generation.files}
-    production.deduplicate(generations, to_scan)
+    to_scan = set(damaged)
+    if manifest.curation and manifest.accounts and manifest.accounts.path in damaged:  # which has the scans' digests
+        to_scan |= {file.path for file in manifest.curation.verdicts()}
+    production.deduplicate(manifest.curation, to_scan)
     production.prepare_tokenizer(recipe)
     production.owner.finish(manifest := Repair(production, damaged).run())
     return manifest

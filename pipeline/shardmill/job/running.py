@@ -11,9 +11,9 @@ from shardmill.config.schema import Config
 from shardmill.errors import ShardmillError
 from shardmill.job import appending, tokenizers
 from shardmill.job.continuation import Continuation, continuation
-from shardmill.job.deduplication import Deduplication
 from shardmill.job.engine_choice import choose_engine
 from shardmill.job.flow import Progress
+from shardmill.job.judging import Judging
 from shardmill.job.local_work import keep_parts_local
 from shardmill.job.ownership import Ownership, check_no_phase_is_lost, check_recipe
 from shardmill.job.production import Production
@@ -147,7 +147,7 @@ def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:
             changed = changed_keys(record.config, config.model_dump(mode="json")) if record else {}
             if owner and any(key.startswith("tokenizer.") for key in changed):
                 raise tokenizers.irreplaceable(job.out)
-            catalogs = Deduplication(job, catalogs).catalogs if config.dedup else catalogs
+            catalogs = Judging(job, catalogs).catalogs
             tokenizer = tokenizers.get_tokenizer(job, catalogs, recipe, None)
             tokenizers.install(job.out, tokenizer, owner)
             if record is None or manifest:  # else an unfinished run's parts are there

@@ -4,21 +4,25 @@ import uuid
 from collections.abc import Sequence
 from functools import cached_property
 
+from xxhash import xxh3_128_hexdigest
+
 from shardmill.config import filters
 from shardmill.config.schema import Config
 from shardmill.config.source import Source
 from shardmill.curation import models
 from shardmill.curation.assets import Asset, pickled_asset
-from shardmill.curation.barring import Exclude, read_lines
+from shardmill.curation.barring import Exclude
 from shardmill.curation.functions import PythonFilter, files_key, function_asset
 from shardmill.curation.pii import MaskPii
 from shardmill.curation.rules import Rules
+from shardmill.curation.urls import UrlFilter, read_block_lists
 from shardmill.curation.where import Where
 from shardmill.hashing import fingerprint
 from shardmill.job.evaluations import Evaluations
 from shardmill.output.manifest import EvaluationSummary
 from shardmill.output.work import WorkFolder
 from shardmill.sources.inputs import resolve
+from shardmill.sources.lists import read_lines
 from shardmill.sources.values import WHOLE_ROW
 from shardmill.sources.view import Step
 from shardmill.storage import locate
@@ -30,19 +34,28 @@ class StepMaker:
     def __init__(self, work: WorkFolder, config: Config | None = None) -> None:
         self._work, self._config, self._sets = work, config, config.decontaminate if config else []
         self.assets: dict[str, Asset] = {}
-        self._models: dict[str, Asset] = {}
+        self._loaded: dict[str, Asset] = {}
         self.run = uuid.uuid4().hex  # a job that is resumed sets its own, before any step is made
 
     def _kept(self, asset: Asset) -> Asset:
         return self.assets.setdefault(asset.key, asset)
 
     def _model(self, settings: filters.Language | filters.Classifier, source: Source) -> Asset | None:
-        if settings.model and settings.model not in self._models:
+        if settings.model and settings.model not in self._loaded:
             access = settings.access if settings.storage else source.access
-            self._models[settings.model] = self._kept(
+            self._loaded[settings.model] = self._kept(
                 models.fasttext_asset(settings.model, access, self._work.curation)
             )
-        return self._models.get(settings.model or "")
+        return self._loaded.get(settings.model or "")
+
+    def _url(self, settings: filters.Url, source: Source) -> UrlFilter:
+        access = settings.access if settings.storage else source.access
+        if (name := repr(settings.block)) not in self._loaded:
+            entries = read_block_lists(locate(path, access) for path in settings.block)
+            self._loaded[name] = self._kept(
+                pickled_asset(xxh3_128_hexdigest(entries.data), self._work.curation, entries)
+            )
+        return UrlFilter(self._loaded[name], settings.column)
 
     def _python(self, settings: filters.Python, source: Source) -> PythonFilter:
         function, text_key = function_asset(settings.function, self._work.curation), source.text_column or "text"
@@ -63,6 +76,8 @@ class StepMaker:
             labels = models.known_labels(model := self._model(settings, source), [settings.label], what)
             bounds = settings.min_score, settings.max_score
             return models.ModelFilter(given.name, model, labels, *bounds, score_column=settings.score_column)
+        if isinstance(settings, filters.Url):
+            return self._url(settings, source)
         if isinstance(settings, filters.MaskPii):
             return MaskPii(settings.email, settings.ip)
         if isinstance(settings, filters.Python):

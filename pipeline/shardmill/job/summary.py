@@ -19,6 +19,7 @@ from shardmill.log import log
 from shardmill.output.manifest import Manifest, SourceSummary, TokenizerSummary
 from shardmill.parts.accounts import Totals
 from shardmill.parts.encoding import LEFT_OUT
+from shardmill.sources.cuts import STEPS
 from shardmill.sources.inputs import Input
 from shardmill.sources.units import JOINED, Tally
 from shardmill.sources.view import OTHER_SIDE
@@ -34,7 +35,8 @@ def funnel(config: Mapping[str, Any], name: str, tally: Tally) -> dict[str, int]
     """The documents read, and those left after each step. Nothing for a source without steps."""
     source = next(one for one in config["sources"] if one["name"] == name)
     steps = ["where"] * bool(source.get("where")) + [next(iter(one)) for one in source.get("filters", ())]
-    steps += [CONTAMINATED] * bool(config.get("decontaminate")) + [DUPLICATE] * bool(config.get("dedup"))
+    steps += [CONTAMINATED] * bool(config.get("decontaminate")) + [step for step in STEPS if source.get(step)]
+    steps += [DUPLICATE] * bool(config.get("dedup"))
     steps += [EXCLUDED] * bool(config.get("exclude") and source["id_column"])
     left = {"read": tally.documents_read + tally.skipped[JOINED]}
     for step in dict.fromkeys(steps):

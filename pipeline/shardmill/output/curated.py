@@ -26,6 +26,11 @@ JUDGED = pa.schema(
     [*PLACE, *CAUSE, ITEMS, ("address", pa.int64()), ("duplicates", pa.int64()), ("signature", pa.large_binary())],
     {VERSION_KEY: FORMAT_VERSION},
 )
+# Stretches of bytes, in the text as that step found it.
+CUTS = pa.schema(
+    [*PLACE[:3], ("step", TEXT), *((name, pa.int64()) for name in ("start", "stop", "address"))],
+    {VERSION_KEY: FORMAT_VERSION},
+)
 
 
 def table_of(schema: Any, columns: Mapping[str, Any], rows: int) -> Any:

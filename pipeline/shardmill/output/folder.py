@@ -22,6 +22,8 @@ MANIFEST = "manifest.json"
 REPORT = "report.html"
 CURATED = "_curated.json"
 INDEX, REMOVED, DEDUP, DOCUMENTS = "index", "removed", "dedup", "documents"
+CUTS = "cuts"
+CURATION = (REMOVED, DEDUP, CUTS)
 TOKENIZER = "tokenizer"
 RECORD = "_job.json"  # which job owns the folder
 LAYOUT = "_layout"  # an append's has its number after a dot
@@ -36,7 +38,7 @@ SAVED_INDEX, SAVED_STATE, SAVED_INFO = "dataset_dict.json", "state.json", "datas
 
 # For readers of folders that may hold an output: one of these marks it, and the pattern fits what any job leaves.
 MARKS = (RECORD, TOKENIZER_NOTE, CURATED)
-CURATION_FILE = re.compile(rf"({REMOVED}|{DEDUP})/\d{{6}}\.parquet")
+CURATION_FILE = re.compile(rf"({REMOVED}|{DEDUP}|{CUTS})/\d{{6}}\.parquet")
 DOCUMENTS_FILE = re.compile(rf"{DOCUMENTS}/[^/]+/\d{{6}}\.parquet")
 ANY_JOBS_FILE = re.compile(
     rf"_\w+\.json|_claim|{BRIEF}|({LAYOUT}|{GAPS})(\.\d+)?|{COUNTS}|{TAKEDOWNS}|{MANIFEST}|{REPORT}"
@@ -62,6 +64,10 @@ def dedup_path(number: int) -> str:
     return f"{DEDUP}/{number:06}.parquet"
 
 
+def cuts_path(number: int) -> str:
+    return f"{CUTS}/{number:06}.parquet"
+
+
 def documents_path(source: str, number: int) -> str:
     """Characters that mean something in a path are spelt as in a URL."""
     name = re.sub(r"^[._]|[/\\%\x00-\x1f]", lambda found: f"%{ord(found[0]):02X}", source)
@@ -70,7 +76,9 @@ def documents_path(source: str, number: int) -> str:
 
 def curates(config: Mapping[str, Any]) -> bool:
     """Whether a stored config has any step."""
-    has_steps = any(source.get("where") or source.get("filters") for source in config["sources"])
+    has_steps = any(
+        one.get(key) for one in config["sources"] for key in ("where", "filters", "dedup_lines", "dedup_substrings")
+    )
     return bool(has_steps or config.get("dedup") or config.get("decontaminate") or config.get("exclude"))
 
 
@@ -217,11 +225,11 @@ class OutputFolder:
 
     def shard_paths(self, naming: Naming) -> list[str]:
         """The files here that are named like that job's shards and index."""
-        return sorted(filter(naming.fits, self._listing(INDEX, *naming.folders, *[REMOVED, DEDUP] * naming.curates)))
+        return sorted(filter(naming.fits, self._listing(INDEX, *naming.folders, *CURATION * naming.curates)))
 
     def curated_paths(self) -> list[str]:
         """The files here that are named like those of `curate`."""
-        entries = (entry for name in (REMOVED, DEDUP, DOCUMENTS) for entry in (self / name).walk(2))
+        entries = (entry for name in (*CURATION, DOCUMENTS) for entry in (self / name).walk(2))
         paths = (self.location.relative(entry.location) for entry in entries)
         return sorted(path for path in paths if CURATION_FILE.fullmatch(path) or DOCUMENTS_FILE.fullmatch(path))
 
@@ -263,7 +271,7 @@ class OutputFolder:
         self.location.tidy(lambda name: any(naming.fits(name) for naming in known))
         for inner in {name for naming in known for name in naming.folders}:
             (self / inner).tidy(lambda name: any(naming.fits(f"train/{name}") for naming in known))
-        for inner in (REMOVED, DEDUP) if any(naming.curates for naming in known) else ():
+        for inner in CURATION if any(naming.curates for naming in known) else ():
             (self / inner).tidy(_is_numbered_parquet)
         if not self.location.remote:  # the others are too small to be uploaded in parts
             backups = itertools.takewhile(lambda folder: any(folder.walk(1)), self._backups())

@@ -134,13 +134,35 @@ class Generation:
 
 
 @dataclass(frozen=True)
+class CutFile:
+    file: File
+    first: int  # addresses
+    stop: int
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """What a step cut from the files that one run brought to a source."""
+
+    source: str
+    step: str
+    input_files: int  # how many of the source's this and the earlier ones cover
+    files: list[CutFile]
+
+
+@dataclass(frozen=True)
 class Curation:
     removed: list[File]
     generations: list[Generation] = field(default_factory=list)
     evaluations: dict[str, EvaluationSummary] = field(default_factory=dict)
+    trimmed: list[Trimmed] = field(default_factory=list)
+
+    def verdicts(self) -> list[File]:
+        cuts = [listed.file for one in self.trimmed for listed in one.files]
+        return [*(file for generation in self.generations for file in generation.files), *cuts]
 
     def files(self) -> list[File]:
-        return [*self.removed, *(file for generation in self.generations for file in generation.files)]
+        return [*self.removed, *self.verdicts()]
 
 
 @dataclass(frozen=True)
@@ -235,7 +257,7 @@ class Manifest:
 
     def needed_to_append(self) -> Iterator[File]:
         yield from filter(None, [self.accounts])
-        yield from (file for one in (self.curation.generations if self.curation else ()) for file in one.files)
+        yield from self.curation.verdicts() if self.curation else ()
         yield from (shard.files[-1] for shard in self.shards)
 
     @cached_property

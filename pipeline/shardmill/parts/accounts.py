@@ -33,7 +33,8 @@ START, STOP, CAP, WINDOW, WINDOW_ROWS = (
 
 
 def read_row(source: int, unit: Unit, tally: Tally, is_held_out: bool, bands: range) -> list[int]:
-    digest = NO_DIGEST if unit.view.verdicts or unit.view.joined else tally.digest  # an earlier stage has those
+    has_scan = unit.view.verdicts or unit.view.cuts or unit.view.joined  # which has the digest
+    digest = NO_DIGEST if has_scan else tally.digest
     removed = tally.removed.total() - sum(tally.removed[one] for one in (OTHER_SIDE, NO_COPIES, TAKEN_DOWN))
     row = unit_to_row(source, replace(unit, view=unit.view.both_sides()))
     return [*row, digest, removed, is_held_out, bands.start, bands.stop]

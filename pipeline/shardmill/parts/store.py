@@ -25,7 +25,7 @@ class Part(NamedTuple):
 
     name: str
     receipt: str  # its task's, which has these columns of its documents:
-    columns: dict[str, tuple[int, str]]  # "tokens" and "tag", each with its place and type
+    columns: dict[str, list[Any]]  # "tokens" and "tag", each with its place and type
     documents: int
     digest: int
 

@@ -173,7 +173,7 @@ class _Side:
         name, columns = f"{self._key}-{len(self._facts['parts']):x}", {}
         for field in ("tokens", "tag"):
             values = batch.table[field].astype(np.min_scalar_type(batch.table[field].max()))
-            columns[field] = self._receipt.size, values.dtype.str
+            columns[field] = [self._receipt.size, values.dtype.str]
             self._receipt.write(values)
         self._facts["parts"].append(Part(name, f"{self._key}.encoded", columns, len(keys), digest.intdigest()))
         self._facts["text_bytes"] += int(batch.table["text_bytes"].sum(dtype=np.int64))

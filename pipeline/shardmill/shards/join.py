@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardmill.engines import Load
 from shardmill.engines.runner import Runner
+from shardmill.errors import DamagedFile
 from shardmill.output.files import HASHED_BYTES, File
 from shardmill.output.folder import Naming
 from shardmill.output.journal import Journal
@@ -49,3 +50,13 @@ def write_whole_files(
         for split, path in naming.joined.items()
     ]
     return join_files(runner, tasks)
+
+
+def copy_in(runner: Runner, tasks: Sequence[JoinTask], journal: Journal) -> list[File]:
+    """Each task copies one work file into the output."""
+    journal.announce([task.path for task in tasks])
+    copies = join_files(runner, [task._replace(out=journal.target) for task in tasks])
+    for task, copy in zip(tasks, copies, strict=True):
+        if copy.sha256 != task.files[0].sha256:
+            raise DamagedFile((task.folder / task.files[0].path).url)
+    return copies

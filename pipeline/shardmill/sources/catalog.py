@@ -93,7 +93,7 @@ class Catalog:
         load = Load(remote=self.remote, light=True, memory=256 << 20)
         cuts = self.runner.results(CutFile(target, self.source.max_documents), list(fresh.values()), load)
         self.numbering.expect(itertools.chain(*cuts))
-        if self.input.verdicts:
+        if self.input.verdicts or self.input.cuts:
             numbered = iter(self.numbering.number(list(itertools.chain(*cuts))))
             cuts = [[self.input.with_verdicts(next(numbered)) for _ in units] for units in cuts]
         found = dict(zip(fresh, cuts, strict=True))
@@ -120,7 +120,7 @@ class Catalog:
         errors = []
         for listed in self.wholes[:: -(-len(self.wholes) // SEARCHED_FILES)]:
             whole = replace(
-                listed, view=replace(listed.view, steps=(), verdicts=None, extra_columns=(column,), later_columns=())
+                listed, view=replace(listed.view.without_steps(), extra_columns=(column,), later_columns=())
             )
             try:
                 for unit in reader(whole.format).cut(whole, unit_sizes.UNIT_BYTES)[:1]:

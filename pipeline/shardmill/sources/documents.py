@@ -1,8 +1,10 @@
 """Turns a unit's rows into documents. This is the one place that decides what is skipped, repaired or refused."""
 
 from collections import Counter
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -11,6 +13,7 @@ from xxhash import xxh3_64
 from shardmill.errors import ShardmillError
 from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.formats import reader
+from shardmill.sources.keeping import Batches, kept_batches, place_of
 from shardmill.sources.ledger import Ledger, OnRemoved, RowFault
 from shardmill.sources.streams import line_place
 from shardmill.sources.units import JOINED, ROW_BITS, Rows, Tally, Unit, too_large
@@ -114,11 +117,12 @@ def _documents(rows: Rows, unit: Unit, tally: Tally) -> Documents:
     if lengths[kept].max(initial=0) > MAX_DOCUMENT_BYTES:
         raise too_large(_place(unit, rows, int(kept[lengths[kept].argmax()])))
     null = int(absent[first:stop].sum())
+    reasons = Counter(reason for place, reason in rows.skipped.items() if first <= place < stop)
     tally.rows += stop - first + rows.joined
-    tally.skipped += Counter(
+    tally.skipped += reasons + Counter(
         {
             BAD_ROW: len(broken),
-            "null": null - len(broken),
+            "null": null - len(broken) - reasons.total(),
             "empty": stop - first - null - len(kept),
             JOINED: rows.joined,
         }
@@ -152,33 +156,45 @@ class _Digest:
         return xxh3_64(b"".join(one.digest() for one in self._hashes.values())).intdigest() >> 1
 
 
-def _after_steps(batch: Documents, unit: Unit, ledger: Ledger) -> Documents:
-    if batch.ids is not None and (mask := unit.view.masker):
-        batch = batch._replace(ids=mask(batch.ids))
-    if unit.view.holdout and len(batch.rows):
-        batch = unit.view.holdout.marked(batch)
+def _after_first_steps(unit: Unit, tally: Tally, ledger: Ledger) -> Batches:
+    view, extractor = unit.view, unit.extractor
+    holdout = view.keeping.holdout if view.keeping else view.holdout
+    with closing(_unchanged_rows(unit)) as batches:
+        for rows in batches:
+            rows = _valid(view.composer(rows) if view.composer and len(rows.numbers) else rows, unit.reading)
+            batch = _documents(extractor(rows, unit) if extractor else rows, unit, tally)
+            if batch.ids is not None and (mask := view.masker):
+                batch = batch._replace(ids=mask(batch.ids))
+            batch = holdout.marked(batch) if holdout and len(batch.rows) else batch
+            yield _after(view.first_steps, batch, unit, ledger)
+            past_window = unit.window_rows is not None and rows.next_number >= unit.window_start + unit.window_rows
+            if past_window or tally.documents_read == unit.max_documents:
+                break
+
+
+def _after(
+    steps: Iterable[Callable[[Documents, Ledger], Documents]], batch: Documents, unit: Unit, ledger: Ledger
+) -> Documents:
     with naming_rows(unit):
-        for step in unit.view.all_steps:
+        for step in steps:
             batch = step(batch, ledger) if len(batch.rows) else batch
-    ledger.end_batch()
     return batch
 
 
-def read_documents(unit: Unit, tally: Tally, on_removed: OnRemoved | None = None) -> Generator[Documents, None, None]:
-    """The unit's documents after its view's steps, in batches that are not empty."""
-    digest, ledger, composer = _Digest(), Ledger(tally, on_removed), unit.view.composer
-    with closing(_unchanged_rows(unit)) as batches:
-        for rows in batches:
-            rows = composer(rows) if composer and len(rows.numbers) else rows
-            batch = _after_steps(_documents(_valid(rows, unit.reading), unit, tally), unit, ledger)
+def read_documents(unit: Unit, tally: Tally, on_removed: OnRemoved | None = None, is_scan: bool = False) -> Batches:
+    """The unit's documents after its view's steps, in batches that are not empty. Other passes follow a scan."""
+    digest, ledger, kept = _Digest(), Ledger(tally, on_removed), place_of(unit)
+    steps: list[Any] = [*(partial(cut, unit=unit) for cut in unit.view.cuts), *unit.view.last_steps]
+    first = partial(kept_batches, kept, _after_first_steps) if kept and (is_scan or kept.stat()) else _after_first_steps
+    with closing(first(unit, tally, ledger)) as batches:
+        for batch in batches:
+            batch = _after(steps, batch, unit, ledger)
+            ledger.end_batch()
             tally.documents += len(batch.rows)
             tally.bytes += int(sizes(batch.texts).sum())
             if len(batch.rows):
                 digest.add(batch)
                 yield batch
-            past_window = unit.window_rows is not None and rows.next_number >= unit.window_start + unit.window_rows
-            if past_window or tally.documents_read == unit.max_documents:
-                break
     tally.digest = digest.result()
 
 

@@ -15,6 +15,7 @@ from shardmill.log import log
 from shardmill.output.folder import ANY_JOBS_FILE, DOCUMENTS_FILE, MARKS, OutputFolder, unfinished_curation
 from shardmill.sources import compression
 from shardmill.sources.cards import follow_card
+from shardmill.sources.lists import listed_files
 from shardmill.sources.splits import choose_split, chosen_splits
 from shardmill.sources.streams import check_content
 from shardmill.sources.tables import check_is_plain
@@ -31,6 +32,7 @@ SUFFIXES = {
     "tsv": ("tsv", "tab"),
     "arrow": ("arrow", "arrows", "feather", "ipc"),
     "text": ("txt", "text"),
+    "warc": ("warc", "wet"),
 }
 FORMATS = {suffix: name for name, suffixes in SUFFIXES.items() for suffix in suffixes}
 KINDRED = {"json": "jsonl", "jsonl": "json"}  # either holds its rows under the other's names too
@@ -183,9 +185,10 @@ def _expand(path: str, source: "Source", output: Location, found: Found) -> list
             raise ShardmillError(
                 f"Source {source.name}: `config` applies to a dataset's folder, and {place} is a file."
             )
-        if format_of(place.name, source) is None:
-            raise _unknown_format(entry)
-        return [entry]
+        entries = listed_files(place, source.access) if place.name.endswith((".paths", ".paths.gz")) else [entry]
+        if unknown := next((one for one in entries if format_of(one.location.name, source) is None), None):
+            raise _unknown_format(unknown)
+        return entries
     if (saved := _saved_dataset(place, source)) is not None:
         listed = {entry.location.url for entry in saved}
         found.keep(place.walk(), lambda entry: entry.location.url in listed, "not_in_the_split")

@@ -1,7 +1,7 @@
 """A source resolved to its files."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -12,9 +12,11 @@ from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.output.work import WorkFolder
 from shardmill.records import to_json
 from shardmill.sources.conversations import Conversations
+from shardmill.sources.cuts import SourceCuts
 from shardmill.sources.files import Found, find_files, format_of
 from shardmill.sources.formats.whole_files import group, group_ranges
 from shardmill.sources.holdout import Holdout
+from shardmill.sources.pages import Extractor
 from shardmill.sources.template import Template
 from shardmill.sources.units import UNIT_BYTES, Unit
 from shardmill.sources.verdicts import SourceVerdicts
@@ -47,6 +49,7 @@ class Input:
     passed_over: Counter[str] = field(default_factory=Counter)  # files, by reason
     first_seen: InputFiles | None = None  # the same content, as the job found it before it was moved or touched
     verdicts: SourceVerdicts | None = None
+    cuts: SourceCuts | None = None
 
     @property
     def name(self) -> str:
@@ -74,7 +77,7 @@ class Input:
     def key(self) -> str:
         """Of the source's documents."""
         formats = sorted({whole.format for whole in self.wholes})
-        verdicts = [self.verdicts.key] if self.verdicts else []
+        verdicts = [one.key for one in (self.verdicts, self.cuts, self.extractor) if one]
         versions = [file.version for file in self.recorded.files]
         return fingerprint(
             self.name, self.files_key, versions, self.view.key, formats, self.source.max_documents, *verdicts
@@ -89,9 +92,22 @@ class Input:
 
     @property
     def curation_key(self) -> str | None:
-        return fingerprint(self.steps_key, self.verdicts.key) if self.verdicts else self.steps_key
+        keys = [one.key for one in (self.verdicts, self.cuts, self.extractor) if one]
+        return fingerprint(self.steps_key, *keys) if keys else self.steps_key
+
+    @property
+    def extractor(self) -> Extractor | None:
+        return next((whole.extractor for whole in self.wholes if whole.extractor), None)
+
+    @property
+    def scans(self) -> Sequence[tuple[Unit, int]] | None:
+        """The units of the first pass over everything, each with its digest. None if the source needs no such pass."""
+        first = self.cuts or self.verdicts
+        return first.scans if first else None
 
     def with_verdicts(self, unit: Unit) -> Unit:
+        """And with its cuts."""
+        unit = self.cuts.attach(unit) if self.cuts else unit
         return self.verdicts.attach(unit) if self.verdicts else unit
 
     @cached_property
@@ -141,7 +157,9 @@ def view_of(
     holdout = replace(holdout, by=source.join.by) if holdout and source.join else holdout
     given = source.fim
     fim = Fim(given.rate, given.spm_rate, (given.prefix, given.suffix, given.middle)) if given else None
-    return View(reading, steps, holdout, composer, later_columns=later_columns, fim=fim)
+    blockers = tuple(step.blocks for step in steps if hasattr(step, "blocks"))
+    extractor = Extractor(source.extract or Extractor.library, bool(source.extract), blockers)
+    return View(reading, steps, holdout, composer, later_columns=later_columns, fim=fim, extractor=extractor)
 
 
 def _check_keys(resolved: Input) -> None:

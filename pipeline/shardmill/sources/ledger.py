@@ -13,7 +13,7 @@ from shardmill.sources.units import Tally
 from shardmill.sources.view import OTHER_SIDE, Documents
 from shardmill.texts import Texts, from_bytes, integers, sizes, take
 
-REWRITTEN = "rewritten_by_"
+REWRITTEN, BYTES_CUT = "rewritten_by_", "bytes_cut_by_"
 OnRemoved = Callable[[Any], None]  # takes a batch's output.curated.REMOVALS, before its other documents are given
 
 
@@ -34,6 +34,10 @@ class Ledger:
         if self._on_removed and self._tables:
             self._on_removed(pa.concat_tables(self._tables).sort_by("row"))
             self._tables = []
+
+    def add_removed(self, tables: Sequence[Any]) -> None:
+        """Those that another ledger recorded, and that the tally counts already."""
+        self._tables += tables if self._on_removed else ()
 
     def remove(
         self, batch: Documents, gone: NDArray[np.bool_], reasons: str | Sequence[str], **cause: Any
@@ -58,4 +62,8 @@ class Ledger:
         import pyarrow.compute as pc
 
         self._tally.mended += Counter({REWRITTEN + step: pc.not_equal(batch.texts, texts).true_count})
+        return self.remove(batch._replace(texts=texts), sizes(texts) == 0, f"{step}:empty")
+
+    def shorten(self, batch: Documents, texts: Texts, step: str) -> Documents:
+        self._tally.mended += Counter({BYTES_CUT + step: int((sizes(batch.texts) - sizes(texts)).sum())})
         return self.remove(batch._replace(texts=texts), sizes(texts) == 0, f"{step}:empty")

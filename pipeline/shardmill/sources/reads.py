@@ -3,14 +3,14 @@
 from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from shardmill.sources.units import GROUP, JOINED, Unit
+from shardmill.sources.units import GROUP, JOINED, WARC, Unit
 
 if TYPE_CHECKING:
     from shardmill.sources.inputs import Input
 
 # Both are part of the stored format: add only at their ends.
 _OF_FILES = ("parquet", "jsonl", "json", "csv", "tsv", "arrow", "text")
-FORMATS = (*_OF_FILES, "files", *(name + GROUP for name in _OF_FILES), JOINED)
+FORMATS = (*_OF_FILES, "files", *(name + GROUP for name in _OF_FILES), JOINED, WARC, WARC + GROUP)
 FIELDS = ("size", "start", "stop", "first_row", "stop_row", "rows", "max_documents", "window_start", "window_rows")
 WIDTH = 5 + len(FIELDS)
 TRAINING, HELD_OUT, BOTH_SIDES = range(3)
@@ -46,4 +46,4 @@ class Read(NamedTuple):
 
 def reads_of(source: int, resolved: "Input", digests: Iterable[tuple[Unit, int]]) -> list[Read]:
     """All that was scanned for duplicates has a say, whichever of it a stage then reads."""
-    return [Read(source, *pair) for pair in (resolved.verdicts.scans if resolved.verdicts else digests)]
+    return [Read(source, *pair) for pair in (digests if resolved.scans is None else resolved.scans)]

@@ -35,11 +35,20 @@ def rows_of(whole: Unit, rows: NDArray[np.int64]) -> Iterator[tuple[Unit, Docume
     """`rows` rise. Those of a batch count from its unit's `first_row`. No step that only removes is applied."""
     units = Numbering(Runner(InlineEngine(1))).number(reader(whole.format).cut(whole, BATCH_BYTES))
     steps = tuple(step for step in whole.view.steps if step.rewrites or makes_column(step))
-    view = replace(whole.view, reading=replace(whole.reading, on_bad_rows="skip"), holdout=None, verdicts=None)
+    view = replace(
+        whole.view, reading=replace(whole.reading, on_bad_rows="skip"), holdout=None, verdicts=None, keeping=None
+    )
     edges = np.searchsorted(rows, [unit.first_row or 0 for unit in units[1:]])
     for unit, own in zip(units, np.split(rows, edges), strict=False):
         if len(own := own - (unit.first_row or 0)):
-            unit = replace(unit, view=replace(view, steps=(_Only(own), *steps)))
+            unit = replace(
+                unit,
+                view=replace(
+                    view,
+                    steps=(_Only(own), *steps),
+                    extractor=replace(view.extractor, blockers=(), only=own),
+                ),
+            )
             with closing(read_documents(unit, Tally())) as batches:
                 for batch in batches:
                     yield unit, batch

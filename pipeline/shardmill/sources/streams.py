@@ -4,8 +4,9 @@ import codecs
 import io
 import itertools
 from collections.abc import Iterator
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -50,14 +51,20 @@ def check_content(entry: Entry) -> None:
     _check_is_text(entry, next(_stored_chunks(entry), b""))
 
 
-def _stored_chunks(entry: Entry) -> Iterator[bytes]:
+@contextmanager
+def decompressed(entry: Entry) -> Iterator[Any]:
     with io.BufferedReader(entry.location.open(entry), max(16, min(entry.size, 2 * BATCH_BYTES))) as raw:  # type: ignore[type-var]
         decompressor = compression.decompressor(raw.peek(16)[:16])
-        stream, lines = decompressor(raw) if decompressor else raw, 0
-        size = BATCH_BYTES if decompressor else min(BATCH_BYTES, entry.size + 1)
+        yield decompressor(raw) if decompressor else raw
+
+
+def _stored_chunks(entry: Entry) -> Iterator[bytes]:
+    with decompressed(entry) as stream:
+        is_plain, lines = isinstance(getattr(stream, "raw", None), io.RawIOBase), 0
+        size = min(BATCH_BYTES, entry.size + 1) if is_plain else BATCH_BYTES
         try:
             while chunk := stream.read(size):
-                lines += chunk.count(b"\n") if decompressor else 0
+                lines += 0 if is_plain else chunk.count(b"\n")
                 yield chunk
         except compression.ERRORS as error:
             raise ShardmillError(

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from types import MappingProxyType
 from typing import Any, NamedTuple, Self
@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.output.index import ROW_BITS as ROW_BITS
+from shardmill.sources.pages import Extractor
 from shardmill.sources.view import OTHER_SIDE, Documents, Reading, View
 from shardmill.storage import Entry
 from shardmill.texts import MAX_DOCUMENT_BYTES, Texts
@@ -26,6 +27,7 @@ ALL_FILES = -1  # stands for a file's number where each file is a row
 GROUPED_FILES = -2  # and where small files share a unit. A row's number there is its file's, and then its own
 JOINED = "joined"  # the format of a bucket of joined documents. Their rows' numbers are addresses already
 FIRST_BUCKET = 1 << 30  # stands for a file's number in the first of those
+WARC = "warc"
 GROUP = " group"  # ends the format of such a unit
 
 
@@ -69,6 +71,10 @@ class Unit:
     @property
     def reading(self) -> Reading:
         return self.view.reading
+
+    @property
+    def extractor(self) -> Extractor | None:
+        return self.view.extractor if self.view.extractor.is_asked_for or self.format.startswith(WARC) else None
 
     @property
     def is_group(self) -> bool:
@@ -131,7 +137,8 @@ class Unit:
     def shape_key(self) -> str:
         """All that decides its documents, except what its files hold."""
         bounds = (self.start, self.stop, self.max_documents, self.window_start, self.window_rows)
-        return fingerprint(self.view.key, self.format, [file.size for file in self.files], bounds)
+        extraction = [self.extractor.key] if self.extractor else []
+        return fingerprint(self.view.key, self.format, [file.size for file in self.files], bounds, *extraction)
 
     @property
     def files_key(self) -> str:
@@ -165,6 +172,8 @@ class Rows(NamedTuple):
     repaired: Mapping[int, Counter[str]] = MappingProxyType({})
     columns: Mapping[str, Any] = MappingProxyType({})
     joined: int = 0  # further rows, which have become part of these
+    skipped: Mapping[int, str] = MappingProxyType({})  # as `broken`, for a row that is no document and no fault
+    not_html: Collection[int] = ()  # the places that have no page to extract
 
     def documents(self) -> Documents:
         """The texts must be valid."""

@@ -4,7 +4,7 @@ Sampling, encoding, `plan`, `compare` and `verify` all see a source through its 
 """
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial, reduce
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
@@ -14,10 +14,13 @@ from numpy.typing import NDArray
 
 from shardmill.hashing import fingerprint
 from shardmill.records import to_json
+from shardmill.sources.pages import Extractor
 from shardmill.sources.values import Column, IfPresent, take_values
+from shardmill.storage import Location
 from shardmill.texts import Texts, take
 
 if TYPE_CHECKING:
+    from shardmill.sources.cuts import CutStep
     from shardmill.sources.holdout import Holdout
     from shardmill.sources.ledger import Ledger
     from shardmill.sources.units import Rows
@@ -85,6 +88,10 @@ def makes_column(step: Step) -> str | None:
     return getattr(step, "score_column", None)
 
 
+def _waits(step: Step) -> bool:
+    return getattr(step, "waits_for_verdicts", False)
+
+
 class Composer(Protocol):
     """Makes rows' texts from their columns."""
 
@@ -112,6 +119,14 @@ class Fim(NamedTuple):
     tokens: tuple[str, str, str]  # before the prefix, the suffix and the middle
 
 
+class Keeping(NamedTuple):
+    """Where the result of the first steps is kept, and what any pass may need of it."""
+
+    folder: Location
+    holdout: "Holdout | None"
+    columns: tuple[str, ...]
+
+
 @dataclass(frozen=True, slots=True)
 class View:
     reading: Reading = Reading()
@@ -123,19 +138,35 @@ class View:
     later_columns: tuple[str, ...] = ()  # for tags and joining, which come after the steps and are not in the key
     fim: Fim | None = None  # nor is this
     joined: Joined | None = None  # for units of that format
+    extractor: Extractor = field(default_factory=Extractor)
+    cuts: tuple["CutStep", ...] = ()  # between the first steps and the last
+    keeping: Keeping | None = None
 
     @property
-    def all_steps(self) -> tuple[Step, ...]:
-        late = [step for step in self.steps if getattr(step, "waits_for_verdicts", False)]
-        steps = tuple(step for step in self.steps if step not in late)
-        if verdicts := self.verdicts:
-            again = (step for step in steps if (step.rewrites and verdicts.is_rewritten) or makes_column(step))
-            steps = (verdicts, *again, *late)
-        return (*steps, self.holdout) if self.holdout else steps
+    def first_steps(self) -> tuple[Step, ...]:
+        """Verdicts spare the filters, unless their result is kept or cuts must come between."""
+        steps = tuple(step for step in self.steps if not _waits(step))
+        if (verdicts := self.verdicts) and not (self.keeping or self.cuts):
+            return verdicts, *(
+                step for step in steps if (step.rewrites and verdicts.is_rewritten) or makes_column(step)
+            )
+        return steps
+
+    @property
+    def last_steps(self) -> tuple[Step, ...]:
+        steps = (
+            (self.verdicts if self.keeping or self.cuts else None, *filter(_waits, self.steps)) if self.verdicts else ()
+        )
+        return tuple(step for step in (*steps, self.holdout) if step)
 
     @property
     def _parts(self) -> tuple[Composer | Step, ...]:
-        return (self.composer, *self.all_steps) if self.composer else self.all_steps
+        return *filter(None, [self.composer]), *self.first_steps, *self.last_steps
+
+    def without_steps(self) -> "View":
+        return replace(
+            self, steps=(), verdicts=None, cuts=(), keeping=None, extractor=replace(self.extractor, blockers=())
+        )
 
     @property
     def masker(self) -> Callable[[Texts], Texts] | None:
@@ -161,8 +192,9 @@ class View:
     @property
     def columns(self) -> list[str]:
         names = [*(name for one in self._parts for name in one.columns), *self.extra_columns, *self.later_columns]
+        names += self.keeping.columns if self.keeping else ()
         return list(dict.fromkeys(sorted(names, key=lambda name: isinstance(name, IfPresent))))
 
     @property
     def key(self) -> str:
-        return fingerprint(to_json(self.reading), [one.key for one in (*self._parts, self.joined) if one])
+        return fingerprint(to_json(self.reading), [one.key for one in (*self._parts, *self.cuts, self.joined) if one])

@@ -169,7 +169,7 @@ class Encoder:
             samples = take(texts, chosen).to_pylist()
         else:  # check the opening of one
             samples = [texts[0].as_buffer()[:most].to_pybytes().decode(errors="ignore")]
-            encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), marks), np.zeros(1, np.int64)
+            encoded, chosen = kernels.encode(from_bytes([samples[0].encode()]), marks[:1]), np.zeros(1, np.int64)
         starts = np.append(0, encoded.ends)
         try:
             references = self.spec.library_ids(samples)
