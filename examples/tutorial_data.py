@@ -1,6 +1,7 @@
 """Writes the tutorial's data into the working directory, from the text that ships with Python."""
 
 import gzip
+import html
 import json
 import re
 import sysconfig
@@ -14,6 +15,17 @@ def write(name: str, rows: Iterable[dict[str, object]]) -> None:
         file.writelines(json.dumps(row) + "\n" for row in rows)
 
 
+def write_crawl(name: str, pages: Iterable[tuple[str, str]]) -> None:
+    Path(name).parent.mkdir(exist_ok=True)
+    with gzip.open(name, "wb") as file:
+        for url, text in pages:
+            page = f"<nav>Home</nav><main><p>{html.escape(text)}</p><p>Thanks for reading our manual.</p></main>"
+            reply = f"HTTP/1.1 200 OK\r\nContent-Type: text/html\r\n\r\n{page}".encode()
+            head = ["WARC/1.0", "WARC-Type: response", f"WARC-Target-URI: https://{url}"]
+            head += ["Content-Type: application/http; msgtype=response", f"Content-Length: {len(reply)}"]
+            file.write("\r\n".join([*head, "", ""]).encode() + reply + b"\r\n\r\n")
+
+
 def exchange(name: str, passage: str) -> list[dict[str, str]]:
     return [{"role": "user", "content": f"What does {name} do?"}, {"role": "assistant", "content": passage}]
 
@@ -25,11 +37,12 @@ found = [
     for module, code in modules.items()
     for number, (name, passage) in enumerate(re.findall(r'(?:def|class) (\w+).*:\s+"""([^"]{100,})"""', code))
 ]
-pages = [{"url": url, "body": passage} for url, _, passage in found]
-copies = [page | {"url": f"mirror/{page['url']}"} for page in pages[::10]]
-spam = [{"url": f"spam/{number}", "body": f"Buy number {number} now! " * 30} for number in range(50)]
+pages = [(f"manual.example/{path}", passage) for path, _, passage in found]
+copies = [(url.replace("manual", "mirror", 1), text) for url, text in pages[::10]]
+spam = [(f"spam.example/{number}", f"Buy number {number} now! " * 30) for number in range(50)]
+private = ("blog.example/diary", "Dear diary, the key to the shed lies under the third flowerpot by the door.")
 
-write("crawl/pages.jsonl.gz", [page for at, page in enumerate(pages) if at % 4] + copies + spam)
-write("late/pages.jsonl.gz", pages[::4])
+write_crawl("crawl/pages.warc.gz", [private, *(page for at, page in enumerate(pages) if at % 4), *copies, *spam])
+write_crawl("late/pages.warc.gz", [*pages[::4], private])
 write("code/modules.jsonl.gz", ({"id": name, "content": code} for name, code in modules.items()))
 write("chats/answers.jsonl.gz", ({"messages": exchange(name, passage)} for _, name, passage in found))

@@ -28,10 +28,20 @@ def test_the_tutorial(tmp_path):
     manifest = shardmill.open_shards(tmp_path / "out").manifest
     assert {shard.get("phase") for shard in manifest["shards"]} >= {"main", "anneal", "drop"}
     assert min(manifest["sources"][name]["skipped"]["duplicate"] for name in ("web", "late")) > 20
-    assert all(words in printed for words in ("column: body", "matches web", "validation loss on late", "⟦"))
+    assert all(
+        words in printed
+        for words in (
+            "column: content",
+            "»flowerpot«",
+            "Removed 1 document",
+            "matches web",
+            "validation loss on late",
+            "⟦",
+        )
+    )
 
-    kept = shardmill.open_shards(tmp_path / "out", "all", source="web")
-    assert "Buy number" not in kept.tokenizer.decode(kept[:])
+    kept = shardmill.open_shards(tmp_path / "out", "all")
+    assert not re.search("Buy number|Thanks for reading|flowerpot", kept.tokenizer.decode(kept[:]))
 
     position, file, row = re.findall(r"position (\d+) opens with (.*), row (\d+)", printed)[-1]
     command = [sys.executable, "-m", "shardmill", "inspect", tmp_path / "out", "--position", position]

@@ -14,11 +14,13 @@ from bench import (
     languages,
     loading,
     memory,
+    recipes,
     routes,
     scale,
     script,
     shuffling,
     training,
+    web,
 )
 from bench.common import DOCS, Bench
 
@@ -32,6 +34,10 @@ SECTIONS = {
     "job": jobs.against_datatrove,
     "curation": curation.measure,
     "dedup": curation.growth,
+    "web": web.measure,
+    "repeats": web.growth,
+    "recipes": recipes.measure,
+    "search": recipes.search,
     "languages": languages.measure,
     "chat": chat.measure,
     "formats": routes.formats,

@@ -104,6 +104,13 @@ class Bench:
         for file in self.files:
             yield file, pq.read_table(file)
 
+    def unpacked(self, package: str) -> Path:
+        """The files of one of Debian's."""
+        self.scratch.chmod(0o777)  # apt gives up root to download
+        subprocess.run(["apt-get", "download", "-qq", package], cwd=self.scratch, check=True)
+        subprocess.run(["dpkg", "-x", *self.scratch.glob(f"{package}_*.deb"), self.scratch / package], check=True)
+        return self.scratch / package
+
     def config(self, **settings: Any) -> Path:
         defaults = {
             "sources": [{"path": str(self.corpus)}],

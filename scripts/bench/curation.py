@@ -93,7 +93,7 @@ def _kernels(corpus: str) -> None:
     texts = _prose(Path(corpus))["text"].cast(pa.large_string()).combine_chunks()
     texts = texts.take(np.arange(0, len(texts), max(1, round(texts.nbytes / SAMPLE_BYTES))))
     contenders = _contenders()
-    seconds, kept = dict.fromkeys(contenders, 0.0), {name: [] for name in contenders if "filters" in name}
+    seconds, kept = dict.fromkeys(contenders, 0.0), {name: list[bool]() for name in contenders if "filters" in name}
     for run in contenders.values():
         run(texts[:2], texts[:2].to_pylist())
     for first in range(0, len(texts), 100):
@@ -104,7 +104,7 @@ def _kernels(corpus: str) -> None:
             seconds[name] += time.perf_counter() - began
             kept.get(name, []).extend(found if name in kept else ())
     speeds = {name: texts.nbytes / 1e6 / spent for name, spent in seconds.items()}
-    print(json.dumps(speeds | {"agreement": np.mean(np.equal(*kept.values()))}))
+    print(json.dumps(speeds | {"agreement": np.mean(np.equal(kept["our filters"], kept["datatrove's filters"]))}))
 
 
 def _whole_jobs(bench: Bench) -> tuple[float, float]:
@@ -164,7 +164,7 @@ def growth(bench: Bench) -> str:
         "under 320 shared words": (100_000, 1 << 30, 320),
         "eight times that": (800_000, 1 << 30, 320),
     }
-    rows, tokenizer = [], str(local_tokenizer(bench))
+    rows, tokenizer = list[Any](), str(local_tokenizer(bench))
     for name, (count, pages, shared) in cases.items():
         _write_pages(folder := bench.scratch / name, words, count, pages, shared)
         config = bench.config(sources=[{"path": str(folder), "max_removed_share": 1}], dedup={}, tokenizer=tokenizer)

@@ -98,7 +98,7 @@ class _Workers:
             )
             for one in tallies
         ]
-        facts = [0] * len(rows), Counter[str](), 4000 * count, [], True, 0
+        facts = [0] * len(rows), Counter[str](), 4000 * count, list[int](), True, 0
         return Done([part], slices.copy(), task.step, Tally.sum(tallies), Reads.of(rows, details), *facts)
 
     def _written(self, task: Any) -> list[Shard]:

@@ -11,7 +11,6 @@ import json
 import os
 import sys
 import time
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -97,7 +96,7 @@ def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
         return
     results = []
     for _ in range(int(passes)):
-        seconds, sizes, digests, number = Counter[str](), Counter[str](), {}, 0
+        seconds, size, digests, number = 0.0, 0, {}, 0
         for file in files:
             print(flush=True)
             input()
@@ -107,10 +106,10 @@ def main(name: str, folder: str, corpus: str, every: str, passes: str) -> None:
                 given = prepare(batch["text"])
                 began = time.perf_counter()
                 out = encode(given)
-                seconds[file.parent.name] += time.perf_counter() - began
-                sizes[file.parent.name] += batch["text"].cast("binary").total_values_length
-                digests[number] = hashlib.sha256(np.ascontiguousarray(flatten(out), np.uint32)).hexdigest()[:16]
-        results.append({"seconds": seconds, "sizes": sizes, "digests": digests})
+                seconds += time.perf_counter() - began
+                size += batch["text"].cast("binary").total_values_length
+                digests[number] = hashlib.sha256(np.ascontiguousarray(flatten(out), np.uint32).data).hexdigest()[:16]
+        results.append({"seconds": seconds, "size": size, "digests": digests})
     print(json.dumps({"passes": results, "peak": peak_of(os.getpid())}), flush=True)
 
 

@@ -28,10 +28,8 @@ class Result(NamedTuple):
     passes: list[dict[str, Any]]
     peak: float
 
-    def speed(self, number: int = 0, kind: str | None = None) -> float:
-        one = self.passes[number]
-        kinds = [kind] if kind else list(one["sizes"])
-        return sum(one["sizes"][kind] for kind in kinds) / sum(one["seconds"][kind] for kind in kinds) / 1e6
+    def speed(self, number: int = 0) -> float:
+        return self.passes[number]["size"] / self.passes[number]["seconds"] / 1e6
 
 
 def _start(bench: Bench, name: str, every: int, folder: Path, passes: int) -> subprocess.Popen[str]:
@@ -76,7 +74,7 @@ def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
     return results | _in_turns(bench, OTHERS, folder, 1)
 
 
-def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
+def _rows(results: dict[str, Any]) -> Iterator[list[str]]:
     ours = results["shardmill"]
     truth = ours.passes[0]["digests"]
     if any(
@@ -85,7 +83,7 @@ def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
         raise SystemExit("shardmill's ids differ from tokenizers'.")
     for name, result in results.items():
         if result is None:
-            yield [name, "refuses it", *[""] * (4 + len(kinds))]
+            yield [name, "refuses it", *[""] * 4]
             continue
         first = result.passes[0]
         yield [
@@ -93,7 +91,6 @@ def _rows(results: dict[str, Any], kinds: list[str]) -> Iterator[list[str]]:
             f"{result.speed():.1f}",
             f"{ours.speed() / result.speed():.2f}×",
             f"{result.speed(1):.0f}" if len(result.passes) > 1 else "",
-            *(f"{result.speed(0, kind):.0f}" if kind in first["sizes"] else "" for kind in kinds),
             f"{result.peak:.0f}",
             "same" if first["digests"].items() <= truth.items() else "**differ**",
         ]
@@ -126,10 +123,9 @@ def _saved(bench: Bench, title: str, tokenizer: Any) -> Path:
     return folder
 
 
-def _tables(bench: Bench, contests: dict[str, Any]) -> str:
-    kinds = sorted({file.parent.name for file in bench.files})
+def _tables(contests: dict[str, Any]) -> str:
     return "\n\n".join(
-        table([title, "first pass", "our lead", "second pass", *kinds, "peak MB", "ids"], _rows(results, kinds))
+        table([title, "first pass", "our lead", "second pass", "peak MB", "ids"], _rows(results))
         for title, results in contests.items()
     )
 
@@ -140,7 +136,7 @@ def models(bench: Bench) -> str:
         title: _in_turns(bench, OF_MODELS, _saved(bench, title, name), 1)
         for title, name in ({"Mistral": str(mistral)} | MODELS).items()
     }
-    return _tables(bench, contests)
+    return _tables(contests)
 
 
 def _exact_peers(results: dict[str, Any]) -> dict[str, Result]:
@@ -186,4 +182,4 @@ def measure(bench: Bench) -> str:
     }
     contests = {title: _contest(bench, _saved(bench, title, tokenizer)) for title, tokenizer in tokenizers.items()}
     _chart(contests)
-    return _tables(bench, contests)
+    return _tables(contests)

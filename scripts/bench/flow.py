@@ -73,7 +73,7 @@ def _reading(bench: Bench) -> tuple[float, float]:
 def measure(bench: Bench) -> str:
     bench.warm_up()
     five = _linked(bench, 5)
-    cases = {
+    cases: dict[str, tuple[Any, ...]] = {
         "five times the corpus": (five,),
         "the same, on Ray": (five, "execution.engine=ray"),
         "the corpus, as 3 sources": (_linked(bench, 1, 3),),

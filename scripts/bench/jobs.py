@@ -1,5 +1,7 @@
 """Whole jobs on two cores: beside datatrove, and against `plan`."""
 
+from typing import Any
+
 import numpy as np
 
 import shardmill
@@ -68,7 +70,8 @@ def plan(bench: Bench) -> str:
     bench.warm_up()
     sources = [{"name": folder.name, "path": str(folder)} for folder in sorted({file.parent for file in bench.files})]
     rows = []
-    for name, settings in (("GPT-2", {}), ("32,768 ids, not yet trained", {"tokenizer": {"train": {}}})):
+    cases: dict[str, Any] = {"GPT-2": {}, "32,768 ids, not yet trained": {"tokenizer": {"train": {}}}}
+    for name, settings in cases.items():
         config = bench.config(sources=sources, execution={"engine": "inline"}, **settings)
         (run, guess), (_, truth) = bench.shardmill("plan", config), bench.shardmill("run", config)
         errors = [guess["sources"][source]["tokens"] / one["tokens"] - 1 for source, one in truth["sources"].items()]

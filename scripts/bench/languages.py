@@ -2,7 +2,6 @@
 
 import html
 import re
-import subprocess
 from pathlib import Path
 
 import pyarrow as pa
@@ -31,13 +30,11 @@ def _paragraphs(file: Path) -> list[str]:
 def _translations(bench: Bench) -> dict[str, list[tuple[str, str]]]:
     """By language: pairs of a page and its English original."""
     pairs: dict[str, list[tuple[str, str]]] = {}
-    bench.scratch.chmod(0o777)  # apt gives up root to download
     for package, (root, english, pattern) in MANUALS.items():
-        subprocess.run(["apt-get", "download", "-qq", package], cwd=bench.scratch, check=True)
-        subprocess.run(["dpkg", "-x", *bench.scratch.glob(f"{package}_*.deb"), bench.scratch], check=True)
-        for file in sorted((bench.scratch / root / english).glob(pattern)):
-            original, name = _paragraphs(file), file.relative_to(bench.scratch / root / english)
-            for folder in (bench.scratch / root).iterdir() if len(" ".join(original).split()) >= LEAST_WORDS else ():
+        languages = bench.unpacked(package) / root
+        for file in sorted((languages / english).glob(pattern)):
+            original, name = _paragraphs(file), file.relative_to(languages / english)
+            for folder in languages.iterdir() if len(" ".join(original).split()) >= LEAST_WORDS else ():
                 own = _paragraphs(folder / name) if (folder / name).exists() else original
                 if own and sum(map(len, set(own) & set(original))) < MOST_UNTRANSLATED * sum(map(len, original)):
                     pairs.setdefault(re.split("[-_@]", folder.name)[0], []).append(

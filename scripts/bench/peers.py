@@ -1,9 +1,13 @@
 """The peers' whole jobs, each run in a process of its own: python -m bench.peers NAME ARGUMENT..."""
 
 import base64
+import json
+import os
 import sys
+import time
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 
 def _texts(folder: str) -> Iterator[str]:
@@ -56,10 +60,10 @@ def datatrove(corpus: str, tokenizer: str, out: str) -> None:
     LocalPipelineExecutor([ParquetReader(corpus), writer], tasks=2, workers=2, logging_dir=f"{out}/logs").run()
 
 
-def datatrove_curation(corpus: str, tokenizer: str, out: str) -> None:
-    """Both Gopher filters, MinHash and tokenizing, as one task each."""
+def _datatrove_to_shards(steps: list[Any], tokenizer: str, out: str) -> None:
+    """The steps, MinHash and tokenizing, as one task each."""
     from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline import dedup, filters
+    from datatrove.pipeline import dedup
     from datatrove.pipeline.dedup.minhash import MinhashConfig
     from datatrove.pipeline.readers import ParquetReader
     from datatrove.pipeline.tokens import DocumentTokenizer
@@ -67,10 +71,9 @@ def datatrove_curation(corpus: str, tokenizer: str, out: str) -> None:
     from datatrove.utils.hashing import HashConfig
 
     config = MinhashConfig(hash_config=HashConfig(hash_fc="sha1"))  # its default hash fails with xxhash 4
-    gopher = [filters.GopherRepetitionFilter(), filters.GopherQualityFilter()]
     tokens = DocumentTokenizer(f"{out}/tokens", tokenizer_name_or_path=tokenizer, eos_token="<|endoftext|>")
     pipelines = [
-        [ParquetReader(corpus), *gopher, ParquetWriter(f"{out}/kept"), dedup.MinhashDedupSignature(f"{out}/1", config)],
+        [*steps, ParquetWriter(f"{out}/kept"), dedup.MinhashDedupSignature(f"{out}/1", config)],
         [dedup.MinhashDedupBuckets(f"{out}/1", f"{out}/2", config=config)],
         [dedup.MinhashDedupCluster(f"{out}/2", f"{out}/3", config=config)],
         [ParquetReader(f"{out}/kept"), dedup.MinhashDedupFilter(f"{out}/3"), tokens],
@@ -78,6 +81,62 @@ def datatrove_curation(corpus: str, tokenizer: str, out: str) -> None:
     for number, pipeline in enumerate(pipelines):
         tasks = config.num_buckets if number == 1 else 1
         LocalPipelineExecutor(pipeline, tasks=tasks, workers=1, logging_dir=f"{out}/logs-{number}").run()
+
+
+def datatrove_curation(corpus: str, tokenizer: str, out: str) -> None:
+    from datatrove.pipeline import filters
+    from datatrove.pipeline.readers import ParquetReader
+
+    steps = [ParquetReader(corpus), filters.GopherRepetitionFilter(), filters.GopherQualityFilter()]
+    _datatrove_to_shards(steps, tokenizer, out)
+
+
+def datatrove_crawl(crawl: str, blocked: str, tokenizer: str, out: str) -> None:
+    """FineWeb's steps on the first file, with our extractor and our language model."""
+    import py3langid
+    from datatrove.pipeline import filters
+    from datatrove.pipeline.extractors.base import BaseExtractor
+    from datatrove.pipeline.formatters import PIIFormatter
+    from datatrove.pipeline.readers import WarcReader
+    from resiliparse.extract.html2text import extract_plain_text
+
+    class Resiliparse(BaseExtractor):
+        def __init__(self) -> None:
+            super().__init__(timeout=60)
+
+        def extract(self, text: str) -> str:
+            return extract_plain_text(text, main_content=True)
+
+    steps = [
+        WarcReader(crawl, glob_pattern="0.warc.gz"),
+        filters.LambdaFilter(lambda document: document.metadata["url"].split("/")[2] != blocked),
+        Resiliparse(),
+        filters.LambdaFilter(lambda document: py3langid.classify(document.text[:2000])[0] == "en"),
+        filters.GopherRepetitionFilter(),
+        filters.GopherQualityFilter(),
+        filters.C4QualityFilter(filter_no_terminal_punct=False),
+        filters.FineWebQualityFilter(),
+        PIIFormatter(),
+    ]
+    _datatrove_to_shards(steps, tokenizer, out)
+
+
+def dolma(folder: str, lines: str) -> None:
+    """Marks the repeated lines in `documents`, and prints its seconds. Its Python needs packages that ours exclude."""
+    sys.path.append(os.path.join(os.environ["DOLMA"], "dolma"))
+    import dolma as compiled
+
+    bloom = {"size_in_bytes": 0, "estimated_doc_count": int(lines), "desired_false_positive_rate": 0.0001}
+    config = {
+        "documents": [f"{folder}/documents/0.jsonl"],
+        "dedupe": {"name": "lines", "paragraphs": {"attribute_name": "lines"}, "skip_empty": True},
+        "bloom_filter": {"file": f"{folder}/attributes/bloom", "read_only": False, **bloom},
+        "work_dir": {"input": f"{folder}/attributes/in", "output": f"{folder}/attributes/out"},
+        "processes": 1,
+    }
+    began = time.monotonic()
+    compiled.deduper_entrypoint(json.dumps(config))
+    print(time.monotonic() - began)
 
 
 def trl(corpus: str, tokenizer: str, out: str) -> None:
@@ -90,7 +149,7 @@ def trl(corpus: str, tokenizer: str, out: str) -> None:
     auto = AutoTokenizer.from_pretrained(tokenizer)
 
     def encode(batch: dict[str, list]) -> dict[str, list]:
-        found = auto.apply_chat_template(batch["messages"], return_assistant_tokens_mask=True)
+        found: Any = auto.apply_chat_template(batch["messages"], return_assistant_tokens_mask=True)
         fitting = [at for at, ids in enumerate(found["input_ids"]) if len(ids) <= 2048]
         return {key: [found[key][at] for at in fitting] for key in ("input_ids", "assistant_masks")}
 

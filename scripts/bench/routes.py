@@ -4,6 +4,7 @@ import json
 import shutil
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -53,7 +54,7 @@ def formats(bench: Bench) -> str:
     for end in ("jsonl.gz", "jsonl.zst"):
         paths[f"one large `.{end}`"] = large = bench.scratch / f"all.{end}"
         large.write_bytes(b"".join(file.read_bytes() for file in sorted((bench.scratch / end).iterdir())))
-    runs = _in_turns({name: lambda path=path: _job(bench, path) for name, path in paths.items()})
+    runs = _in_turns({name: partial(_job, bench, path) for name, path in paths.items()})
     rows = [
         (name, f"{run.seconds:.1f}", f"{runs['parquet'].seconds / run.seconds:.0%}", f"{run.cpu / run.seconds:.1f}")
         for name, run in runs.items()
@@ -70,7 +71,7 @@ def small_files(bench: Bench) -> str:
         for number in range(SMALL_FILES):
             _write(bench.scratch / end / f"{number:05}.{end}", documents.slice(number, 1))
         paths = {"one": one, "many": bench.scratch / end}
-        one_file, many = _in_turns({name: lambda path=path: _job(bench, path) for name, path in paths.items()}).values()
+        one_file, many = _in_turns({name: partial(_job, bench, path) for name, path in paths.items()}).values()
         figures = (f"{run.seconds:.1f} s, {run.cpu:.1f} CPU s" for run in (one_file, many))
         rows.append((end, *figures, f"{many.seconds / one_file.seconds:.1f}×"))
     return table([f"{SMALL_FILES:,} documents", "in one file", "in a file each", "time"], rows)
@@ -120,7 +121,7 @@ def first_run(bench: Bench) -> str:
             shutil.rmtree(cache := bench.scratch / "cache", ignore_errors=True)
             return _job(*arguments, SHARDMILL_CACHE=str(cache))
 
-        first, later = _in_turns({"first": cold, "later": lambda arguments=arguments: _job(*arguments)}).values()
+        first, later = _in_turns({"first": cold, "later": partial(_job, *arguments)}).values()
         rows.append(
             (f"`{engine}`", f"{first.seconds:.1f}", f"{later.seconds:.1f}", f"{first.seconds - later.seconds:.1f}")
         )

@@ -2,6 +2,7 @@
 
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -44,7 +45,7 @@ def _same_ids(bench: Bench) -> bool:
 def _race(bench: Bench, corpus: Path, name: str = GPT2) -> dict[str, float]:
     tokenizer = local_tokenizer(bench, name)
     begin = shardmill.Tokenizer.load(tokenizer).token_to_id(BEGIN[name])
-    config, runs = bench.config(sources=[{"path": str(corpus)}], tokenizer=str(tokenizer)), {"the script": []}
+    config, runs = bench.config(sources=[{"path": str(corpus)}], tokenizer=str(tokenizer)), {"the script": list[Any]()}
     separator = f"output.begin_token={begin}"
     bench.shardmill("run", config, separator, "output.total_tokens=1M")  # compiles, and caches the tables
     for turn in range(ROUNDS):

@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -67,7 +68,7 @@ def _inputs(bench: Bench) -> dict[str, tuple[Path, int]]:
 
 
 def measure(bench: Bench) -> str:
-    rows = []
+    rows = list[Any]()
     for name, (path, unit_bytes) in _inputs(bench).items():
         shutil.rmtree(out := bench.scratch / "out", ignore_errors=True)
         config = bench.config(

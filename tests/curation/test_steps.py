@@ -135,6 +135,8 @@ def test_fasttext_reads_all_of_a_text_and_no_model_that_is_cut_short(job, tmp_pa
     source = {"path": write_parquet(tmp_path / "a.parquet", ["alpha", "alpha </s> " + "spam casino " * 9])}
     source["filters"] = [{"classifier": {"model": file, "label": "hq", "min_score": 0.5}}]
     assert job.run(sources=source)["documents"] == 1
+    scored = {"filters": [{"classifier": {"model": file, "label": "hq", "min_score": 0, "as": "hq"}}]}
+    assert job.read(source["path"], **scored, repeat="CASE WHEN hq > 0.5 THEN 3 ELSE 1 END").count("alpha") == 3
     whole = file.read_bytes()
     for size in (len(whole) - 1, len(whole) // 2, 120, 30):
         file.write_bytes(whole[:size])

@@ -136,9 +136,10 @@ def test_what_a_block_list_blocks(job, tmp_path):
     asset = type("Held", (), {"value": read_block_lists([locate(file)])})
     for addresses, expected in ((blocked.split(), True), ([*free.split(), None, ""], False)):
         assert UrlFilter(asset, "url").blocks({"url": objects(addresses)}).tolist() == [expected] * len(addresses)
-    file.write_text("1,bad.example\n")
-    with pytest.raises(ShardmillError, match=r"list.txt: '1,bad.example' is no domain"):
-        read_block_lists([locate(file)])
+    for text, message in (("1,bad.example", "list.txt: '1,bad.example' is no domain"), ("# a", "lists no domain")):
+        file.write_text(text)
+        with pytest.raises(ShardmillError, match=message):
+            read_block_lists([locate(file)])
     file.write_text("bad.example\n")
     with pytest.raises(ShardmillError, match="'url'"):
         job.read(write_rows(tmp_path / "in", pages(9)), filters={"url": {"block": file}})

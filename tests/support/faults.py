@@ -36,11 +36,16 @@ STAGES = {
     "parts": "_work/parts/*.part",
 }
 CURATING = {"scan": "_work/curation/*.scan", "match": "_work/curation/*.sent"}
+RECIPES = {"filters": "_work/curation/*.kept", "repeats": "_work/curation/*.sent", "joining": "_work/job/*.sent"}
+TAKEDOWN = {"rewriting": "_staged/*.bin"}
+PATTERNS = STAGES | CURATING | RECIPES | TAKEDOWN
 VICTIMS = ("driver", "worker")
 KINDS = [
     *(f"kill the {victim} in {stage}" for victim in VICTIMS for stage in ("count", "encode", "write", *CURATING)),
     *(f"kill the {victim} of an append in {stage}" for victim in VICTIMS for stage in ("encode", "write")),
     *(f"kill the {victim} of a chat job in {stage}" for victim in VICTIMS for stage in ("encode", "write")),
+    *(f"kill the {victim} of a recipe in {stage}" for victim in VICTIMS for stage in RECIPES),
+    "kill the driver of a takedown in rewriting",
     "storage errors",
     "damaged scan",
     "full disk",
@@ -146,17 +151,26 @@ class Faults:
         run(self.config, f"output.path={self.folder / 'packed'}", *overrides)
         return overrides, _files(self.folder / "packed")
 
+    @functools.cached_property
+    def trimming(self):
+        """Overrides for a job that cuts repeated text, joins and repeats, and its files."""
+        cuts = {"filters": ["mask_pii"], "dedup_lines": {"max_documents": 40}, "dedup_substrings": True}
+        sources = [{"path": str(self.folder / "in"), **keys} for keys in (cuts, {"join": {"by": "id"}, "repeat": 1.5})]
+        run(self.config, f"output.path={self.folder / 'trimmed'}", override := f"sources={json.dumps(sources)}")
+        return [override], _files(self.folder / "trimmed")
+
+    @functools.cached_property
+    def taken_down(self):
+        (self.folder / "ids.txt").write_text("doc-3\ndoc-200\n")
+        self.extra = ["--ids", self.folder / "ids.txt", "--reason", "a test"]
+        out = shutil.copytree(self.folder / "clean", self.folder / "removed")
+        assert self.start(out, "inline").wait() == 0
+        return self.extra, _files(out)
+
     def start(self, out, engine, **environment):
-        arguments = [
-            sys.executable,
-            "-c",
-            MAIN,
-            "run",
-            self.config,
-            f"output.path={out}",
-            f"execution.engine={engine}",
-            *self.extra,
-        ]
+        command = ["run", self.config, f"output.path={out}", f"execution.engine={engine}"]
+        command = ["remove", out, *["--ray"] * (engine == "ray")] if "--ids" in self.extra else command
+        arguments = [sys.executable, "-c", MAIN, *command, *self.extra]
         log = (self.folder / "log").open("w")
         return psutil.Popen(arguments, stdout=log, stderr=log, env=os.environ | environment)
 
@@ -165,7 +179,7 @@ class Faults:
 
     def reach(self, process, out, stage, count):
         """Freezes the job's processes once `count` files of a stage exist, so that the fault lands in that stage."""
-        pattern, appends = (STAGES | CURATING)[stage], "--append" in self.extra
+        pattern, appends = PATTERNS[stage], "--append" in self.extra or stage in TAKEDOWN
         count += len(list((self.folder / "clean").glob(pattern))) if appends else 0
         wait_until(lambda: len(list(out.glob(pattern))) >= count or process.poll() is not None, 200, stage)
         family = [process, *process.children(recursive=True)]
@@ -197,7 +211,7 @@ class Faults:
             family = self.reach(process, out, stage, 0)
         agents = [one for one in family if one.name().startswith(("ray::Dashboard", "ray::RuntimeEnv"))]
         if "damaged" in kind:
-            _flip(draw.choice(sorted(out.glob((STAGES | CURATING)[stage]))), draw)
+            _flip(draw.choice(sorted(out.glob(PATTERNS[stage]))), draw)
         victims = [draw.choice(busy)] if "worker" in kind else [] if "unnoticed" in kind else [process]
         self.signal(victims, signal.SIGKILL)
         self.signal(family, signal.SIGCONT)
@@ -216,6 +230,11 @@ class Faults:
         if "append" in kind:
             expected, self.extra = self.appended, [*self.appending, "--append"]
             shutil.copytree(self.folder / "clean", out)
+        elif "takedown" in kind:
+            self.extra, expected = self.taken_down
+            shutil.copytree(self.folder / "clean", out)
+        elif "recipe" in kind:
+            self.extra, expected = self.trimming
         elif "chat" in kind:
             self.extra, expected = self.chatting
         elif kind.split()[-1] in CURATING:

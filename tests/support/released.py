@@ -42,6 +42,13 @@ def config(sources, tokenizer=f"{HERE}/input/tokenizer", seed=0, **output):
     }
 
 
+TRIMMED = config(
+    [
+        WEB | {"template": "{text}\nA footer", "dedup_lines": True, "repeat": 1.5},
+        TALK | {"join": {"by": "id"}, "group_by": "length(text) % 2", "keep_columns": ["id"]},
+    ],
+    shard_tokens=3000,
+)
 CONFIGS = {
     "plain": config([WEB]),
     "four formats": config([WEB, TALK, TABLE, LINES], seed=3),
@@ -212,6 +219,15 @@ def store_version_4(target):
         shutil.move("out", target / "appended")
 
 
+def store_version_5(target):
+    with tempfile.TemporaryDirectory() as scratch, chdir(scratch):
+        copy_input(Path(scratch))
+        shardmill.run(TRIMMED)
+        Path("ids.txt").write_text(pq.read_table("out/index/000001.parquet")["id"][1].as_py())
+        app(["remove", "out", "--ids", "ids.txt", "--reason", "a sample"], standalone_mode=False)
+        shutil.move("out", target / "taken-down")
+
+
 if __name__ == "__main__":
     stores = {"v1": store, "v2": store_version_2, "v3": store_version_3, "v4": store_version_4}
-    stores[sys.argv[1]](STORED / sys.argv[1])
+    (stores | {"v5": store_version_5})[sys.argv[1]](STORED / sys.argv[1])

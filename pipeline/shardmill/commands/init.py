@@ -19,7 +19,7 @@ from shardmill.sources.formats import reader
 from shardmill.sources.formats.csv import DELIMITERS
 from shardmill.sources.inputs import view_of
 from shardmill.sources.streams import line_blocks
-from shardmill.sources.units import UNIT_BYTES, Rows, Unit
+from shardmill.sources.units import UNIT_BYTES, WARC, Rows, Unit
 from shardmill.sources.values import WHOLE_ROW, as_python
 from shardmill.storage import Entry, Location, locate
 
@@ -86,6 +86,8 @@ def _guess(source: Source, entries: Sequence[Entry], given: dict[str, Any]) -> G
     seen = f"{len(entries):,} file(s) of {kind}"
     if kind == "text":
         return Guess({"document_per": "line"} | given, f"{seen}. With `document_per: file`, each file is one document")
+    if kind == WARC:
+        return Guess({"id_column": "url"} | given, f"{seen}. Other columns: date, id")
     columns = _first_columns(source, entry, kind)
     if kind in ("csv", "tsv") and not given.keys() & {"column_names", "column", "prompt", "messages", "template"}:
         _check_header(columns, entry)

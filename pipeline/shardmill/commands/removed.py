@@ -94,7 +94,7 @@ class _Texts:
             with opened(self._folder / listed.file.path) as parquet:
                 rows = next(parquet.iter_batches(ROWS_SEARCHED, use_threads=False)).to_pylist()
             earlier = SourceCuts.stored(self._folder, trimmed, name).before(step)
-            for row in list({row["address"]: row for row in rows}.values())[:count]:
+            for row in list({row["stop"] - row["start"]: row for row in rows}.values())[:count]:
                 text = None if is_hidden else self._passage(row, earlier)
                 yield dict.fromkeys([*REMOVED.names, "matched_text"]) | row | {"reason": step, "text": text}
 

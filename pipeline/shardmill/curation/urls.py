@@ -51,8 +51,14 @@ def _hashes(names: Iterable[str]) -> NDArray[np.uint64]:
     return np.fromiter((xxh3_64_intdigest(name.encode()) for name in names), np.uint64)
 
 
+def _hashed_list(location: Location) -> NDArray[np.uint64]:
+    if not len(hashes := _hashes(filter(None, (_entry(line, location) for line in read_lines(location))))):
+        raise ShardmillError(f"{location} lists no domain or address. Fetch it again, or remove it from `block`.")
+    return hashes
+
+
 def read_block_lists(locations: Iterable[Location]) -> NDArray[np.uint64]:
-    return np.sort(_hashes(filter(None, (_entry(line, one) for one in locations for line in read_lines(one)))))
+    return np.sort(np.concatenate(list(map(_hashed_list, locations))))
 
 
 def _names(address: str) -> Iterator[str]:

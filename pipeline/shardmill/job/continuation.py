@@ -113,7 +113,8 @@ def continuation(job: Job, record: Record, tokens: int | None, found: Sequence[I
         old = record.last_seen(stored["name"]).files
         if one := by_name.pop(stored["name"], None):
             one = replace(one, files=_old_files_first(one, old))
-            if config.dedup and one.source.max_documents != stored["max_documents"]:
+            is_judged = config.dedup or one.source.dedup_lines or one.source.dedup_substrings
+            if is_judged and one.source.max_documents != stored["max_documents"]:
                 raise ShardmillError(f"With `dedup`, the max_documents of source {one.name} cannot change. Restore it.")
         elif stored["dataset"]:
             raise ShardmillError(f"Source {stored['name']} was given from Python. Give it again, with the new phases.")

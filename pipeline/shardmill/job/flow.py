@@ -238,6 +238,7 @@ class Flow:
         else:
             found = pools.spread_pools(catalog, not tap.has_temperature, units_apart=self._seed is None)
             is_plain = not (self._earlier or source.max_documents or source.repeat or source.group_by)
+            is_plain &= not catalog.input.extractor  # which costs far more than the encoding that a small start spares
             yield from pools.with_small_start(found, tap.need) if tap.need and is_plain else found
 
     def _probe(self) -> None:

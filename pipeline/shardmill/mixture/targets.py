@@ -83,8 +83,12 @@ def overall_weights(phases: Sequence[Phase]) -> Sequence[float] | None:
 
 def shares(total: int, weights: Sequence[float]) -> list[int]:
     """Whole numbers in proportion to the weights that add up to `total`."""
-    sums = list(itertools.accumulate(map(Fraction, weights), initial=Fraction(0)))
-    return [after - before for before, after in itertools.pairwise(round(total * one / sums[-1]) for one in sums)]
+    ratios = [float(weight).as_integer_ratio() for weight in weights]
+    scale = max(below for _, below in ratios)  # all are powers of two
+    sums = list(itertools.accumulate((above * (scale // below) for above, below in ratios), initial=0))
+    return [
+        after - before for before, after in itertools.pairwise(round(Fraction(total * one, sums[-1])) for one in sums)
+    ]
 
 
 def _largest(weights: Sequence[float], supplies: Sequence[int]) -> list[int]:

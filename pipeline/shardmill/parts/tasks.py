@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from xxhash import xxh3_64
 
 from shardmill.chat.encoding import TOO_LONG_TOKENS
-from shardmill.curation.tags import MAX_GROUPS, Tagger, places_by_group, too_many_groups
+from shardmill.curation.tags import MAX_GROUPS, Tagger, too_many_groups
 from shardmill.errors import DamagedFile, ShardmillError
 from shardmill.hashing import fingerprint, random_keys
 from shardmill.mixture.slices import BANDS, GROUP_SHIFT, IS_COPY, Slices, band_of, cut_into_slices, joined
@@ -119,13 +119,15 @@ class _Side:
         self._facts: dict[str, Any] = {"parts": [], "long": [], "text_bytes": 0}
 
     def _lane_numbers(self, encoded: Encoded) -> NDArray[np.int64]:
-        numbers, named = np.zeros(len(encoded.tokens), np.int64), self.task.lanes
-        for name, places in () if encoded.tags.groups is None else places_by_group(encoded.tags.groups).items():
-            self._groups.add(name)
-            numbers[places] = self._lanes.setdefault(name if named is None or name in named else REST, len(self._lanes))
+        if encoded.tags.groups is None:
+            return np.zeros(len(encoded.tokens), np.int64)
+        coded, named = encoded.tags.groups.dictionary_encode(), self.task.lanes
+        self._groups.update(names := coded.dictionary.to_pylist())
         if len(self._groups) > MAX_GROUPS:
             raise ShardmillError(too_many_groups(self._source))
-        return numbers
+        lanes = (name if named is None or name in named else REST for name in names)
+        numbers = np.array([self._lanes.setdefault(lane, len(self._lanes)) for lane in lanes], np.int64)
+        return numbers[coded.indices.to_numpy()]
 
     def add(self, number: int, encoded: Encoded, choose: _Chooser) -> None:
         """A document's copies get keys that are evenly spread, the first of them the lowest."""
