@@ -6,13 +6,18 @@ from pathlib import Path
 
 import pyarrow.parquet as pq
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from resiliparse.extract.html2text import extract_plain_text
 
 import shardmill
 from shardmill.curation.urls import UrlFilter, read_block_lists
 from shardmill.errors import ShardmillError
 from shardmill.sources import pages as extraction
+from shardmill.sources.documents import read_documents
+from shardmill.sources.units import Tally, Unit
 from shardmill.sources.values import objects
+from shardmill.sources.view import View
 from shardmill.storage import locate
 from support.crawls import page, response, write_warc
 from support.jobs import hashes, index_of, need, write_parquet
@@ -81,6 +86,28 @@ def test_a_cut_file_is_named(job, tmp_path, name):
                 job.read(file)
 
 
+@given(st.lists(st.tuples(st.integers(0, 2000), st.integers(0, 9), st.binary(max_size=9)), max_size=4))
+def test_a_damaged_crawl_is_read_or_named(tmp_path, edits):
+    file = write_warc(tmp_path / "a.warc", CRAWL[:2])
+    data = bytearray(file.read_bytes())
+    for at, size, put in edits:
+        data[at : at + size] = put
+    file.write_bytes(data)
+    unit = Unit(View(), "warc", (locate(file).stat(),), 0, len(data))
+    try:
+        assert sum(len(batch.rows) for batch in read_documents(unit, Tally())) <= 2
+    except ShardmillError as error:
+        assert "a.warc" in str(error)
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"), [({"column": "url"}, "Remove `column`"), ({"id_column": "uri"}, "no column 'uri'.*'url'")]
+)
+def test_a_crawl_has_its_own_columns(job, tmp_path, keys, message):
+    with pytest.raises(ShardmillError, match=message):
+        job.read(write_warc(tmp_path / "a.warc", CRAWL[:2]), **keys)
+
+
 def test_a_list_of_paths_here_and_on_s3(job, tmp_path, s3):
     names = [f"crawl-data/CC/segments/{at}/a.warc.gz" for at in (2, 1)]
     for at, name in enumerate(names):
@@ -143,3 +170,15 @@ def test_what_a_block_list_blocks(job, tmp_path):
     file.write_text("bad.example\n")
     with pytest.raises(ShardmillError, match="'url'"):
         job.read(write_rows(tmp_path / "in", pages(9)), filters={"url": {"block": file}})
+
+
+LABELS = st.lists(st.sampled_from(["a", "b", "ab", "a-b", "ü"]), min_size=1, max_size=3)
+
+
+@given(LABELS, LABELS, LABELS, LABELS, st.text())
+def test_an_entry_blocks_what_lies_below_it(tmp_path, domain, folders, host, path, noise):
+    (file := tmp_path / "a.txt").write_text(f"{'.'.join(domain)}/{'/'.join(folders[1:])}")
+    asset = type("Held", (), {"value": read_block_lists([locate(file)])})
+    addresses = objects([f"https://{'.'.join(host)}/{'/'.join(path)}", noise])
+    is_below = host[-len(domain) :] == domain and path[: len(folders) - 1] == folders[1:]
+    assert UrlFilter(asset, "url").blocks({"url": addresses})[0] == is_below

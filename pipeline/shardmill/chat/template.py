@@ -124,7 +124,7 @@ class ChatTemplate:
         found |= {_shared_start(prompt.lstrip(), turn) for turn in turns}
         headers = sorted((one for one in found if len(one.strip()) > 2), key=len, reverse=True)
         after_tool = turns[-1].partition(ANSWERED)[0] if turns and not turns[-1].startswith(tuple(headers)) else ""
-        return [after_tool] * (after_tool in self._added) + headers
+        return ([after_tool] if after_tool in self._added else []) + headers
 
     def _move_headers(self, parts: list[str], variables: Mapping[str, Any] | None) -> None:
         if (headers := self._headers.get(key := repr(variables))) is None:

@@ -99,7 +99,7 @@ class _Reference:
                     controls.with_library([f"{self._spec.token_text(token)}{controls.escaped(text)}"]).ids % UNTRAINED
                 ).tolist()
             else:
-                ids += [token] * (token != NONE) + self._spec.library_ids([text])[0]
+                ids += ([token] if token != NONE else []) + self._spec.library_ids([text])[0]
         return ids + end, starts
 
 

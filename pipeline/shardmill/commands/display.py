@@ -82,7 +82,7 @@ def group_rows(summary: dict[str, Any]) -> list[tuple[str, int, float]]:
 
 def _groups(summary: dict[str, Any]) -> list[str]:
     rows = [(name, tokens, f"{share:.1%}") for name, tokens, share in group_rows(summary)]
-    more = [f"The manifest has {len(rows) - SHOWN_GROUPS:,} more."] * (len(rows) > SHOWN_GROUPS)
+    more = [f"The manifest has {len(rows) - SHOWN_GROUPS:,} more."] if len(rows) > SHOWN_GROUPS else []
     return [table(("group", "tokens", "of its source"), rows[:SHOWN_GROUPS]), *more, ""] if rows else []
 
 
@@ -195,7 +195,7 @@ def output(summary: dict[str, Any]) -> str:
         lines.append(f"{summary['dropped_tokens']:,} tokens that did not fill a last shard were dropped.")
     if summary["cut_documents"]:
         lines.append(f"{summary['cut_documents']:,} document(s) at the end of the job or of a phase are cut.")
-    pasted = [*[""] * bool(summary["lines_to_paste"]), *map(printable, summary["lines_to_paste"])]
+    pasted = [*([""] if summary["lines_to_paste"] else []), *map(printable, summary["lines_to_paste"])]
     return "\n".join([*lines, *_words(tokenizer["training"] or {}), *pasted])
 
 
@@ -256,7 +256,7 @@ def verdict(result: dict[str, Any]) -> str:
         return "\n".join(printable(f"{one['file']}: {one['problem']}") for one in result["problems"])
     count = result["compared_with_source"]
     compared = f" {count:,} documents match their sources." if count else ""
-    totals = f"{result['tokens']:,} tokens in " * bool(result["tokens"]) + f"{result['documents']:,} documents"
+    totals = (f"{result['tokens']:,} tokens in " if result["tokens"] else "") + f"{result['documents']:,} documents"
     phases = "".join(f"\nPhase {printable(name)}: {tokens:,} tokens." for name, tokens in result["phases"].items())
     return f"All {result['files']:,} files are intact: {totals}.{compared}{phases}"
 
@@ -300,7 +300,12 @@ def _tokens(place: dict[str, Any]) -> str:
     shown = [(at, printable(text)) for at, text in enumerate(place["tokens"]) if text]
     if not coloured:
         shown = [
-            (at, "⟦" * (trained[at] > trained[at + 1]) + text + "⟧" * (trained[at + 1] < trained[at + 2]))
+            (
+                at,
+                ("⟦" if trained[at] > trained[at + 1] else "")
+                + text
+                + ("⟧" if trained[at + 1] < trained[at + 2] else ""),
+            )
             for at, text in shown
         ]
     marked = [
@@ -360,7 +365,7 @@ def totals(result: dict[str, Any]) -> str:
         )
         for one in every[:SHOWN_VALUES]
     ]
-    more = f"\n--json gives {len(every) - SHOWN_VALUES:,} more." * (len(every) > SHOWN_VALUES)
+    more = f"\n--json gives {len(every) - SHOWN_VALUES:,} more." if len(every) > SHOWN_VALUES else ""
     return table((escape(printable(result["by"])), "documents", "tokens", "share"), rows) + more
 
 

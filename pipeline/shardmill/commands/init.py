@@ -121,7 +121,8 @@ def _lines(guesses: dict[str, tuple[str, Guess]]) -> Iterator[str]:
         yield f"  - name: {_scalar(name)}  # {guess.comment}"
         yield from (f"    {key}: {_scalar(value)}" for key, value in {"path": path, **guess.keys}.items())
         yield from [] if is_chat else ["    # filters: [gopher_repetition, gopher_quality]  # for raw English text"]
-        yield from ["    # weight: 1  # its share of the tokens; give every source one, or none"] * (len(guesses) > 1)
+        if len(guesses) > 1:
+            yield "    # weight: 1  # its share of the tokens; give every source one, or none"
     yield "# dedup: minhash  # removes copies and near copies"
     yield "# holdout: {share: 0.005}  # validation documents, the same in every job"
     yield "tokenizer:"

@@ -157,7 +157,7 @@ class ModelFilter:
     @property
     def key(self) -> str:
         model = self.model.key if self.model else version("py3langid")
-        named = f" as {self.score_column}" * bool(self.score_column)
+        named = f" as {self.score_column}" if self.score_column else ""
         return f"{self.name} {model} {self.labels} {self.least} {self.most}{named}{ONLY_FOR_WORK}2"
 
     def __call__(self, batch: Documents, ledger: Ledger) -> Documents:

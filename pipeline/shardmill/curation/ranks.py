@@ -101,7 +101,7 @@ def find_cutoffs(catalog: Catalog, tagger: Tagger) -> dict[str, list[float]]:
     if not by_group:
         raise ShardmillError(f"The `rank_by` of source {name} gives no document a number. Check its columns.")
     if unsure:
-        which = f" in {len(unsure):,} group(s), such as {unsure[0]}" * bool(tagger.group_by)
+        which = f" in {len(unsure):,} group(s), such as {unsure[0]}" if tagger.group_by else ""
         log.warning(f"After {done:,} units of source {name}, a percentile may still be over a point off{which}.")
     by_group[EVERY_GROUP] = [points for own in by_group.values() for points in own]
     return {group: _spread(_together(by_group[group]), CUTOFFS).tolist() for group in sorted(by_group)}

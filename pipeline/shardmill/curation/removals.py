@@ -172,7 +172,7 @@ def write_removed(
     left, tasks = iter(units), list[FileTask]()
     while some := take_until(left, lambda one: max(one.rows, ROWS_PER_FILE // UNITS_PER_FILE), ROWS_PER_FILE):
         tasks.append(FileTask(removed_path(first + len(tasks)), some))
-    tasks = tasks or [FileTask(removed_path(0), [])] * (first == 0)
+    tasks = tasks or ([FileTask(removed_path(0), [])] if first == 0 else [])
     journal.announce([task.path for task in tasks])
     out = journal.target
     load = Load(remote=out.remote or folder.remote, light=len(tasks) == 1)

@@ -18,13 +18,13 @@ from numpy.typing import NDArray
 from shardmill.curation.passages import Lines, Substrings
 from shardmill.curation.removals import Origin
 from shardmill.engines import Load
-from shardmill.engines.exchange import HELD_BYTES, Addressed, Exchange, Footer, in_turn
+from shardmill.engines.exchange import HELD_BYTES, Addressed, Exchange, Footer, SendTask, in_turn
 from shardmill.engines.runner import Runner, take_until
 from shardmill.hashing import fingerprint
 from shardmill.output.curated import CUTS, table_of
 from shardmill.output.files import File
 from shardmill.output.index import parquet_chunks
-from shardmill.output.manifest import CutFile
+from shardmill.output.manifest import CutsFile
 from shardmill.sources import units as unit_sizes
 from shardmill.sources.catalog import Catalog
 from shardmill.sources.documents import read_documents
@@ -52,14 +52,6 @@ class Group(NamedTuple):
     stop: int
 
 
-class SendTask(NamedTuple):
-    number: int
-    unit: Unit
-
-    def __str__(self) -> str:
-        return str(self.unit)
-
-
 @dataclass(frozen=True)
 class _Finder:
     step: str
@@ -81,8 +73,8 @@ class _Finder:
             yield pa.concat_tables([one for one, _ in some]).combine_chunks(), np.concatenate([to for _, to in some])
         footer["tally"] = tally.to_json()
 
-    def send(self, task: SendTask) -> Tally:
-        return Tally.from_json(self.hashes.send(task.number, lambda footer: self._hashed(task.unit, footer))["tally"])
+    def send(self, task: SendTask[Unit]) -> Tally:
+        return Tally.from_json(self.hashes.send(task.number, lambda footer: self._hashed(task.what, footer))["tally"])
 
     def _repeated(self, bucket: int) -> Iterator[Addressed]:
         parcels = self.hashes.parcels(bucket)
@@ -102,7 +94,7 @@ class _Finder:
     def judge(self, bucket: int) -> None:
         self.repeats.send(bucket, lambda _: self._repeated(bucket))
 
-    def write(self, group: Group) -> CutFile | None:
+    def write(self, group: Group) -> CutsFile | None:
         if not (tables := self.repeats.receive(group.number)):
             return None
         addresses, starts = column_of(tables, "address", np.int64), column_of(tables, "start", np.uint32)
@@ -114,7 +106,7 @@ class _Finder:
         table = table_of(CUTS, group.origin.placed(found) | {"step": step}, len(found))
         name = f"{fingerprint(self.repeats.key, group)}.parquet"
         file = File.write(self.repeats.folder, name, parquet_chunks(CUTS, [table], write_page_checksum=True))
-        return CutFile(file, group.origin.first, group.stop)
+        return CutsFile(file, group.origin.first, group.stop)
 
 
 def _groups(catalog: Catalog, units: Sequence[Unit]) -> Iterator[Group]:
@@ -128,7 +120,7 @@ def _groups(catalog: Catalog, units: Sequence[Unit]) -> Iterator[Group]:
 
 def find_repeats(
     runner: Runner, folder: Location, catalog: Catalog, step: str, rule: Lines | Substrings, first_file: int
-) -> tuple[list[CutFile], list[tuple[Unit, Tally]]]:
+) -> tuple[list[CutsFile], list[tuple[Unit, Tally]]]:
     """The files before `first_file` count, and lose nothing. Returns files in `folder`, and the units read."""
     units = catalog.numbering.number(catalog.units())
     if not (groups := list(_groups(catalog, [unit for unit in units if unit.file_number >= first_file]))):

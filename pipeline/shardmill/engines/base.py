@@ -129,6 +129,7 @@ class ThreadCrew:
 
 class Engine(ABC):
     cores_per_process: int
+    shares_memory = False  # whether its tasks run in the driver's process
 
     def __enter__(self) -> Self:
         return self

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self
+from typing import Any, Generic, NamedTuple, Self, TypeVar
 
 import pyarrow as pa
 from numpy.typing import NDArray
@@ -28,6 +28,17 @@ HELD_BYTES = 128 << 20
 TO = "shardmill receiver"
 Footer = dict[str, Any]
 Addressed = tuple[Any, NDArray[Any]]  # a table, and each row's receiver
+T = TypeVar("T")
+
+
+class SendTask(NamedTuple, Generic[T]):
+    """A sender's number, and what it reads, which names the task in messages."""
+
+    number: int
+    what: T
+
+    def __str__(self) -> str:
+        return str(self.what)
 
 
 def stored(location: Location, write: Callable[[CheckedWriter], Footer]) -> Footer:

@@ -22,6 +22,8 @@ from shardmill.engines.base import (
 
 
 class InlineEngine(Engine):
+    shares_memory = True
+
     def __init__(self, workers: int | None = None) -> None:
         self.cores_per_process = workers or cores()
         self._workers = workers

@@ -71,7 +71,7 @@ class ProcessEngine(Engine):
             self._all.pop().end()
 
     def _run(self, name: str, work: bytes, task: Any) -> Any:
-        for _ in range(MAX_CRASHES * (not self._is_closed)):
+        for _ in range(0 if self._is_closed else MAX_CRASHES):
             try:
                 process = self._idle.pop()
             except IndexError:

@@ -81,7 +81,8 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
         rates = [FILTERS.get(step.name) for step in one.source.filters]
         rates += [PARSED_IN_PYTHON.get(whole.format) for whole in one.wholes[:1]]
         rates += [EXTRACTORS[one.extractor.library]] if one.extractor else []
-        rates += [chat_rate] * one.source.is_chat
+        if one.source.is_chat:
+            rates.append(chat_rate)
         locked += (1 if config.dedup or one.source.dedup_lines or one.source.dedup_substrings else used) * sum(
             size / rate for rate in rates if rate
         )

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from shardmill.curation.barring import Barred
 from shardmill.curation.ranks import find_cutoffs
-from shardmill.curation.tags import NO_TAGS, Tagger
-from shardmill.engines import InlineEngine, Load
+from shardmill.curation.tags import NO_TAGS
+from shardmill.engines import Load
 from shardmill.engines.base import cores, memory
 from shardmill.engines.dispatcher import Dispatcher
 from shardmill.errors import ShardmillError
@@ -23,8 +23,9 @@ from shardmill.job.mill import Mill, Place
 from shardmill.job.recipes import joined_catalog, tagger_of, with_its_end
 from shardmill.job.setting import Job
 from shardmill.job.supplies import Dealer
+from shardmill.job.taps import Tap, as_last_found
 from shardmill.mixture.blend import ALL, DOUBT, Blend, NoDocuments
-from shardmill.mixture.lanes import Lane, Order, Used
+from shardmill.mixture.lanes import Lane, Order
 from shardmill.mixture.sharding import DEFAULT_SHARD_TOKENS, auto_shard_tokens, check_shard_count, whole_rows
 from shardmill.mixture.slices import SLICES_PER_SHARD
 from shardmill.mixture.targets import Mixture, Phase, divided, known_tokens, most_needed
@@ -39,7 +40,7 @@ from shardmill.parts.accounts import Account
 from shardmill.parts.encoding import LEFT_OUT, UnitEncoder
 from shardmill.parts.store import Store
 from shardmill.parts.tasks import REST, EncodeTask, PartMaker
-from shardmill.parts.usage import SourceUse, Usage, count_uses
+from shardmill.parts.usage import Usage, count_uses
 from shardmill.shards.tasks import Workshop
 from shardmill.shards.writing import ShardWriter
 from shardmill.sources.catalog import Catalog
@@ -47,7 +48,6 @@ from shardmill.sources.units import UNIT_BYTES
 
 HELD_BYTES, HELD_BYTES_PER_CORE = 2 << 30, 128 << 20  # of parts, in the memory of a process that does all the work
 WORKER_BYTES = 600 << 20  # without a shard's tokens
-UNUSED = SourceUse(0, 0, 0, [])
 
 
 class Drawn(NamedTuple):
@@ -84,52 +84,6 @@ def _documents(shards: Sequence[Shard], source: str) -> int:
     return sum(shard.sources[source].documents for shard in shards if source in shard.sources)
 
 
-def _groups(shards: Sequence[Shard], source: str) -> set[str]:
-    return {name for shard in shards if source in shard.sources for name in shard.sources[source].groups}
-
-
-def _catalog_for(catalog: Catalog, source: int, runs: Sequence[Run]) -> Catalog:
-    """As the last of the runs found it."""
-    then, whole = runs[-1].sources[source], catalog.input
-    settings = whole.source.model_copy(update={"max_epochs": then.max_epochs, "max_documents": then.max_documents})
-    own = catalog.with_input(replace(whole, source=settings, files=whole.files[: then.files]))
-    return own.between(*sorted({0, *(run.sources[source].files for run in runs if source < len(run.sources))}))
-
-
-@dataclass
-class Tap:
-    """All that a run draws from one source."""
-
-    number: int
-    catalog: Catalog
-    need: int | None  # the most tokens, if that is known
-    named: frozenset[str]  # the groups that have weights
-    is_new_to_validation: bool
-    use: SourceUse = UNUSED
-    tagger: Tagger = NO_TAGS
-    lanes: list[Lane] = field(default_factory=list)
-    validation: Feed | None = None
-    validated: int = 0  # documents
-    feed: Feed = field(init=False)
-
-    @property
-    def name(self) -> str:
-        return self.catalog.source.name
-
-    @property
-    def has_temperature(self) -> bool:
-        return self.catalog.source.temperature is not None
-
-    def used(self, group: str, others: Collection[str]) -> Used:
-        if group != REST:
-            return Used(*self.use.groups.get(group, (0, 0)))
-        apart = [self.used(name, ()) for name in others if name != REST]
-        return Used(
-            self.use.tokens - sum(one.tokens for one in apart),
-            self.use.distinct_tokens - sum(one.distinct_tokens for one in apart),
-        )
-
-
 class Flow:
     """Does the last of `runs`, and adds it to `progress`."""
 
@@ -154,7 +108,9 @@ class Flow:
         need = most_needed([phase.mixture for phase in self.phases], number)
         named = frozenset(group for one in self.phases for at, group in one.groups if at == number and group)
         is_new = bool(self.job.holdout) and not _documents(self._held_out_earlier, catalog.source.name)
-        return Tap(number, _catalog_for(catalog, number, self.runs), need, named, is_new)
+        name = catalog.source.name
+        earlier_groups = {group for one in self._earlier if name in one.sources for group in one.sources[name].groups}
+        return Tap(number, as_last_found(catalog, number, self.runs), need, named, earlier_groups, is_new)
 
     def _barred(self, run: Run) -> Barred | None:
         return Barred(read_takedowns(self.job.out, run.takedowns)[: run.takedowns]) if run.takedowns else None
@@ -187,8 +143,7 @@ class Flow:
     @contextmanager
     def _stock(self, journal: Journal) -> Iterator[Stock]:
         job, (encoder, writer, _, _), catalogs = self.job, self.tools, [tap.catalog for tap in self.taps]
-        shares_memory = isinstance(job.runner.engine, InlineEngine)
-        room = min(HELD_BYTES + HELD_BYTES_PER_CORE * cores(), memory() // 4) if shares_memory else 0
+        room = min(HELD_BYTES + HELD_BYTES_PER_CORE * cores(), memory() // 4) if job.runner.engine.shares_memory else 0
         store = Store(job.work.waiting, job.work.receipts, encoder.dtype, room)
         maker = PartMaker(encoder, store, {tap.name: tap.tagger for tap in self.taps}, self._usage())
         writer = replace(writer, out=journal.target)
@@ -213,7 +168,7 @@ class Flow:
             may_pass_over = not (source.max_documents or source.repeat or source.join)
             earlier = Earlier(account.documents_by_unit(LEFT_OUT) if may_pass_over else {}, tap.use.counts)
         like = EncodeTask(tap.number, (), self._is_in_order, also_held_out=tap.is_new_to_validation, lanes=lanes)
-        tap.feed = Feed(stock, catalog, like, account, partial(self._check, tap), earlier)
+        tap.feed = Feed(stock, catalog, like, account, partial(tap.check, self.output, self._is_in_order), earlier)
         if tap.need != 0 or tap.is_new_to_validation:
             tap.feed.cap()
         tap.feed.use(self._pools(tap))
@@ -221,13 +176,6 @@ class Flow:
             tap.validation = Feed(stock, catalog, like.held_out(), account)
             tap.validation.use(iter(own := pools.validation_pools(catalog, holdout.share, holdout.max_tokens)))
             tap.feed.held_out_tasks = {tuple(unit.place for unit in task) for pool in own for task in pool.tasks}
-
-    def _check(self, tap: Tap, feed: Feed) -> None:
-        if feed.is_all_read:
-            source_checks.check_whole(feed, self.output)
-            source_checks.check_groups(feed, tap.named, _groups(self._earlier, tap.name))
-        elif not self._is_in_order:
-            source_checks.check_early(feed, self.output)
 
     def _pools(self, tap: Tap) -> Iterator[pools.Pool]:
         catalog, source = tap.catalog, tap.catalog.source
@@ -291,7 +239,7 @@ class Flow:
 
     def _place(self, number: int | None) -> Place:
         """Of a phase, or of what is held out."""
-        naming, folder = self.tools.writer.naming, (number or 0) * (self.job.edition > 1)
+        naming, folder = self.tools.writer.naming, number if number and self.job.edition > 1 else 0
         name = None if number is None else self.job.phases[number].name
         return Place(name, {split: naming.stem(split, folder) for split in ("train", "val")})
 
@@ -374,7 +322,7 @@ class Flow:
         for tap in self.taps:
             source_checks.check_at_the_end(tap.feed, tap.validation, self.output, is_new=not self._earlier)
             if tap.need != 0:
-                source_checks.check_groups(tap.feed, tap.named, _groups(self._earlier, tap.name))
+                source_checks.check_groups(tap.feed, tap.named, tap.earlier_groups)
         progress.dropped_tokens += mill.dropped_tokens
         if only is None:
             progress.shards += (new := [mill.shards[at] for at in range(len(self._earlier), mill.next_shard)])

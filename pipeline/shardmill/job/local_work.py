@@ -4,7 +4,6 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import replace
 
-from shardmill.engines import InlineEngine
 from shardmill.job.engine_choice import BYTES_PER_TOKEN, rough_text_bytes
 from shardmill.job.setting import Job
 from shardmill.log import log
@@ -16,7 +15,7 @@ ROOM = 4  # times the text's bytes. Parts take at most about as many, and the si
 def keep_parts_local(job: Job, inputs: Sequence[Input]) -> None:
     """Unless the disk is too small, or an earlier run has left parts on S3."""
     work, place = job.work, job.work.local_place
-    if place is None or work.is_named or not isinstance(job.runner.engine, InlineEngine) or any(work.parts.walk(1)):
+    if place is None or work.is_named or not job.runner.engine.shares_memory or any(work.parts.walk(1)):
         return
     sizes = [(phase.mixture.tokens or float("inf")) * BYTES_PER_TOKEN for phase in job.phases]
     needed = ROOM * min(sum(sizes), sum(map(rough_text_bytes, inputs)))

@@ -61,14 +61,14 @@ def later_columns(source: Source) -> tuple[str, ...]:
 
 def required_columns(source: Source, has_dedup: bool) -> Iterator[str]:
     """Some file must have these."""
-    made = {*source.score_columns, *[DUPLICATES] * has_dedup}
+    made = {*source.score_columns, *([DUPLICATES] if has_dedup else [])}
     return (name for name in later_columns(source) if name not in made)
 
 
 def labels_of(source: Source) -> list[str]:
     """The index's columns for what follows a document's id."""
     kept = map(kept_name, dict.fromkeys(source.keep_columns))
-    return [*[GROUP] * bool(source.group_by), *kept, *[FILES] * bool(source.join)]
+    return [*([GROUP] if source.group_by else []), *kept, *([FILES] if source.join else [])]
 
 
 def check_tokens(config: Config, specials: Sequence[str], has_steps: bool) -> None:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from shardmill.config.schema import Config
 from shardmill.curation.where import Where
-from shardmill.engines import Engine, InlineEngine, make_engine
+from shardmill.engines import Engine, make_engine
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError
 from shardmill.job.recipes import later_columns, required_columns
@@ -52,7 +52,7 @@ class Job:
             job.runner.engine.close()
 
     def use_engine(self, name: str, reason: str) -> None:
-        if self.config.execution.engine == "auto" and isinstance(self.runner.engine, InlineEngine):
+        if self.config.execution.engine == "auto" and self.runner.engine.shares_memory:
             log.info(f"engine  {name}, because {reason}")
             self.runner.engine = make_engine(name, self.config.execution.workers)
 
@@ -118,5 +118,5 @@ class Job:
             yield
 
     def publish_assets(self) -> None:
-        for asset in () if isinstance(self.runner.engine, InlineEngine) else self.steps.assets.values():
+        for asset in () if self.runner.engine.shares_memory else self.steps.assets.values():
             asset.publish()

@@ -86,7 +86,7 @@ def no_documents(feeds: Sequence[Feed], lane: GroupSupply | None, some_were_used
         which = (
             f" in the group {lane.group}"
             if lane.group
-            else " beside the groups that are named" * bool(feed.found.tokens)
+            else (" beside the groups that are named" if feed.found.tokens else "")
         )
         fix = _why_empty([feed]) or "Check it, or set its weight to 0."
         return ShardmillError(f"Source {name} has no documents{which}. {fix}")

@@ -34,10 +34,12 @@ def _sorted(counts: Counter[str]) -> dict[str, int]:
 def funnel(config: Mapping[str, Any], name: str, tally: Tally) -> dict[str, int]:
     """The documents read, and those left after each step. Nothing for a source without steps."""
     source = next(one for one in config["sources"] if one["name"] == name)
-    steps = ["where"] * bool(source.get("where")) + [next(iter(one)) for one in source.get("filters", ())]
-    steps += [CONTAMINATED] * bool(config.get("decontaminate")) + [step for step in STEPS if source.get(step)]
-    steps += [DUPLICATE] * bool(config.get("dedup"))
-    steps += [EXCLUDED] * bool(config.get("exclude") and source["id_column"])
+    steps = (["where"] if source.get("where") else []) + [next(iter(one)) for one in source.get("filters", ())]
+    steps += ([CONTAMINATED] if config.get("decontaminate") else []) + [step for step in STEPS if source.get(step)]
+    if config.get("dedup"):
+        steps.append(DUPLICATE)
+    if config.get("exclude") and source["id_column"]:
+        steps.append(EXCLUDED)
     left = {"read": tally.documents_read + tally.skipped[JOINED]}
     for step in dict.fromkeys(steps):
         removed = sum(count for reason, count in tally.removed.items() if reason.partition(":")[0] == step)

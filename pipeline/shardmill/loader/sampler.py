@@ -15,7 +15,7 @@ from shardmill.log import log
 
 @functools.lru_cache(8)
 def _order(windows: int, seed: int, epoch: int, phase: int) -> LazyPermutation:
-    return LazyPermutation(windows, "windows", seed, epoch, *[phase] * bool(phase))
+    return LazyPermutation(windows, "windows", seed, epoch, *([phase] if phase else []))
 
 
 class Origin(NamedTuple):

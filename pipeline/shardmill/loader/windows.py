@@ -214,7 +214,7 @@ class Windows:
             raise ShardmillError(
                 "These windows are already split or sorted. Split first, giving every fraction at once."
             )
-        by_run = [self._split(run, shares, ("split", seed, *[at] * bool(at))) for at, run in enumerate(self._runs)]
+        by_run = [self._split(run, shares, ("split", seed, *([at] if at else []))) for at, run in enumerate(self._runs)]
         return [self._view(list(runs)) for runs in zip(*by_run, strict=True)]
 
     def _split(self, run: _Run, shares: list[float], seed: tuple[int | str, ...]) -> list[_Run]:

@@ -72,7 +72,7 @@ class Blend:
                 lane.name,
                 asked,
                 supply + round(guess),
-                lane.barred_tokens or likely * (lane.max_epochs == 1),
+                lane.barred_tokens or (likely if lane.max_epochs == 1 else 0),
                 lane.max_epochs,
             )
             if problem := shortage(*args, unused=unused, is_guess=bool(guess)):

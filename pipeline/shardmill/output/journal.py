@@ -54,7 +54,7 @@ class Journal:
         return self.out / STAGED if self.is_staged else self.out.location
 
     def _write(self, key: str, paths: Iterable[str], shards: Sequence[Shard], versions: dict[str, str]) -> None:
-        entry = Entry([f"{STAGED}/" * self.is_staged + path for path in paths], list(shards), versions)
+        entry = Entry([(f"{STAGED}/" if self.is_staged else "") + path for path in paths], list(shards), versions)
         (self.out / JOURNAL / f"{key}.json").write(json.dumps(to_json(entry)).encode(), durable=True)
 
     def announce(self, paths: Collection[str], key: str | None = None) -> None:

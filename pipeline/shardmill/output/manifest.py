@@ -134,7 +134,7 @@ class Generation:
 
 
 @dataclass(frozen=True)
-class CutFile:
+class CutsFile:
     file: File
     first: int  # addresses
     stop: int
@@ -147,7 +147,7 @@ class Trimmed:
     source: str
     step: str
     input_files: int  # how many of the source's this and the earlier ones cover
-    files: list[CutFile]
+    files: list[CutsFile]
 
 
 @dataclass(frozen=True)

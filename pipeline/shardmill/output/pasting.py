@@ -113,7 +113,8 @@ def _megatron(out: Pasted) -> Iterator[str]:
         steps = ",".join(f"$(({end} / SEQ_LENGTH / GLOBAL_BATCH_SIZE))" for end in ends[:-1])
         yield f"--phase-transition-iterations {steps}"
     for stage in stages:
-        yield from [f"# Phase {stage.name!r}:"] * out.has_phases
+        if out.has_phases:
+            yield f"# Phase {stage.name!r}:"
         yield f"--train-data-path {blend(stage.numbers)}"
     if out.has_validation:
         yield f"--valid-data-path {blend(out.manifest.shards_of('val'))}"
@@ -134,7 +135,7 @@ def _nanotron(out: Pasted) -> Iterator[str]:
     before = 0
     for stage in stages:
         folder = f"{out.folder}/{posixpath.dirname(manifest.shards[stage.numbers[0]].tokens_file.path)}"
-        how = f"  # 1 + {before} // the tokens in a step, here {step_tokens}" * bool(before)
+        how = f"  # 1 + {before} // the tokens in a step, here {step_tokens}" if before else ""
         yield f"  - name: {json.dumps(stage.name)}"
         yield f"    start_training_step: {1 + before // step_tokens}{how}"
         yield f"    data: {{seed: 42, dataset: {json.dumps({'dataset_folder': folder, **dataset})}}}"
@@ -198,7 +199,8 @@ def _llama_factory(out: Pasted) -> Iterator[str]:
     yield from ("stage: sft", f"tokenized_path: {json.dumps(out.folder)}", "template: empty", "neat_packing: true")
     yield f"cutoff_len: {out.manifest.pack}"
     yield "dataset: shardmill  # it wants a name, and reads tokenized_path"
-    yield from ["eval_dataset: shardmill"] * out.has_validation
+    if out.has_validation:
+        yield "eval_dataset: shardmill"
     if added := out.manifest.config["tokenizer"].get("add_special_tokens"):
         yield from (f"add_special_tokens: {json.dumps(','.join(added))}", "resize_vocab: true")
     if out.has_phases:

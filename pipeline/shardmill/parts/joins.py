@@ -13,7 +13,7 @@ from shardmill.curation.barring import Barred
 from shardmill.curation.joining import Joiner
 from shardmill.curation.removals import recording
 from shardmill.engines import Load
-from shardmill.engines.exchange import HELD_BYTES, Addressed, Exchange, Footer, in_turn
+from shardmill.engines.exchange import HELD_BYTES, Addressed, Exchange, Footer, SendTask, in_turn
 from shardmill.engines.runner import take_until
 from shardmill.hashing import fingerprint
 from shardmill.output.work import WorkFolder
@@ -96,14 +96,6 @@ def _copied(table: Any) -> Any:
     return take(table, np.arange(len(table)))
 
 
-class SendTask(NamedTuple):
-    number: int
-    unit: Unit
-
-    def __str__(self) -> str:
-        return str(self.unit)
-
-
 @dataclass(frozen=True)
 class _Sender:
     buckets: Buckets
@@ -128,8 +120,8 @@ class _Sender:
                 yield table, hashes % self.buckets.exchange.receivers
         footer["tally"] = tally.of_training().to_json()
 
-    def __call__(self, task: SendTask) -> Tally:
-        footer = self.buckets.exchange.send(task.number, lambda footer: self._addressed(task.unit, footer))
+    def __call__(self, task: SendTask[Unit]) -> Tally:
+        footer = self.buckets.exchange.send(task.number, lambda footer: self._addressed(task.what, footer))
         return Tally.from_json(footer["tally"])
 
 

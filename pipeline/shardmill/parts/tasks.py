@@ -52,7 +52,7 @@ class EncodeTask:
         return EncodeTask(self.source, self.units, is_held_out=True, lanes=None)
 
     def __str__(self) -> str:
-        return str(self.unit) + f" and {len(self.units) - 1} more" * (len(self.units) > 1)
+        return str(self.unit) + (f" and {len(self.units) - 1} more" if len(self.units) > 1 else "")
 
 
 class Done(NamedTuple):
@@ -243,10 +243,9 @@ class PartMaker:
                     for encoded in batches:
                         for side, choose in zip(sides, choosers, strict=True):
                             side.add(number, encoded, choose)
-                before, reused = (
-                    before + tally.documents,
-                    reused + (self.encoder.is_kept and turns.count == earlier_turns),
-                )
+                before += tally.documents
+                if self.encoder.is_kept and turns.count == earlier_turns:
+                    reused += 1
             for side in sides:
                 side.finish(tallies)
         return receipts[0].footer, reused
@@ -261,14 +260,8 @@ class PartMaker:
         return self._done(task, receipt, True, reused)
 
     def _done(self, task: EncodeTask, receipt: dict[str, Any], is_stored: bool, reused: int) -> Done:
-        parts, notes, rows, details, tallies, lines = (
-            [Part(*one) for one in receipt["parts"]],
-            Counter[str](),
-            [],
-            [],
-            [],
-            [],
-        )
+        parts, notes = [Part(*one) for one in receipt["parts"]], Counter[str]()
+        rows, details, tallies, lines = [], [], [], []
         for unit, found in zip(task.units, receipt["units"], strict=True):
             lines.append(found[0].get("next_number", 0) if found else -1)
             if found:

@@ -79,8 +79,8 @@ class ShardWriter:
         suffixes = [
             kind.suffix,
             *kind.sidecars,
-            *[kind.mask_suffix] * has_mask,
-            *[EDGES] * bool(self.pack),
+            *([kind.mask_suffix] if has_mask else []),
+            *([EDGES] if self.pack else []),
             kind.rows_suffix or kind.suffix,
         ]
         return [*(stem + suffix for suffix in dict.fromkeys(suffixes)), index_path(number)]
@@ -122,7 +122,7 @@ class ShardWriter:
         for first in range(start, len(shard.sizes), INDEX_ROWS):
             table = shard.documents.table[own := slice(first, first + INDEX_ROWS)]
             lengths = shard.sizes[own].copy()
-            lengths[-1] += shard.overhang * (own.stop >= len(shard.sizes))
+            lengths[-1] += shard.overhang if own.stop >= len(shard.sizes) else 0
             columns = self._origins(table) | {
                 "shard": integers(np.full(len(lengths), shard.number)),
                 "offset": integers(shard.places[own]),

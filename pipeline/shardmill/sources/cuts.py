@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.hashing import fingerprint
 from shardmill.output.folder import OutputFolder
-from shardmill.output.manifest import CutFile, Trimmed
+from shardmill.output.manifest import CutsFile, Trimmed
 from shardmill.sources.units import Unit
 from shardmill.sources.view import Documents
 from shardmill.storage import Location
@@ -26,7 +26,7 @@ Numbers = NDArray[np.int64]
 
 class StoredCuts(NamedTuple):
     location: Location
-    listed: CutFile
+    listed: CutsFile
 
 
 @functools.lru_cache(8)

@@ -19,7 +19,7 @@ ROWS_PER_STEP = 1000
 
 def stored_view(view: View) -> View:
     """For the stored files. In them, the text and the id have names of their own, which no other column may have."""
-    mark = "shardmill " * bool(view.columns)
+    mark = "shardmill " if view.columns else ""
     column = view.reading.column if view.composer else f"{mark}text"
     return replace(view, reading=replace(view.reading, column=column, id_column=view.reading.id_column and f"{mark}id"))
 

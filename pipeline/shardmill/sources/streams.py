@@ -3,6 +3,7 @@
 import codecs
 import io
 import itertools
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -20,13 +21,6 @@ from shardmill.storage import Entry
 HEAD_BYTES = 1 << 18
 USUAL_RATIO = 4
 NEWLINE = ord("\n")
-BYTE_ORDER_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8"),
-)
 
 # A byte that is wrong in a legacy encoding comes out as 0xFF, which is wrong in UTF-8, so one rule serves both.
 codecs.register_error("shardmill", lambda error: ("\udcff" * (error.end - error.start), error.end))
@@ -74,7 +68,9 @@ def _stored_chunks(entry: Entry) -> Iterator[bytes]:
 
 
 def _encoding_of(head: bytes, given: str) -> str:
-    return next((name for mark, name in BYTE_ORDER_MARKS if head.startswith(mark)), given)
+    """Only a byte order mark overrules the config."""
+    found = json.detect_encoding(head)
+    return found.removesuffix("-sig") if found in ("utf-8-sig", "utf-16", "utf-32") else given
 
 
 def _as_utf8(chunks: Iterator[bytes], encoding: str, entry: Entry) -> Iterator[bytes]:

@@ -42,7 +42,9 @@ class Service:
         if waited + delay >= QUIET and now - self._told >= REMINDER:
             self._told = now
             plan = "slowing down" if trouble.is_throttling else f"trying for {patience - waited:.0f} s more"
-            log.info(f"Waiting for {self.name}: {trouble.what}; {plan}" + f" for {delay:.0f} s" * (delay > REMINDER))
+            log.info(
+                f"Waiting for {self.name}: {trouble.what}; {plan}" + (f" for {delay:.0f} s" if delay > REMINDER else "")
+            )
 
     def request(self, action: Callable[[], T], trouble_of: Callable[[Exception], Trouble | None]) -> T:
         """Throttling counts only while no request at all gets through, so a busy service only slows a job."""

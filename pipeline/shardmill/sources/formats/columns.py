@@ -70,7 +70,7 @@ def find_columns(schema: Any, view: View, where: object) -> Paths:
             why = f": {lists[0]!r} is a list, which no column can reach into" if lists else ""
             raise ShardmillError(f"{where} has no column {name!r}{why}. {fix}{column_choices(name, types)}")
     if not (_is_text(kind := types.get(reading.column, "other columns")) or view.composer):
-        fix = "Set `column`" + ", or for conversations `messages`" * ("list" in str(kind))
+        fix = "Set `column`" + (", or for conversations `messages`" if "list" in str(kind) else "")
         raise ShardmillError(
             f"{where}: the column {reading.column!r} holds {kind}, not text. {fix}. {column_choices('', types)}"
         )

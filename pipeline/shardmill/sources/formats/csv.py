@@ -97,7 +97,7 @@ def _header(unit: Unit) -> _Header | None:
             found += [(at, delimiter, rows[at]) for at in naming if _can_be_header(rows, at)]
         elif fitting := [row for row in rows if len(row) == len(given)]:
             is_spaced = all(cell[:1] == " " for row in fitting for cell in row[1:])
-            names = [given[0], *(" " * is_spaced + name for name in given[1:])]
+            names = [given[0], *((" " if is_spaced else "") + name for name in given[1:])]
             fits.append((len(fitting), (-1, delimiter, names)))
     if not any(first_rows):
         return None

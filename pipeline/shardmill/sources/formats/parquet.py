@@ -45,7 +45,7 @@ def _footer(entry: Entry) -> Any:
         with _opened(entry, entry.location) as file:
             footer = pq.ParquetFile(file).metadata
         with _remembering:
-            _footer_bytes += footer.serialized_size * (entry not in _footers)
+            _footer_bytes += 0 if entry in _footers else footer.serialized_size
             _footers[entry] = footer
             while _footer_bytes > FOOTER_BYTES and len(_footers) > 1:
                 _footer_bytes -= _footers.pop(next(iter(_footers))).serialized_size

@@ -189,9 +189,9 @@ class JsonGatherer(Gatherer):
     def finish(self) -> None:
         for name, key in self.unseen.items() if self.keys else ():
             lists = [one for one, kind in self.keys.items() if kind == "a list"]
-            fix = f"Set `{key}`. " * bool(key) + column_choices(str(name), self.keys)
+            fix = (f"Set `{key}`. " if key else "") + column_choices(str(name), self.keys)
             if inside := next((one for one in lists if str(name).startswith(f"{one}.")), next(iter(lists), None)):
                 field = ".".join(filter(None, [self.unit.reading.field, inside]))
                 fix += f" {inside!r} is a list, which no column can reach into. For its items, set `field: {field}`."
-            fix += " For conversations, set `messages`." * bool(key == "column" and lists)
+            fix += " For conversations, set `messages`." if key == "column" and lists else ""
             raise ShardmillError(f"{self.unit.file.location} has no key {name!r}. {fix}")

@@ -27,14 +27,14 @@ class _Skipped(Exception):
 def cut(whole: Unit, target: int) -> list[Unit]:
     require("fastwarc", "resiliparse")
     reading = whole.reading
-    for name in (*whole.view.columns, reading.id_column or "id", "id" if reading.column == "text" else "text"):
+    if reading.column != "text" or "text" in whole.view.columns:
+        raise ShardmillError(
+            f"{whole.file.location} is a crawl, whose text comes from its pages. Remove `column` and `template`."
+        )
+    for name in (*whole.view.columns, reading.id_column or "id"):
         if name not in (*COLUMNS, WHOLE_ROW) and not isinstance(name, IfPresent):
-            fix = (
-                "Remove `column` and `template`."
-                if name == "text"
-                else column_choices(name, dict.fromkeys(COLUMNS, "text"))
-            )
-            raise ShardmillError(f"{whole.file.location} is a crawl, and cannot give the column {name!r} so. {fix}")
+            choices = column_choices(name, dict.fromkeys(COLUMNS, "text"))
+            raise ShardmillError(f"{whole.file.location} is a crawl, and has no column {name!r}. {choices}")
     with suppress(NotText):  # said of one that is not compressed
         return [sized(whole, target)[0]]
     return [whole]

@@ -38,7 +38,7 @@ def _new_characters(base: Spec, plan: Plan, counts: Counts, most: int, least: in
     common = ranked[: int(np.searchsorted(covered, covered[-1] * COVERAGE)) + 1] if ranked else []
     lacking = [one for one, count in common if count >= least and one not in ids and not one.isspace()][:most]
     spelt = {one: [int(plan.vocabulary.byte_ids[byte]) for byte in one.encode()] for one in lacking}
-    unknown = [plan.vocabulary.unknown] * (plan.vocabulary.unknown >= 0)
+    unknown = [plan.vocabulary.unknown] if plan.vocabulary.unknown >= 0 else []
     return {one: parts if max(parts) < base.size else unknown for one, parts in spelt.items()}
 
 
