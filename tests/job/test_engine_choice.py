@@ -1,13 +1,16 @@
 """`engine: auto`, and what one machine does differently."""
 
 import os
+import socket
 import subprocess
 import sys
+from contextlib import nullcontext
+from types import SimpleNamespace
 
 import pytest
 
 import shardmill
-from shardmill.engines import Load, make_engine
+from shardmill.engines import Load, make_engine, ray_session
 from shardmill.job import engine_choice
 from shardmill.job.setting import Job
 from shardmill.job.tokenizers import read_recipe
@@ -41,6 +44,21 @@ def chosen(monkeypatch, tmp_path):
 def test_auto_takes_a_cluster_or_the_faster(job, chosen, monkeypatch, steps, workers, address, expected):
     monkeypatch.setenv("RAY_ADDRESS", address)
     assert chosen(job.config(tokenizer={"train": {"steps": steps}}, execution={"workers": workers})) == expected
+
+
+def test_a_cluster_that_was_killed_is_passed_over(job, chosen, monkeypatch, tmp_path):
+    (tmp_path / "ray").mkdir()
+    with socket.create_server(("127.0.0.1", 0)) as head:
+        (tmp_path / "ray/ray_current_cluster").write_text(f"127.0.0.1:{head.getsockname()[1]}")
+        assert chosen(job.config(execution={})) == "ray"
+    assert chosen(job.config(execution={})) == "inline"
+    addresses = []
+    ray = SimpleNamespace(is_initialized=lambda: False, init=lambda address, **_: addresses.append(address))
+    monkeypatch.setitem(sys.modules, "ray", ray)
+    monkeypatch.setattr(ray_session, "_lean_start", nullcontext)
+    monkeypatch.setattr("shardmill.stopping.last_resorts", [])
+    ray_session.RaySession().open()
+    assert addresses == ["local"]
 
 
 @pytest.mark.parametrize(

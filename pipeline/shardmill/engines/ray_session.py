@@ -4,9 +4,12 @@ import importlib
 import logging
 import os
 import signal
+import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from shardmill import stopping
@@ -24,6 +27,21 @@ DEFAULTS = {
 # hosts it, and the second costs a second at shutdown. Only a private Ray's start is changed, and a function that
 # another version of Ray lacks is left alone.
 UNUSED_SERVICES = ("start_api_server", "start_monitor")
+
+
+def cluster_reason() -> str | None:
+    """Why there is a Ray to attach to, if there is. A killed one leaves its address, where Ray would hang."""
+    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+        return "this program has started Ray"
+    if os.environ.get("RAY_ADDRESS"):
+        return "RAY_ADDRESS is set"
+    usual = os.environ.get("TMPDIR", "/tmp") if sys.platform == "linux" else "/tmp"
+    with suppress(OSError, ValueError):
+        address = Path(os.environ.get("RAY_TMPDIR", usual), "ray", "ray_current_cluster").read_text()
+        host, _, port = address.rpartition(":")
+        with socket.create_connection((host.strip("[]"), int(port)), timeout=5):
+            return "`ray start` has left a cluster here"
+    return None
 
 
 @contextmanager
@@ -125,13 +143,13 @@ class RaySession:
                 del os.environ[name]
 
     def _initialize(self, ray: Any) -> None:
+        address = None if cluster_reason() else "local"
         try:
             with _signals_held(), _lean_start():
-                ray.init(include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+                ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # a start that times out raises just that
             raise Interruption(
-                f"Ray did not start: {first_line(error)}. Check RAY_ADDRESS, run `ray stop` if a cluster was left "
-                "behind, or set execution.engine=processes."
+                f"Ray did not start: {first_line(error)}. Check RAY_ADDRESS, or set execution.engine=processes."
             ) from error
 
     def close(self) -> None:

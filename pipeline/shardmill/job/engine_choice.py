@@ -1,14 +1,11 @@
 """`engine: auto`: a cluster if there is one, and else threads or processes, whichever will be done sooner."""
 
-import os
-import sys
-import tempfile
 from collections.abc import Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from shardmill.config.schema import Config
 from shardmill.engines.base import cores
+from shardmill.engines.ray_session import cluster_reason
 from shardmill.job.tokenizers import Recipe
 from shardmill.parts.pools import USUAL_ROW_BYTES
 from shardmill.sources.compression import SUFFIXES
@@ -33,16 +30,6 @@ LIBRARY, LIBRARY_LISTS = 2e6, 20e6
 class Choice(NamedTuple):
     engine: str
     reason: str
-
-
-def _cluster_reason() -> str | None:
-    """Why the job belongs on a Ray that is not its own, if it does."""
-    if "ray" in sys.modules and sys.modules["ray"].is_initialized():
-        return "this program has started Ray"
-    if os.environ.get("RAY_ADDRESS"):
-        return "RAY_ADDRESS is set"
-    left = Path(os.environ.get("RAY_TMPDIR") or tempfile.gettempdir(), "ray", "ray_current_cluster")
-    return "`ray start` has left a cluster here" if left.exists() else None
 
 
 def rough_text_bytes(one: Input) -> float:
@@ -70,7 +57,7 @@ def choose_engine(config: Config, inputs: Sequence[Input], recipe: Recipe | None
     """`tokens` are those that the job is known to need, or 0. `curate` has no recipe."""
     if config.execution.engine != "auto":
         return Choice(config.execution.engine, "the config says so")
-    if reason := _cluster_reason():
+    if reason := cluster_reason():
         return Choice("ray", reason)
     sizes, threads = [rough_text_bytes(one) for one in inputs], config.execution.workers or cores()
     used = min(1, tokens * BYTES_PER_TOKEN / max(1, sum(sizes))) if tokens else 1
