@@ -74,26 +74,17 @@ def _contest(bench: Bench, folder: Path) -> dict[str, Result | None]:
     return results | _in_turns(bench, OTHERS, folder, 1)
 
 
-def _rows(results: dict[str, Any]) -> Iterator[list[str]]:
+def _cells(results: dict[str, Any]) -> Iterator[str]:
     ours = results["shardmill"]
-    truth = ours.passes[0]["digests"]
-    if any(
-        not results["tokenizers 0.23"].passes[0]["digests"].items() <= one["digests"].items() for one in ours.passes
-    ):
+    truth, library = ours.passes[0]["digests"], results["tokenizers 0.23"].passes[0]["digests"]
+    if any(not library.items() <= one["digests"].items() for one in ours.passes):
         raise SystemExit("shardmill's ids differ from tokenizers'.")
-    for name, result in results.items():
+    for result in results.values():
         if result is None:
-            yield [name, "refuses it", *[""] * 4]
+            yield "refuses"
             continue
-        first = result.passes[0]
-        yield [
-            name,
-            f"{result.speed():.1f}",
-            f"{ours.speed() / result.speed():.2f}×",
-            f"{result.speed(1):.0f}" if len(result.passes) > 1 else "",
-            f"{result.peak:.0f}",
-            "same" if first["digests"].items() <= truth.items() else "**differ**",
-        ]
+        speeds = [f"{result.speed():.3g}", *([f"({result.speed(1):.3g})"] if len(result.passes) > 1 else [])]
+        yield " ".join(speeds) + ("" if result.passes[0]["digests"].items() <= truth.items() else ", **other ids**")
 
 
 def _chart(contests: dict[str, dict[str, Result | None]]) -> None:
@@ -124,10 +115,11 @@ def _saved(bench: Bench, title: str, tokenizer: Any) -> Path:
 
 
 def _tables(contests: dict[str, Any]) -> str:
-    return "\n\n".join(
-        table([title, "first pass", "our lead", "second pass", "peak MB", "ids"], _rows(results))
-        for title, results in contests.items()
-    )
+    columns = [list(_cells(results)) for results in contests.values()]
+    rows = [*zip(next(iter(contests.values())), *columns, strict=True)]
+    leads = [f"**{_lead(results):.2f}×**" for results in contests.values()]
+    peaks = [f"{results['shardmill'].peak:.0f}" for results in contests.values()]
+    return table(["MB/s", *contests], [*rows, ("Our lead", *leads), ("Our peak MB", *peaks)])
 
 
 def models(bench: Bench) -> str:

@@ -45,21 +45,6 @@ def tokenizers(folder: str, size: str, _pattern: str, out: str) -> None:
     tokenizer.save(out)
 
 
-def datatrove(corpus: str, tokenizer: str, out: str) -> None:
-    from datatrove.executor import LocalPipelineExecutor
-    from datatrove.pipeline.readers import ParquetReader
-    from datatrove.pipeline.tokens import DocumentTokenizer
-
-    writer = DocumentTokenizer(
-        f"{out}/tokens",
-        tokenizer_name_or_path=tokenizer,
-        eos_token="<|endoftext|>",
-        shuffle_documents=False,
-        batch_size=500,
-    )
-    LocalPipelineExecutor([ParquetReader(corpus), writer], tasks=2, workers=2, logging_dir=f"{out}/logs").run()
-
-
 def _datatrove_to_shards(steps: list[Any], tokenizer: str, out: str) -> None:
     """The steps, MinHash and tokenizing, as one task each."""
     from datatrove.executor import LocalPipelineExecutor

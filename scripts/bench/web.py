@@ -135,5 +135,6 @@ def growth(bench: Bench) -> str:
         config = bench.config(sources=[source], tokenizer=tokenizer)
         run, manifest = [bench.shardmill("run", config, cores=1) for _ in range(1 if rows else 2)][-1]
         stages = (f"{manifest['seconds'][stage]:.1f}" for stage in ("dedup_lines", "dedup_substrings"))
-        rows.append((name, *stages, f"{run.seconds:.1f}", f"{run.peak:.0f}"))
-    return table(["Input", "lines, s", "passages, s", "whole job, s", "peak MB"], rows)
+        alone = bench.shardmill("curate", config, cores=1)[0]
+        rows.append((name, *stages, f"{run.seconds:.1f}", f"{run.peak:.0f}", f"{alone.peak:.0f}"))
+    return table(["Input", "lines, s", "passages, s", "whole job, s", "peak MB", "that of `curate`"], rows)
