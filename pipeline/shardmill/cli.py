@@ -348,7 +348,6 @@ def search(
 ) -> None:
     """Find a text, or the items of an evaluation set, in the shards."""
     from shardmill.commands import display, search
-    from shardmill.config.source import Evaluation
     from shardmill.engines import make_engine
     from shardmill.engines.runner import Runner
     from shardmill.loader.shards import Output
@@ -362,9 +361,12 @@ def search(
         if text:
             most = (1000 if as_json else 20) if limit is None else limit
             return _show(search.search(output, Runner(engine), text, regex, most), as_json, display.matches)
+        from shardmill.commands.contamination import search_set
+        from shardmill.config.source import Evaluation
+
         storage = {"endpoint_url": endpoint_url, "profile": profile, "anonymous": anonymous}
         wanted = Evaluation.model_validate({"name": "set", "path": items, "column": column, "storage": storage})
-        return _show(search.search_set(output, Runner(engine), wanted), as_json, display.items)
+        return _show(search_set(output, Runner(engine), wanted), as_json, display.items)
 
 
 @app.command(epilog=_example("remove out --ids takedown.txt --reason 'request 17'"))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from shardmill.chat.encoding import ChatEncoder, framed
-from shardmill.commands.rereading import Row, Sources, masker_of
+from shardmill.commands.rereading import Sources, masker_of
 from shardmill.config.schema import Config
 from shardmill.config.source import Source
 from shardmill.hashing import LazyPermutation
@@ -19,7 +19,7 @@ from shardmill.job.recipes import tagger_of
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.log import log
 from shardmill.output.folder import TOKENIZER
-from shardmill.output.index import COPY, FILES, GROUP, TAKEN_DOWN, read_index
+from shardmill.output.index import COPY, FILES, GROUP, TAKEN_DOWN, Row, read_index
 from shardmill.output.manifest import Manifest
 from shardmill.parts.layouts import lay_out
 from shardmill.shards.rereading import start_among

@@ -14,13 +14,12 @@ from shardmill.commands.documents import Reader, each_shard
 from shardmill.commands.finding import by_name
 from shardmill.commands.inspect import Inspector
 from shardmill.commands.removed import removals_with
-from shardmill.commands.rereading import Row
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError, choices, first_line
 from shardmill.loader.sampler import Origin, WindowSampler
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.loader.windows import Windows
-from shardmill.output.index import COPY, GROUP, column_or, kept_name, read_index
+from shardmill.output.index import COPY, GROUP, Row, column_or, kept_name, read_index
 from shardmill.output.takedowns import read_takedowns
 from shardmill.texts import integers
 

@@ -9,14 +9,13 @@ import numpy as np
 import pyarrow as pa
 from numpy.typing import NDArray
 
-from shardmill.commands.rereading import Row
 from shardmill.engines import Load
 from shardmill.engines.runner import Runner
 from shardmill.errors import raise_if_error
 from shardmill.loader.shards import Output, ShardStream
 from shardmill.mixture.slices import Numbers
 from shardmill.output.folder import OutputFolder
-from shardmill.output.index import COPY, FILES, TAKEN_DOWN, column_or, origins_in, read_index
+from shardmill.output.index import COPY, FILES, TAKEN_DOWN, Row, column_or, origins_in, read_index
 from shardmill.output.takedowns import read_gaps
 from shardmill.shards.packing import most_group_tokens
 from shardmill.texts import joined_with, spans, starts_of, take

@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 
 from shardmill.commands.documents import PLACE, Reader
 from shardmill.commands.finding import Origin, Stretch
-from shardmill.commands.rereading import Row
 from shardmill.errors import ShardmillError
 from shardmill.hashing import random_keys
 from shardmill.output.formats import FORMATS
-from shardmill.output.index import FILES, GROUP, TAKEN_DOWN, column_or, read_index
+from shardmill.output.index import FILES, GROUP, TAKEN_DOWN, Row, column_or, read_index
 from shardmill.tokenizer.controls import UNTRAINED
 
 NEAR_SHARDS = 64  # that are searched for other sources' documents, if its own has none

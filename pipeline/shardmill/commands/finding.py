@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
 from shardmill.commands.documents import Reader, each_shard
-from shardmill.commands.rereading import Row
 from shardmill.engines.runner import Runner
 from shardmill.loader.shards import Output
-from shardmill.output.index import FILES, TAKEN_DOWN, column_or, origins_in, read_index
+from shardmill.output.index import FILES, TAKEN_DOWN, Row, column_or, origins_in, read_index
 from shardmill.texts import take
 
 

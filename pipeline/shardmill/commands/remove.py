@@ -20,7 +20,7 @@ from shardmill.commands.documents import Reader
 from shardmill.commands.filling import Filler
 from shardmill.commands.finding import Origin, Stretch, by_name, exact_copies, tokens_by_origin
 from shardmill.commands.removed import removals_with
-from shardmill.commands.rereading import Row, Sources
+from shardmill.commands.rereading import Sources
 from shardmill.curation.barring import MINHASH
 from shardmill.dedup.match import DUPLICATE
 from shardmill.engines import Load
@@ -32,7 +32,7 @@ from shardmill.log import log
 from shardmill.output import takedowns
 from shardmill.output.files import File
 from shardmill.output.folder import COUNTS, GAPS, STAGED, WORK, Naming, OutputFolder
-from shardmill.output.index import ROW_BITS, parquet_chunks
+from shardmill.output.index import ROW_BITS, Row, parquet_chunks
 from shardmill.output.journal import Journal, Move, read_entry
 from shardmill.output.manifest import Manifest
 from shardmill.output.takedowns import Gaps, Takedown, read_gaps, read_takedowns, write_takedowns

@@ -86,10 +86,8 @@ class _Texts:
     def cut_passages(self, step: str, count: int) -> Iterator[dict[str, Any]]:
         """Some of each source's. Where documents are kept out, they may be such a one's text, and are not shown."""
         assert self._result.curation is not None
-        trimmed, is_hidden = (
-            self._result.curation.trimmed,
-            self._result.config.get("exclude") or read_takedowns(self._folder),
-        )
+        trimmed = self._result.curation.trimmed
+        is_hidden = self._result.config.get("exclude") or read_takedowns(self._folder)
         for name, listed in {one.source: one.files[0] for one in trimmed if one.step == step and one.files}.items():
             with opened(self._folder / listed.file.path) as parquet:
                 rows = next(parquet.iter_batches(ROWS_SEARCHED, use_threads=False)).to_pylist()
@@ -129,10 +127,8 @@ class _Texts:
         name, path, row = (example[f"matched_{key}"] for key in ("source", "file", "row"))
         config, curation = self._result.config, self._result.curation
         if example["reason"].startswith(CONTAMINATED) and curation:
-            settings, files = (
-                next(one for one in config["decontaminate"] if one["name"] == name),
-                curation.evaluations[name].inputs,
-            )
+            settings = next(one for one in config["decontaminate"] if one["name"] == name)
+            files = curation.evaluations[name].inputs
             return self._of(settings, files, files, path, row)
         if example["reason"] != OF_EARLIER:
             return self.of_source(name, path, row) if name else None

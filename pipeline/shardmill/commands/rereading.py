@@ -14,7 +14,7 @@ from shardmill.job.record import Record
 from shardmill.job.steps import StepMaker
 from shardmill.loader.shards import Output
 from shardmill.output.folder import WORK, OutputFolder
-from shardmill.output.index import FILES, ROW_BITS, paths_of
+from shardmill.output.index import FILES, ROW_BITS, Row, paths_of
 from shardmill.output.manifest import InputFile, InputFiles
 from shardmill.output.work import WorkFolder
 from shardmill.shards.rereading import documents_at, joined_at, members_of
@@ -26,8 +26,6 @@ from shardmill.sources.view import Documents, Step, View
 from shardmill.storage import Entry
 from shardmill.texts import Texts
 from shardmill.tokenizer.spec import Spec
-
-Row = dict[str, Any]  # of the index
 
 
 def stored_source(settings: Mapping[str, Any], files: InputFiles) -> Source:

@@ -12,19 +12,12 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 
 from shardmill.commands.documents import Begun, Reader, each_shard
-from shardmill.commands.rereading import Row
-from shardmill.config.source import Evaluation
-from shardmill.curation.decontamination import Matches, find_items
-from shardmill.curation.items import ItemIndex
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError, first_line
-from shardmill.job.evaluations import Evaluations
 from shardmill.loader.shards import Output
-from shardmill.output.folder import TOKENIZER, WORK
-from shardmill.output.work import WorkFolder
-from shardmill.sources.inputs import resolve
-from shardmill.sources.values import as_text
-from shardmill.texts import Texts, buffers, take
+from shardmill.output.folder import TOKENIZER
+from shardmill.output.index import Row
+from shardmill.texts import Texts, buffers, from_bytes, take
 from shardmill.tokenizer.decoder import Decoder
 from shardmill.tokenizer.loading import read_spec
 from shardmill.tokenizer.spec import Spec, is_byte_level
@@ -41,13 +34,13 @@ class Found(NamedTuple):
     matches: list[Row]
 
 
-def _decoder(output: Output, spec: Spec) -> Decoder:
+def decoder_of(output: Output, spec: Spec) -> Decoder:
     marks = output.manifest.tokenizer
     return Decoder(spec, {marks.begin_token, marks.end_token, marks.pad_token} & spec.special_ids)
 
 
 @dataclass(frozen=True)
-class _Searcher:
+class Searcher:
     reader: Reader
     decoder: Decoder
 
@@ -62,7 +55,7 @@ class _Searcher:
 
 
 @dataclass(frozen=True)
-class _PatternSearcher(_Searcher):
+class _PatternSearcher(Searcher):
     pattern: str
     limit: int
 
@@ -101,7 +94,7 @@ def _pattern(text: str, is_regex: bool, spec: Spec, decoder: Decoder) -> str:
         text = spelt if text[:1].isspace() else spelt.lstrip(" ")
     pattern = text if is_regex else re.sub(r"[\x00-/:-@\[-`{-\x7f]", lambda found: rf"\x{ord(found[0]):02x}", text)
     try:
-        matches_nothing = pc.match_substring_regex(pa.array([""]), pattern)[0].as_py()
+        matches_nothing = pc.match_substring_regex(from_bytes([b""]), pattern)[0].as_py()
     except (pa.ArrowInvalid, UnicodeError) as error:
         raise ShardmillError(f"{first_line(error)}. Write it in RE2's syntax, which has no look-around.") from None
     if matches_nothing:
@@ -110,7 +103,7 @@ def _pattern(text: str, is_regex: bool, spec: Spec, decoder: Decoder) -> str:
 
 
 def search(output: Output, runner: Runner, text: str, is_regex: bool, limit: int) -> dict[str, Any]:
-    decoder = _decoder(output, spec := read_spec(output.folder / TOKENIZER))
+    decoder = decoder_of(output, spec := read_spec(output.folder / TOKENIZER))
     searcher = _PatternSearcher(Reader(output), decoder, _pattern(text, is_regex, spec, decoder), limit)
     sources, phases, documents, matches = Counter[str](), Counter[str](), 0, list[Row]()
     for number, found in each_shard(runner, output, searcher, "search"):
@@ -120,42 +113,3 @@ def search(output: Output, runner: Runner, text: str, is_regex: bool, limit: int
         matches = sorted(matches + found.matches, key=lambda one: (one["shard"], one["offset"]))[:limit]
     counts = {"sources": dict(sorted(sources.items())), "phases": dict(sorted(phases.items()))}
     return {"count": sources.total(), "documents": documents, **counts, "matches": matches}
-
-
-@dataclass(frozen=True)
-class _ItemSearcher(_Searcher):
-    index: ItemIndex
-
-    def __call__(self, shard: int) -> Found:
-        begun, counts, firsts = self.reader.begun(shard), Counter[int](), dict[int, Row]()
-        documents = 0
-        for first, texts in self.texts(begun):
-            found: Matches = find_items(as_text(texts.view(pa.large_binary())), self.index)
-            for row, items in zip(found.places, found.items, strict=True):
-                counts.update(items.tolist())
-                for item in set(items.tolist()) - firsts.keys():
-                    firsts[item] = {"item": item} | self.place(int(begun.firsts[first + row]))
-            documents += len(found.places)
-        return Found(counts, documents, list(firsts.values()))
-
-
-def search_set(output: Output, runner: Runner, items: Evaluation) -> dict[str, Any]:
-    """By the rules of `decontaminate`. Each item that is found comes with the first document that has it."""
-    work = WorkFolder(output.folder / WORK, output.folder, is_named=False)
-    sets = Evaluations([resolve(items, work)], [items.overlap], work.curation)
-    searcher = _ItemSearcher(Reader(output), _decoder(output, read_spec(output.folder / TOKENIZER)), sets.index)
-    counts, documents, firsts = Counter[int](), 0, dict[int, Row]()
-    for _, found in each_shard(runner, output, searcher, "search"):
-        counts, documents = counts + found.counts, documents + found.documents
-        for one in found.matches:
-            item = one.pop("item")
-            firsts[item] = min(one, firsts.get(item, one), key=lambda place: (place["shard"], place["offset"]))
-    summary, places = sets.summarize(sorted(counts))[items.name], sets.index.places
-    matches = [
-        firsts[item]
-        | {f"item_{name}": places[name][item].as_py() for name in ("file", "row", "id")}
-        | {"documents": counts[item]}
-        for item in sorted(counts)
-    ]
-    totals = {"count": summary.found, "items": summary.items, "too_short": summary.too_short}
-    return totals | {"documents": documents, "matches": matches}

@@ -225,10 +225,8 @@ def match(
     if not fresh:
         return [], Counter()
     partitions: list[Partition] = [*kept, *fresh]
-    key, numbers = (
-        fingerprint(FORMAT_VERSION, method, [one.key for one in partitions]),
-        range(len(kept), len(partitions)),
-    )
+    key = fingerprint(FORMAT_VERSION, method, [one.key for one in partitions])
+    numbers = range(len(kept), len(partitions))
     count, names = len(partitions), ("keys", "needs", "needed", "counts")
     exchanges = {name: Exchange.of(folder, fingerprint(key, name), count, count) for name in names}
     matcher = Matcher(folder, key, method, partitions, len(kept), exchanges)

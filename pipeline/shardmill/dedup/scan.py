@@ -118,10 +118,8 @@ def _source_scan(catalog: Catalog, done: list[tuple[Unit, Scanned]], first_file:
     found = SourceScan([], [], sum(one.tally.documents for unit, one in done if unit.file_number >= first_file))
     for unit, (_, one) in zip(catalog.numbering.number([unit for unit, _ in done]), done, strict=True):
         if unit.file_number >= first_file:
-            origin, rewritten = (
-                Origin.of(catalog.input, unit),
-                any(kind.startswith(REWRITTEN) for kind in one.tally.mended),
-            )
+            origin = Origin.of(catalog.input, unit)
+            rewritten = any(kind.startswith(REWRITTEN) for kind in one.tally.mended)
             found.stretches.extend(
                 Stretch(Parcel(one.location, start, stop), rows, origin, rewritten) for start, stop, rows in one.blocks
             )

@@ -73,18 +73,16 @@ def append(job: Job, owner: Ownership, catalogs: Sequence[Catalog], plan: Contin
     job.config, inputs = plan.after.config, [_as_first_seen(one, owner.inputs) for one in plan.after.inputs]
     names = ", ".join(str(phase.name) for phase in job.phases[-plan.new_phases :])
     log.info(f"Appending the phase(s) {names} to {job.out}.")
-    owner.inputs, owner.record = (
-        inputs,
-        replace(
-            old,
-            config=job.config.model_dump(mode="json"),
-            inputs={one.name: one.recorded for one in inputs},
-            moved={one.name: one.current for one in inputs if one.current != one.recorded},
-            appends=old.appends + 1,
-            is_appending=False,
-            steps=steps_of(inputs),
-            template=template_key(job.config, recipe),
-        ),
+    owner.inputs = inputs
+    owner.record = replace(
+        old,
+        config=job.config.model_dump(mode="json"),
+        inputs={one.name: one.recorded for one in inputs},
+        moved={one.name: one.current for one in inputs if one.current != one.recorded},
+        appends=old.appends + 1,
+        is_appending=False,
+        steps=steps_of(inputs),
+        template=template_key(job.config, recipe),
     )
     job.out.check_room(owner.record.naming, owner.files)
     production = Production(job, owner, catalogs, is_staged=False)

@@ -63,11 +63,9 @@ class Repair:
 
     def _by_layout(self, numbers: Collection[int]) -> None:
         """For an earlier release's shards."""
-        config, tools, stems = (
-            self.job.config,
-            self.production.tools,
-            {number: self._stem(number) for number in numbers},
-        )
+        config = self.job.config
+        tools = self.production.tools
+        stems = {number: self._stem(number) for number in numbers}
         inputs = [catalog.input for catalog in self.production.catalogs]
         tasks = list(released.remakings(self.owner.old_layout(), self.manifest, inputs, stems))
         writer = replace(tools.writer, out=self.production.journal.target)

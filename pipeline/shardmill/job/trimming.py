@@ -56,10 +56,8 @@ class Trimming:
         self.catalogs = []
         for at, catalog in enumerate(catalogs):
             counts = {0, len(catalog.input.files), *(run.sources[at].files for run in runs if at < len(run.sources))}
-            resolved, has_any = (
-                _with_keeping(job, catalog.input),
-                any(one.source == catalog.source.name for one in known),
-            )
+            resolved = _with_keeping(job, catalog.input)
+            has_any = any(one.source == catalog.source.name for one in known)
             if _rules(resolved) and (has_any or (damaged is None and job.uses_source(at))):
                 resolved = replace(resolved, cuts=self._cuts(catalog.with_input(resolved), sorted(counts)))
             self.catalogs.append(catalog if resolved is catalog.input else catalog.with_input(resolved))

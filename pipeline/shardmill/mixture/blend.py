@@ -97,7 +97,8 @@ class Blend:
                         lane.supply.expect(
                             target - self._opened(at), self._opened(at) / max(1, target), 1 / max(1, target)
                         )
-                    lacking += [lane] * (goals[at] > self._opened(at) and not lane.knows_supply)
+                    if goals[at] > self._opened(at) and not lane.knows_supply:
+                        lacking.append(lane)
             if not lacking:
                 return goals
             lacking[0].open()

@@ -86,11 +86,9 @@ class Section:
             ]
             slices = self._slices[first:after]
             runs.append(RunPlan(shards, slices, finished - first, self._groups(slices) if self._pack else []))
-            self.tokens, self._opening, first = (
-                stop,
-                int(stops[finished - 1]) if finished > first else self._opening,
-                finished,
-            )
+            self.tokens = stop
+            self._opening = int(stops[finished - 1]) if finished > first else self._opening
+            first = finished
         self._slices = self._slices[first:]
         return runs
 

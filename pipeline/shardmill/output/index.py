@@ -14,6 +14,7 @@ from shardmill.output.folder import OutputFolder, index_path
 from shardmill.output.manifest import InputFiles
 from shardmill.texts import joined_with
 
+Row = dict[str, Any]
 Paths = Mapping[str, Mapping[str, int]]  # by source and path: a file's number
 ROW_BITS = 32  # an address is a file's number in its source, and then so many bits of a row's in that file
 FORMAT_VERSION = b"1"

@@ -13,10 +13,8 @@ from shardmill.texts import take
 
 def filled(chunks: Iterable[NDArray[Any]], gaps: Any) -> Iterator[NDArray[Any]]:
     """`gaps` are those of the chunks' shard."""
-    first, stretches = (
-        0,
-        [(offset.as_py(), one.values.to_numpy()) for offset, one in zip(gaps["offset"], gaps["tokens"], strict=True)],
-    )
+    first = 0
+    stretches = [(at.as_py(), one.values.to_numpy()) for at, one in zip(gaps["offset"], gaps["tokens"], strict=True)]
     for chunk in chunks:
         for offset, tokens in stretches:
             low, high = max(offset, first), min(offset + len(tokens), first + len(chunk))
@@ -39,10 +37,8 @@ def without_names(labels: dict[str, Any], sources: Any, files: Any, rows: Any, g
     is_changed = is_gone.to_numpy(zero_copy_only=False)
     if FILES in labels:
         lists = pa.concat_arrays([labels[FILES]])  # whose offsets start at zero
-        owners, fields = (
-            pc.list_parent_indices(lists).to_numpy(),
-            dict(zip(FILE.names, lists.flatten().flatten(), strict=True)),
-        )
+        owners = pc.list_parent_indices(lists).to_numpy()
+        fields = dict(zip(FILE.names, lists.flatten().flatten(), strict=True))
         is_gone = pc.is_in(origins_in(take(sources, owners), fields["file"], fields["row"]), gone)
         fields["id"] = pc.if_else(is_gone, None, fields["id"])
         labels[FILES] = pa.ListArray.from_arrays(

@@ -68,10 +68,8 @@ def label_columns(
     _, firsts, own = np.unique(2 * table["id_at"] + (table["id_bytes"] > 0), return_index=True, return_inverse=True)
     labels, owners = documents.take(firsts).ids(), table["owner"][firsts]
     lists, columns = pc.split_pattern(labels, LABEL_END), {}
-    values, offsets = (
-        pa.concat_arrays([lists.flatten(), labels, pa.array([b""], labels.type)]),
-        lists.offsets.to_numpy(),
-    )
+    values = pa.concat_arrays([lists.flatten(), labels, pa.array([b""], labels.type)])
+    offsets = lists.offsets.to_numpy()
     for name in dict.fromkeys(["id", *(name for some in names for name in some)]):
         ranks = np.array([["id", *some].index(name) if name in ("id", *some) else -1 for some in names])[owners]
         places = np.where(ranks < 0, len(values) - 1, offsets[:-1] + ranks)

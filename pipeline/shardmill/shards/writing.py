@@ -93,11 +93,9 @@ class ShardWriter:
         return shard._replace(labels=labels | copies)
 
     def _origins(self, table: NDArray[Any]) -> dict[str, Any]:
-        sources, owners, addresses = (
-            from_bytes([name.encode() for name in self.sources]),
-            table["owner"],
-            table["address"],
-        )
+        sources = from_bytes([name.encode() for name in self.sources])
+        owners = table["owner"]
+        addresses = table["address"]
         return {
             "source": take(sources, owners),
             "file": take(self.paths, self.first_paths[owners] + (addresses >> ROW_BITS)),

@@ -185,10 +185,8 @@ def _value(cells: list[str], column: int | None, header: _Header) -> Any:
 def read(unit: Unit) -> Iterator[Rows]:
     header = _header(unit)
     assert header is not None
-    reader, gatherer = (
-        _reader(line_blocks(unit), header.delimiter, unit, strict=True, skipinitialspace=header.spaced),
-        Gatherer(unit),
-    )
+    reader = _reader(line_blocks(unit), header.delimiter, unit, strict=True, skipinitialspace=header.spaced)
+    gatherer = Gatherer(unit)
     for number in itertools.count(0 if unit.start else -header.records):
         line = reader.line_num + unit.reading.skip_rows
         try:
