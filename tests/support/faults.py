@@ -52,6 +52,7 @@ KINDS = [
     "damaged part",
     "damaged part, unnoticed until writing",
 ]
+ENGINES = ("ray", "inline", "inline", "processes", "inline", "inline")  # in turn; the first takes seconds to start
 FILES = 60
 # So that a small job has many tasks, in several pools.
 SMALL = {"shardmill.sources.units.UNIT_BYTES": 1 << 20, "shardmill.parts.pools.LEAST_UNITS": 30}
@@ -223,7 +224,9 @@ class Faults:
     def strike(self, seed, server):
         """Returns what was done. Raises if the output is not the clean one."""
         draw, kind = random.Random(seed), KINDS[seed % len(KINDS)]
-        engine = "ray" if "worker" in kind or (kind.startswith("kill") and seed // len(KINDS) % 2) else "inline"
+        turn = seed // len(KINDS)
+        engine = ENGINES[(seed + turn + 1) % len(ENGINES)] if kind.startswith("kill") else "inline"
+        engine = ("processes" if turn % 3 else "ray") if "worker" in kind else engine
         engine = "processes" if "damaged part" in kind else engine  # threads keep their parts in memory
         out, environment = self.folder / f"out-{seed}", {}
         expected, self.extra = self.expected, []
@@ -261,7 +264,7 @@ class Faults:
             else:
                 self._strike_running(kind, out, engine, draw)
             assert "Traceback" not in self.log()
-            resumed_on = ("ray", "inline")[(seed + seed // len(KINDS) // 2) % 2]
+            resumed_on = ENGINES[(seed + 2 * turn + turn // 3) % len(ENGINES)]
             assert self.start(out, resumed_on, **environment).wait(200) == 0, self.log()
             patch = stack.enter_context(pytest.MonkeyPatch.context())
             for name, value in environment.items():
