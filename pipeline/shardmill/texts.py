@@ -85,6 +85,16 @@ def integers(values: NDArray[Any]) -> Any:
     return pa.Array.from_buffers(pa.int64(), len(values), [None, pa.py_buffer(np.ascontiguousarray(values, np.int64))])
 
 
+def as_numpy(values: Any) -> NDArray[Any]:
+    """Of Arrow integers or booleans without nulls. `to_numpy` would import pandas too."""
+    if isinstance(values, pa.ChunkedArray):
+        values = values.chunk(0) if values.num_chunks == 1 else values.combine_chunks()
+    data, own = values.buffers()[1] or b"", slice(values.offset, values.offset + len(values))
+    if values.type == pa.bool_():
+        return np.unpackbits(np.frombuffer(data, np.uint8), bitorder="little")[own].view(bool)
+    return np.frombuffer(memoryview(data).toreadonly(), str(values.type), own.stop)[own]
+
+
 def take(texts: Texts, places: NDArray[Any]) -> Texts:
     return texts.take(integers(places))
 

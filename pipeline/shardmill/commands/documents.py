@@ -18,12 +18,12 @@ from shardmill.output.folder import OutputFolder
 from shardmill.output.index import COPY, FILES, TAKEN_DOWN, Row, column_or, origins_in, read_index
 from shardmill.output.takedowns import read_gaps
 from shardmill.shards.packing import most_group_tokens
-from shardmill.texts import joined_with, spans, starts_of, take
+from shardmill.texts import as_numpy, joined_with, spans, starts_of, take
 
 T = TypeVar("T")
 Span = tuple[int, int]  # positions, which count through all shards
 PLACE = ("source", "file", "row", "id")
-CHUNK_TOKENS = 1 << 21
+CHUNK_TOKENS, REMOTE_CHUNK_TOKENS = 1 << 19, 1 << 21  # what stays in a cache; what is worth a request
 
 
 def each_shard(runner: Runner, output: Output, work: Callable[[int], T], stage: str) -> Iterator[tuple[int, T]]:
@@ -47,7 +47,7 @@ def _names(index: Any) -> list[bytes]:
 def _later_pieces(folder: OutputFolder, shard: int, sha256: str) -> dict[tuple[bytes, int], tuple[int, int]]:
     """The offset and length of each, by its document's name and its start there."""
     index = read_index(folder, shard)
-    index = take(index, np.flatnonzero(index["start"].to_numpy()))
+    index = take(index, np.flatnonzero(as_numpy(index["start"])))
     starts, offsets, lengths = (index[name].to_pylist() for name in ("start", "offset", "length"))
     return dict(zip(zip(_names(index), starts, strict=True), zip(offsets, lengths, strict=True), strict=True))
 
@@ -95,13 +95,11 @@ class Reader:
     def begun(self, shard: int) -> Begun:
         index, pack, later = read_index(self.folder, shard), self.manifest.pack, {}
         if pack:
-            index = take(index, np.flatnonzero(index["start"].to_numpy() == 0))
-            long = np.flatnonzero(index["length"].to_numpy() == pack)
+            index = take(index, np.flatnonzero(as_numpy(index["start"]) == 0))
+            long = np.flatnonzero(as_numpy(index["length"]) == pack)
             names = zip(long.tolist(), _names(take(index, long)), strict=True)
             later = {row: list(self._pieces_after(name, shard, pack)) for row, name in names}
-        return Begun(
-            index, index["offset"].to_numpy() + self.manifest.position(shard), index["length"].to_numpy(), later
-        )
+        return Begun(index, as_numpy(index["offset"]) + self.manifest.position(shard), as_numpy(index["length"]), later)
 
     def tokens(self, spans: list[Span]) -> NDArray[Any]:
         return np.concatenate(self.stream.read_many(spans))
@@ -111,7 +109,8 @@ class Reader:
         lengths = begun.lengths.copy()
         for row, pieces in begun.later.items():
             lengths[row] += sum(stop - start for start, stop in pieces)
-        for first, stop in spans(bounds := starts_of(lengths), CHUNK_TOKENS):
+        most = REMOTE_CHUNK_TOKENS if self.folder.location.remote else CHUNK_TOKENS
+        for first, stop in spans(bounds := starts_of(lengths), most):
             low, high = int(begun.firsts[first]), int(begun.firsts[stop - 1] + begun.lengths[stop - 1])
             ids = self.stream.read(low, high)
             if self.manifest.pack:
@@ -125,7 +124,7 @@ class Reader:
         """Of a token in that row of the index: a joined document's own file, or what fills a gap."""
         if row.get(TAKEN_DOWN) and (file := self.manifest.gaps):
             gaps, place = read_gaps(self.folder / file.path, file.sha256).table, self.manifest.locate(position)
-            for gap in take(gaps, np.flatnonzero(gaps["shard"].to_numpy() == place.shard)).to_pylist():
+            for gap in take(gaps, np.flatnonzero(as_numpy(gaps["shard"]) == place.shard)).to_pylist():
                 if 0 <= place.offset - gap["offset"] < len(gap["tokens"]) and gap["from_source"]:
                     return {name: gap[f"from_{name}"] for name in PLACE} | {"fills_a_gap": True}
         start = row.get("start", 0) + position - self.manifest.position(row["shard"], row["offset"])

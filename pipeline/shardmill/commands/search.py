@@ -17,7 +17,7 @@ from shardmill.errors import ShardmillError, first_line
 from shardmill.loader.shards import Output
 from shardmill.output.folder import TOKENIZER
 from shardmill.output.index import Row
-from shardmill.texts import Texts, buffers, from_bytes, take
+from shardmill.texts import Texts, as_numpy, buffers, from_bytes, take
 from shardmill.tokenizer.decoder import Decoder
 from shardmill.tokenizer.loading import read_spec
 from shardmill.tokenizer.spec import Spec, is_byte_level
@@ -70,7 +70,7 @@ class _PatternSearcher(Searcher):
     def __call__(self, shard: int) -> Found:
         begun, counts, documents, matches = self.reader.begun(shard), Counter[str](), 0, list[Row]()
         for first, texts in self.texts(begun):
-            hit = np.flatnonzero(pc.match_substring_regex(texts, self.pattern).to_numpy(zero_copy_only=False))
+            hit = np.flatnonzero(as_numpy(pc.match_substring_regex(texts, self.pattern)))
             around = bytes([OPENS]) + rb"\0" + bytes([CLOSES])
             data, offsets = buffers(pc.replace_substring_regex(take(texts, hit), self.pattern, around))
             marks = np.flatnonzero(data[: offsets[-1]] >= OPENS)

@@ -11,7 +11,7 @@ from shardmill.curation.kernels import passages as kernels
 from shardmill.curation.kernels.passages import LEAST_GAP, SLOT, Passages
 from shardmill.curation.kernels.shingles import LETTER_FACTOR, WORD_FACTOR
 from shardmill.hashing import random_keys
-from shardmill.texts import Texts, padded
+from shardmill.texts import Texts, as_numpy, padded
 
 Tables = Callable[[], Iterable[Any]]  # of key, check and address, in the documents' order. Each call starts again
 
@@ -31,7 +31,7 @@ class _Counts:
         if adds and (needed := (self._filled + len(table)) * 4 // 3) >= len(self._slots) // SLOT:
             old, self._slots = self._slots, np.zeros(SLOT << needed.bit_length(), np.uint64)
             kernels.move_slots(old, self._slots)
-        keys, checks, addresses = (table[name].to_numpy() for name in ("key", "check", "address"))
+        keys, checks, addresses = (as_numpy(table[name]) for name in ("key", "check", "address"))
         before = np.empty(len(table), np.int64)
         self._filled += kernels.count_documents(self._slots, keys, checks, addresses.view(np.uint64), adds, before)
         return before

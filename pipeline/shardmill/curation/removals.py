@@ -26,7 +26,7 @@ from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_footer
 from shardmill.storage.parcels import Parcel, put
 from shardmill.storage.store import get_or_make
-from shardmill.texts import from_bytes, integers, take
+from shardmill.texts import as_numpy, from_bytes, integers, take
 
 if TYPE_CHECKING:
     from shardmill.sources.catalog import Catalog
@@ -53,7 +53,7 @@ class Origin(NamedTuple):
     def placed(self, table: Any) -> dict[str, Any]:
         """The table's columns, with source, file, row and address in place of its `row`."""
         columns = columns_of(table)
-        addresses = self.first + (columns["row"].to_numpy() << self.shift)
+        addresses = self.first + (as_numpy(columns["row"]) << self.shift)
         source, paths = (
             from_bytes([one.encode(errors="replace") for one in names]) for names in ([self.source], self.paths)
         )
@@ -151,9 +151,9 @@ class _Writer:
     def _row_groups(self, units: Sequence[UnitRemovals]) -> Iterator[Any]:
         held = []
         for one in units:
-            listed = [columns["address"].to_numpy() for inner in one.listed for columns in self._placed(inner)]
+            listed = [as_numpy(columns["address"]) for inner in one.listed for columns in self._placed(inner)]
             for columns in self._placed(one):
-                is_new = ~np.isin(columns["address"].to_numpy(), np.concatenate([[-1], *listed]))
+                is_new = ~np.isin(as_numpy(columns["address"]), np.concatenate([[-1], *listed]))
                 held.append(take(table_of(REMOVED, columns, len(is_new)), np.flatnonzero(is_new)))
                 if sum(map(len, held)) >= ROWS_PER_GROUP:
                     yield pa.concat_tables(held).combine_chunks()

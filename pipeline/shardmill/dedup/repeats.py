@@ -31,7 +31,7 @@ from shardmill.sources.documents import read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.storage import Location
 from shardmill.storage.parcels import column_of
-from shardmill.texts import from_bytes, spans, starts_of, take
+from shardmill.texts import as_numpy, from_bytes, spans, starts_of, take
 
 FORMAT_VERSION = 1
 UNITS_PER_GROUP = 4  # of the usual size
@@ -83,13 +83,13 @@ class _Finder:
         tables = (
             take(
                 table.select(["address", "start", "stop"]),
-                np.flatnonzero(goes & (table["address"].to_numpy() >= self.firsts[0])),
+                np.flatnonzero(goes & (as_numpy(table["address"]) >= self.firsts[0])),
             )
             for table, goes in judged
         )
         while some := take_until(tables, lambda one: one.nbytes, HELD_BYTES // 2):
             table = pa.concat_tables(some).combine_chunks()
-            yield table, np.searchsorted(self.firsts, table["address"].to_numpy(), "right") - 1
+            yield table, np.searchsorted(self.firsts, as_numpy(table["address"]), "right") - 1
 
     def judge(self, bucket: int) -> None:
         self.repeats.send(bucket, lambda _: self._repeated(bucket))

@@ -21,7 +21,7 @@ from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_footer
 from shardmill.storage.parcels import FETCHES, Outbox, Parcel, receive, send
 from shardmill.storage.store import get_or_make
-from shardmill.texts import integers
+from shardmill.texts import as_numpy, integers
 
 MOST_DIRECT = 32
 HELD_BYTES = 128 << 20
@@ -107,7 +107,7 @@ class Exchange:
             outbox: Outbox = []
             for tables in in_turn(_parcels(group, list(map(self._location, senders)))):
                 table = pa.concat_tables(tables)
-                outbox += send(writer, table.drop_columns(TO), table[TO].to_numpy())
+                outbox += send(writer, table.drop_columns(TO), as_numpy(table[TO]))
             return {"outbox": outbox}
 
         first_sender, group = place

@@ -145,12 +145,14 @@ class Stretches(NamedTuple):
 
 @functools.lru_cache(CACHED_INDEXES)
 def stretches_of(shard: ShardFiles) -> Stretches:
+    from shardmill.texts import as_numpy  # here, since it imports pyarrow
+
     index, names = shard.index(["source", "offset", "length"]), list(shard.manifest.sources)
     coded = index["source"].combine_chunks().dictionary_encode()
-    sources = np.array([names.index(name) for name in coded.dictionary.to_pylist()], np.int32)[coded.indices.to_numpy()]
-    bounds = np.append(index["offset"].to_numpy(), shard.entry.tokens)
+    sources = np.array([names.index(name) for name in coded.dictionary.to_pylist()], np.int32)[as_numpy(coded.indices)]
+    bounds = np.append(as_numpy(index["offset"]), shard.entry.tokens)
     if shard.manifest.pack:
-        ends = bounds[:-1] + index["length"].to_numpy()
+        ends = bounds[:-1] + as_numpy(index["length"])
         padded = np.flatnonzero(ends < bounds[1:])
         return Stretches(np.insert(bounds, padded + 1, ends[padded]), np.insert(sources, padded + 1, PADDING), 0)
     if not bounds[0]:

@@ -15,7 +15,7 @@ from shardmill.output.manifest import CutsFile, Trimmed
 from shardmill.sources.units import Unit
 from shardmill.sources.view import Documents
 from shardmill.storage import Location
-from shardmill.texts import Texts, buffers, character_starts, from_buffers, starts_of, take
+from shardmill.texts import Texts, as_numpy, buffers, character_starts, from_buffers, starts_of, take
 
 if TYPE_CHECKING:
     from shardmill.sources.ledger import Ledger
@@ -36,7 +36,7 @@ def _read(stored: StoredCuts) -> Numbers:
 
     with opened(stored.location) as file:
         table = file.read(["address", "start", "stop"], use_threads=False)
-    return np.stack([column.to_numpy() for column in table.columns])
+    return np.stack([as_numpy(column) for column in table.columns])
 
 
 def without(texts: Texts, owners: Numbers, starts: Numbers, stops: Numbers) -> Texts:
@@ -52,7 +52,7 @@ def without(texts: Texts, owners: Numbers, starts: Numbers, stops: Numbers) -> T
     kept, _ = buffers(take(from_buffers(data, edges), np.arange(0, len(edges), 2)))
     lost = np.bincount(owners, stops - starts, len(texts)).astype(np.int64)
     left = from_buffers(kept, offsets - offsets[0] - starts_of(lost))
-    if (is_blank := pc.ascii_is_space(left).to_numpy(zero_copy_only=False) & (lost > 0)).any():
+    if (is_blank := as_numpy(pc.ascii_is_space(left)) & (lost > 0)).any():
         blanks = np.flatnonzero(is_blank)
         return without(left, blanks, blanks * 0, np.diff(buffers(left)[1])[blanks])
     return left

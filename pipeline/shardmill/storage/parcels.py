@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, read_array
-from shardmill.texts import integers
+from shardmill.texts import as_numpy, integers
 
 FETCHES = 32
 Outbox = list[list[int]]  # a destination, a start and a stop for each parcel of a file
@@ -55,4 +55,4 @@ def receive(parcels: Sequence[Parcel]) -> list[Any]:
 
 
 def column_of(tables: Sequence[Any], name: str, dtype: Any) -> NDArray[Any]:
-    return np.concatenate([np.zeros(0, dtype), *(table[name].to_numpy().view(dtype) for table in tables)])
+    return np.concatenate([np.zeros(0, dtype), *(as_numpy(table[name]).view(dtype) for table in tables)])

@@ -6,6 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.tokenizer.kernels.caches import copy
+from shardmill.tokenizer.kernels.intrinsics import VECTOR, copy_vector
 from shardmill.tokenizer.kernels.jit import kernel, signed, u
 
 
@@ -33,6 +34,8 @@ def write_texts(
         for place in range(first, bounds[text]):
             at = min(u(ids[u(place)]), u(len(starts) - 2))
             count = signed(starts[at + u(1)] - starts[at])
-            copy(out, size, spellings, signed(starts[at]), count)
+            copy_vector(out, size, spellings, signed(starts[at]))
+            if count > VECTOR:
+                copy(out, size, spellings, signed(starts[at]), count)
             size += count
         first, bounds[text] = bounds[text], size
