@@ -83,8 +83,8 @@ def median(runs: Iterable[Any], key: Any = lambda run: run.seconds) -> Any:
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[Any]]) -> str:
-    lines = [header, ["---", *["---:"] * (len(header) - 1)], *rows]
-    return "\n".join("| " + " | ".join(map(str, line)) + " |" for line in lines)
+    first, *others = ("| " + " | ".join(map(str, line)) + " |" for line in (header, *rows))
+    return "\n".join([first, "|---|" + "---:|" * (len(header) - 1), *others])
 
 
 def hashes(manifest: dict[str, Any]) -> list[str]:

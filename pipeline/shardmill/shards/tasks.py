@@ -12,7 +12,7 @@ from shardmill.mixture.sections import RunPlan
 from shardmill.mixture.slices import Slices, documents_in, joined
 from shardmill.output.journal import Journal
 from shardmill.output.manifest import Shard
-from shardmill.parts.batches import Batch
+from shardmill.parts.batches import DOCUMENT, Batch
 from shardmill.parts.store import Part
 from shardmill.parts.tasks import EncodeTask, PartMaker
 from shardmill.shards.arrangement import arrange
@@ -83,20 +83,21 @@ class Workshop:
 
     def _documents(self, task: WriteTask) -> Batch:
         places, numbers = documents_in(task.plan.slices)
+        table = np.empty(len(numbers), DOCUMENT)
 
-        def read(pair: tuple[int, Any]) -> Batch:
-            origin = task.origins[pair[0]]
-            batch = self.maker.store.documents(origin.name, numbers[pair[1]])
+        def read(pair: tuple[int, Any]) -> list[Any]:
+            origin, own = task.origins[pair[0]], pair[1]
+            batch = self.maker.store.documents(origin.name, numbers[own])
             batch.table["address"] += np.array(origin.firsts)[batch.table["owner"]]
             batch.table["owner"] = origin.source
-            return batch
+            table.put(own, batch.table)
+            return batch.buffers
 
-        by_part, order = list(by_destination(task.plan.slices["part"][places])), np.empty(len(numbers), np.int64)
-        order[np.concatenate([own for _, own in by_part])] = np.arange(len(numbers))
-        documents = Batch.of_all(self._each(read, by_part))
+        held = self._each(read, list(by_destination(task.plan.slices["part"][places])))
+        documents = Batch(table, self.maker.store.dtype, [buffer for buffers in held for buffer in buffers])
         if self.seed is None:
-            order = order[np.lexsort((documents.table["address"][order], documents.table["copy"][order], places))]
-        return documents.take(order)
+            return documents.take(np.lexsort((table["address"], table["copy"], places)))
+        return documents
 
     def write(self, task: WriteTask) -> list[Shard]:
         writer, shards = self.writer, arrange(task.plan, self._documents(task), self.writer.pack, self.seed)
