@@ -146,7 +146,7 @@ class RaySession:
         address = None if cluster_reason() else "local"
         try:
             with _signals_held(), _lean_start():
-                ray.init(address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
+                ray.init(address=address, include_dashboard=False, log_to_driver=False, logging_level=logging.ERROR)
         except Exception as error:  # a start that times out raises just that
             raise Interruption(
                 f"Ray did not start: {first_line(error)}. Check RAY_ADDRESS, or set execution.engine=processes."
