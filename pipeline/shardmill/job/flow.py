@@ -107,8 +107,8 @@ class Flow:
     def _tap(self, number: int, catalog: Catalog) -> Tap:
         need = most_needed([phase.mixture for phase in self.phases], number)
         named = frozenset(group for one in self.phases for at, group in one.groups if at == number and group)
-        is_new = bool(self.job.holdout) and not _documents(self._held_out_earlier, catalog.source.name)
         name = catalog.source.name
+        is_new = bool(self.job.holdout) and not _documents(self._held_out_earlier, name)
         earlier_groups = {group for one in self._earlier if name in one.sources for group in one.sources[name].groups}
         return Tap(number, as_last_found(catalog, number, self.runs), need, named, earlier_groups, is_new)
 
@@ -239,7 +239,8 @@ class Flow:
 
     def _place(self, number: int | None) -> Place:
         """Of a phase, or of what is held out."""
-        naming, folder = self.tools.writer.naming, number if number and self.job.edition > 1 else 0
+        naming = self.tools.writer.naming
+        folder = number if number and self.job.edition > 1 else 0
         name = None if number is None else self.job.phases[number].name
         return Place(name, {split: naming.stem(split, folder) for split in ("train", "val")})
 

@@ -151,9 +151,9 @@ def check_shards(output: Output, validation: Sequence[int], training: int) -> No
     trainer = TRAINERS[output.trainer]
     least_validation, least_training = trainer.least_shards
     if len(validation) < least_validation or training < least_training:
-        needed = (
-            f"{least_validation} validation and " if least_validation else ""
-        ) + f"{least_training} train shard(s)"
+        needed = f"{least_training} train shard(s)"
+        if least_validation:
+            needed = f"{least_validation} validation and {needed}"
         can_spare = len(validation) > least_validation
         raise ShardmillError(
             f"The trainer {output.trainer} needs {needed}, and there would be {len(validation)} for validation and "
