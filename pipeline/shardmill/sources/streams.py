@@ -86,6 +86,7 @@ def _as_utf8(chunks: Iterator[bytes], encoding: str, entry: Entry) -> Iterator[b
 
 
 def _ends_lines_with_cr(head: bytes) -> bool:
+    """Universal newlines would also end a line at a CR in a document, in a file whose lines end with LF."""
     return b"\n" not in head and b"\r" in head[:-1]
 
 

@@ -1,6 +1,9 @@
 """A file named .json: an array of rows, or rows one after another. If that is JSON Lines, it is read as such.
 
 With `field`, the rows are the items or the values of what lies under that key.
+
+Python's decoder parses each row, and this finds them. ijson cannot: it names no line, gives up the file at a NaN or a
+byte that is not UTF-8, and turns half a surrogate pair into "?".
 """
 
 import codecs
