@@ -52,7 +52,7 @@ def measure(bench: Bench) -> str:
         "One 25 MB document, with T5": (1000, 0, "run", long, "google-t5/t5-small"),
         "The same, trained on with `lowercase`": (1000, 0, "train", long, {"train": {"lowercase": True}}),
         "The same, under NFC with a decomposed letter": (1000, 0, "run", long, _with_nfc(bench)),
-        "A 100M-token shard of 8-token documents with UUIDs": (5000, 0, "run", tiny, GPT2),
+        "A 100M-token shard of 8-token documents with UUIDs": (3000, 0, "run", tiny, GPT2),
         "Refusing a 738 MB JSONL row": (1000, 1, "run", {"path": str(_giant_row(bench))}, GPT2),
     }
     rows = []

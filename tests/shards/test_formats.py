@@ -11,6 +11,7 @@ from pathlib import Path
 
 import duckdb
 import numpy as np
+import pyarrow.parquet as pq
 import pytest
 
 import shardmill
@@ -164,3 +165,21 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     (tmp_path / "manifest.json").write_text('{"format_version": 99, "shardmill": "9.0"}')
     with pytest.raises(shardmill.ShardmillError, match="newer format"):
         shardmill.open_shards(tmp_path)
+
+
+@pytest.mark.parametrize("setting", ["output.shuffle=true", "output.pack=500"])
+def test_an_index_of_many_row_groups_says_what_one_would(job, documents, monkeypatch, setting):
+    rows = ({"id": at, "text": text, "kind": "abc"[at % 3]} for at, text in enumerate(documents))
+    (file := job.folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
+
+    def described():
+        source = {"path": file, "id_column": "id", "group_by": "kind", "keep_columns": ["kind"]}
+        manifest = job.run("output.format=olmo", setting, sources=source)
+        tables = [gzip.decompress(path.read_bytes()) for path in sorted(job.out.glob("*.csv.gz"))]
+        return hashes(manifest), [shard["sources"] for shard in manifest["shards"]], index_of(job.out), tables
+
+    whole = described()
+    monkeypatch.setattr("shardmill.shards.listing.INDEX_ROWS", 7)
+    assert described() == whole
+    assert pq.ParquetFile(sorted((job.out / "index").iterdir())[1]).num_row_groups > 3
+    assert {tuple(one["source1"]["groups"]) for one in whole[1]} == {("a", "b", "c")}

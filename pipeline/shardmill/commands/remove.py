@@ -38,9 +38,10 @@ from shardmill.output.manifest import Manifest
 from shardmill.output.takedowns import Gaps, Takedown, read_gaps, read_takedowns, write_takedowns
 from shardmill.output.work import WorkFolder, empty
 from shardmill.shards.join import write_whole_files
+from shardmill.shards.listing import IndexedSources
 from shardmill.shards.rereading import documents_at
 from shardmill.shards.rewriting import Rewriter
-from shardmill.shards.writing import ShardWriter, paths_for_index
+from shardmill.shards.writing import ShardWriter
 from shardmill.sources.view import Documents
 from shardmill.storage import Access, locate
 from shardmill.storage.claims import claim
@@ -121,8 +122,7 @@ def _rewriter(output: Output, file: File | None) -> Rewriter:
         journal.target,
         Naming.of(manifest.config),
         manifest.dtype,
-        list(manifest.inputs),
-        *paths_for_index(manifest.inputs),
+        IndexedSources.of(manifest.inputs),
         pack=manifest.pack,
         pad=manifest.tokenizer.pad_token or 0,
         tokenizer=manifest.tokenizer.name,

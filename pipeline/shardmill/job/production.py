@@ -25,7 +25,8 @@ from shardmill.output.takedowns import read_gaps, read_takedowns
 from shardmill.parts.accounts import DIGEST, Account, save_accounts
 from shardmill.parts.encoding import UnitEncoder
 from shardmill.shards.join import write_whole_files
-from shardmill.shards.writing import ShardWriter, paths_for_index
+from shardmill.shards.listing import IndexedSources
+from shardmill.shards.writing import ShardWriter
 from shardmill.sources.catalog import Catalog
 from shardmill.sources.reads import Read
 from shardmill.sources.units import Tally
@@ -74,23 +75,21 @@ class Production:
             earlier.tokenizer.name if earlier else tokenizers.public_name(job) if output.trainer == "nanotron" else None
         )
         paths = [[file.path for file in one.files] for one in record.inputs.values()]
+        labels = [labels_of(one.source) for one in self.owner.inputs]
         writer = ShardWriter(
             self.out.location,
             record.naming,
             output.dtype,
-            list(record.inputs),
-            *paths_for_index(record.inputs),
+            IndexedSources.of(record.inputs, labels, any(one.source.repeat for one in self.owner.inputs)),
             pack=output.pack,
             pad=separators.pad_token(spec),
             tokenizer=name,
             edition=job.edition,
             gaps=(self.out / record.gaps.path, record.gaps.sha256) if record.gaps else None,
-            labels=[labels_of(one.source) for one in self.owner.inputs],
-            has_copies=any(one.source.repeat for one in self.owner.inputs),
         )
         chat = chat_encoder(job.config, encoder, record.separators, job.edition)
         key = fingerprint(
-            writer.naming, writer.dtype, writer.sources, paths, writer.pack, writer.pad, name, job.edition
+            writer.naming, writer.dtype, list(record.inputs), paths, writer.pack, writer.pad, name, job.edition
         )
         self.tools = Tools(UnitEncoder(chat, job.work.parts, job.work.is_named), writer, paths_of(record.inputs), key)
         if not self.owner.is_replacing:

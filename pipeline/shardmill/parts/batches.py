@@ -43,7 +43,7 @@ class Stretches(NamedTuple):
         """The first `count` elements, with `gap` where no stretch is. Each chunk is good until the next."""
         from shardmill.tokenizer.kernels.gather import gather
 
-        addresses, sizes, places = (np.array(one, np.int64) for one in self[:3])
+        addresses, sizes, places = (np.require(one, np.int64, ["C", "W"]) for one in self[:3])
         chunk, like = pooled(min(size, count), dtype), np.empty(0, self.dtype)
         for first in range(0, count, size):
             at, out = max(0, int(np.searchsorted(places, first, "right")) - 1), chunk[: count - first]
@@ -71,6 +71,11 @@ class Batch(NamedTuple):
 
     def take(self, places: Any) -> "Batch":
         return self._replace(table=self.table[places] if isinstance(places, slice) else self.table.take(places))
+
+    def reorder(self, order: NDArray[np.int64]) -> None:
+        """In place, a word of each row at a time: the table of tiny documents is far larger than their tokens."""
+        for words in self.table.view(np.int64).reshape(-1, DOCUMENT.itemsize // 8).T:
+            words[:] = words[order]
 
     def compact(self) -> "Batch":
         """A copy that keeps nothing else alive. Its buffers are its tokens and its ids."""

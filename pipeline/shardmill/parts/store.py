@@ -96,7 +96,7 @@ class Store:
     def documents(self, name: str, numbers: NDArray[np.int64]) -> Batch:
         if held := self._held.get(name):
             return held[0].take(numbers)
-        wanted, location = np.unique(numbers), self._location(name)
+        wanted, location = np.sort(numbers), self._location(name)
         apart = np.diff(wanted) > NEAR_DOCUMENTS
         firsts, stops = wanted[np.append(True, apart)], wanted[np.append(apart, True)] + 1
         table = np.empty((starts := starts_of(stops - firsts))[-1], DOCUMENT)

@@ -1,5 +1,6 @@
 """Where a shard's documents go: one after another, or packed into rows."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,19 +28,52 @@ class Arrangement(NamedTuple):
     labels: dict[str, Any] | None = None  # `id` and the index's optional columns, if they are known
     gaps: Any = None  # a table of those that takedowns have left in it
 
+    def lengths(self) -> Numbers:
+        """As the index has them."""
+        return np.append(self.sizes[:-1], self.sizes[-1] + self.overhang)
 
-def _stream(plan: ShardPlan, documents: Batch, starts: Numbers, seed: int | None) -> Arrangement:
-    first = int(np.searchsorted(starts, plan.skip, "right")) - 1
-    stop = int(np.searchsorted(starts, plan.skip + plan.tokens))
-    carried, overhang = int(starts[first] < plan.skip), int(starts[stop]) - plan.skip - plan.tokens
-    order = np.arange(first, stop)
+    def part(self, first: int, stop: int) -> "Arrangement":
+        """Some of its pieces."""
+        own = slice(first, stop)
+        return self._replace(
+            documents=self.documents.take(own),
+            skips=self.skips[own],
+            sizes=self.sizes[own],
+            places=self.places[own],
+            overhang=self.overhang if stop >= len(self.sizes) else 0,
+            labels=self.labels and {name: values[own] for name, values in self.labels.items()},
+        )
+
+
+class _Span(NamedTuple):
+    """Of a shard, among the documents of its run."""
+
+    documents: slice
+    carried: int  # the first one's tokens in earlier shards
+    overhang: int
+
+
+def _spans(plans: Sequence[ShardPlan], documents: Batch) -> list[_Span]:
+    starts, spans = starts_of(documents.table["tokens"]), []
+    for plan in plans:
+        end = plan.skip + plan.tokens
+        first, stop = int(np.searchsorted(starts, plan.skip, "right")) - 1, int(np.searchsorted(starts, end))
+        spans.append(_Span(slice(first, stop), plan.skip - int(starts[first]), int(starts[stop]) - end))
+    return spans
+
+
+def _stream(plan: ShardPlan, run: Batch, span: _Span, seed: int | None) -> Arrangement:
+    """Shuffles the shard's documents in place, apart from those that it shares with another."""
+    documents, carried, overhang = run.take(span.documents), span.carried, span.overhang
     if seed is not None:
-        whole = order[carried : max(carried, len(order) - (overhang > 0))]
-        whole[:] = whole[permutation(len(whole), "documents", seed, plan.number)]
-    skips = np.maximum(0, plan.skip - starts[order])
-    sizes = np.minimum(starts[order + 1], plan.skip + plan.tokens) - starts[order] - skips
+        whole = documents.take(slice(int(carried > 0), len(documents.table) - (overhang > 0)))
+        whole.reorder(permutation(len(whole.table), "documents", seed, plan.number))
+    skips, sizes = np.zeros(len(documents.table), np.int64), documents.table["tokens"].astype(np.int64)
+    skips[0] = carried
+    sizes[0] -= carried
+    sizes[-1] -= overhang
     later = min(overhang, plan.remaining - plan.tokens)
-    pieces = documents.take(order), skips, sizes, starts_of(sizes)[:-1]
+    pieces = documents, skips, sizes, starts_of(sizes)[:-1]
     return Arrangement(plan.number, plan.split, plan.tokens, *pieces, later, overhang > 0 and not later)
 
 
@@ -56,10 +90,10 @@ def _rows(plan: ShardPlan, documents: Batch, pieces: Numbers, length: int, seed:
 
 def arrange(plan: RunPlan, documents: Batch, length: int | None, seed: int | None) -> list[Arrangement]:
     """`documents` are those of the run's slices, and `length` is a row's, if it is packed."""
-    lengths = documents.table["tokens"].astype(np.int64)
     if length is None:
-        starts = starts_of(lengths)
-        return [_stream(shard, documents, starts, seed) for shard in plan.shards]
+        spans = _spans(plan.shards, documents)
+        return [_stream(shard, documents, span, seed) for shard, span in zip(plan.shards, spans, strict=True)]
+    lengths = documents.table["tokens"].astype(np.int64)
     found, first, first_row = [], 0, 0
     for number, count in plan.groups:
         one = pack(lengths[first : first + count], length, None if seed is None else (seed, number))

@@ -82,21 +82,24 @@ class Workshop:
         return [pack(own, self.writer.pack).row_count for own in np.split(lengths, edges[1:-1])]
 
     def _documents(self, task: WriteTask) -> Batch:
-        places, numbers = documents_in(task.plan.slices)
-        table = np.empty(len(numbers), DOCUMENT)
+        slices = task.plan.slices
+        starts = starts_of(slices["documents"])
+        table = np.empty(starts[-1], DOCUMENT)
 
         def read(pair: tuple[int, Any]) -> list[Any]:
             origin, own = task.origins[pair[0]], pair[1]
-            batch = self.maker.store.documents(origin.name, numbers[own])
+            places, numbers = documents_in(slices[own])
+            batch = self.maker.store.documents(origin.name, numbers)
             batch.table["address"] += np.array(origin.firsts)[batch.table["owner"]]
             batch.table["owner"] = origin.source
-            table.put(own, batch.table)
+            table.put((starts[own] - slices["first"][own])[places] + numbers, batch.table)
             return batch.buffers
 
-        held = self._each(read, list(by_destination(task.plan.slices["part"][places])))
+        held = self._each(read, list(by_destination(slices["part"])))
         documents = Batch(table, self.maker.store.dtype, [buffer for buffers in held for buffer in buffers])
         if self.seed is None:
-            return documents.take(np.lexsort((table["address"], table["copy"], places)))
+            places = np.repeat(np.arange(len(slices), dtype=np.uint32), slices["documents"])
+            documents.reorder(np.lexsort((table["address"], table["copy"], places)))
         return documents
 
     def write(self, task: WriteTask) -> list[Shard]:
