@@ -186,3 +186,6 @@ def test_exclude_keeps_out_the_copies_too(job, tmp_path):
     listed.write_text("0-3\n")
     with pytest.raises(ShardmillError, match="list or evaluation set"):
         job.run(sources=source, dedup="exact", exclude={"ids": listed}, out=job.out)
+    listed.write_text("\n")
+    with pytest.raises(ShardmillError, match=r"ids\.txt lists no id"):
+        job.run(sources=source, exclude={"ids": listed})

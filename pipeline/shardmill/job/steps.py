@@ -17,6 +17,7 @@ from shardmill.curation.pii import MaskPii
 from shardmill.curation.rules import Rules
 from shardmill.curation.urls import UrlFilter, read_block_lists
 from shardmill.curation.where import Where
+from shardmill.errors import ShardmillError
 from shardmill.hashing import fingerprint
 from shardmill.job.evaluations import Evaluations
 from shardmill.output.manifest import EvaluationSummary
@@ -100,7 +101,10 @@ class StepMaker:
         if not ((config := self._config) and (given := config.exclude)):
             return None
         access = given.access if given.storage else config.output.access
-        ids = frozenset(line for path in given.ids for line in read_lines(locate(path, access)))
+        lists = {path: frozenset(read_lines(locate(path, access))) for path in given.ids}
+        if empty := next((path for path, listed in lists.items() if not listed), None):
+            raise ShardmillError(f"{empty} lists no id. Write it again, or remove it from `exclude`.")
+        ids = frozenset[str]().union(*lists.values())
         return Exclude(
             self._kept(pickled_asset(fingerprint(sorted(ids)), self._work.curation, ids)), bool(config.dedup)
         )
