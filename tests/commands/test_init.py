@@ -108,8 +108,7 @@ WRONG = GOOD | {"content": BAD}
     ],
 )
 def test_only_good_answers_are_taken_with_their_whole_questions(init, tmp_path, name, rows):
-    init(write(tmp_path / name, rows))
-    shardmill.run("shardmill.yaml", "tokenizer.train.vocab_size=300", "output.validation_shards=0")
+    shardmill.run(init(write(tmp_path / name, rows)), "tokenizer.train.vocab_size=300", "output.validation_shards=0")
     (text,) = texts_of("out")
     assert re.search(r"(?s)Is ice\s+cold\?.*Yes\.", text) and BAD not in text
 
