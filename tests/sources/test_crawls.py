@@ -155,7 +155,10 @@ def test_what_a_block_list_blocks(job, tmp_path):
     (file := tmp_path / "list.txt").write_text(
         entries + "*.wild.example\nbücher.example\nhttps://www.blog.example/Spam/\n10.1.2.3\nq.example/a?b=1\n"
     )
-    blocked = """http://bad.example https://a.b.BAD.example.:8080/x?y bad.example/x http://user@ads.example/
+    with file.open("a") as lines:
+        lines.write("[Adblock Plus 2.0]\n||all.example^$all\nstar.example/a/*\nfe80::1%lo0 localhost two.example\n")
+    blocked = """http://all.example http://star.example/a/b http://two.example
+        http://bad.example https://a.b.BAD.example.:8080/x?y bad.example/x http://user@ads.example/
         //track.example http://a.wild.example http://xn--bcher-kva.example/ http://blog.example/spam http://www.blog.example/%53pam/1#top
         http://10.1.2.3/a http://q.example/a?b=1"""
     free = """http://notbad.example http://bad.example.org http://bad.example@good.example http://good.example/bad.example
@@ -163,7 +166,8 @@ def test_what_a_block_list_blocks(job, tmp_path):
     asset = type("Held", (), {"value": read_block_lists([locate(file)])})
     for addresses, expected in ((blocked.split(), True), ([*free.split(), None, ""], False)):
         assert UrlFilter(asset, "url").blocks({"url": objects(addresses)}).tolist() == [expected] * len(addresses)
-    for text, message in (("1,bad.example", "list.txt: '1,bad.example' is no domain"), ("# a", "lists no domain")):
+    patterns = ("1,bad.example", "'bad.example'", "address=/bad.example/0.0.0.0", "@@||good.example^", "a.example/*/b")
+    for text, message in (*((one, "list.txt: .* is no domain") for one in patterns), ("# a", "lists no domain")):
         file.write_text(text)
         with pytest.raises(ShardmillError, match=message):
             read_block_lists([locate(file)])

@@ -23,8 +23,10 @@ BLOCKED = "url:blocked"
 MAX_PARTS = 16  # of a host and of a path, in an entry
 PLAIN_DOMAIN = re.compile(r"[a-z0-9_-]+(\.[a-z0-9_-]+)*")
 ADDRESS = re.compile(r"(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(\[[^\]]*\]|[^/?#:]*)(?::\d*)?([^#]*)", re.DOTALL)
-# What lists put around a domain: a hosts file's address, an ad blocker's marks, a wildcard, a comment.
-DRESSING = re.compile(r"^(?:(?:0\.0\.0\.0|127\.0\.0\.1)\s+|\|\||\*?\.)|\^$|(?:^[#!]|\s+#).*")
+HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]")
+COMMENT = re.compile(r"(?:^[#!]|^\[Adblock|\s+#).*")
+HOSTS_ADDRESS = re.compile(r"^(?:[\d.]+|[0-9a-f]*:[0-9a-f:]+(?:%\w+)?)\s+")  # before the names on a hosts file's line
+DRESSING = re.compile(r"^\|\||^\*?\.|\^\|?(?:\$.*)?$|(?<=/)\*$")  # an ad blocker's marks and options; wildcards
 
 
 def _host_and_path(address: str) -> tuple[str, str]:
@@ -36,11 +38,17 @@ def _host_and_path(address: str) -> tuple[str, str]:
     return host, unquote(found[2]).lower().rstrip("/")
 
 
+def _entries(line: str, location: Location) -> list[str]:
+    if PLAIN_DOMAIN.fullmatch(line):
+        return [line]
+    names, is_hosts_line = HOSTS_ADDRESS.subn("", COMMENT.sub("", line))
+    return [_entry(name, location) for name in (names.split() if is_hosts_line else [names]) if name]
+
+
 def _entry(line: str, location: Location) -> str:
-    if PLAIN_DOMAIN.fullmatch(line) or not (line := DRESSING.sub("", line)):
-        return line
-    host, path = _host_and_path(line)
-    if not host or re.search(r"[\s,;*\"]", host) or max(host.count("."), path.count("/")) >= MAX_PARTS:
+    host, path = _host_and_path(address := DRESSING.sub("", line))
+    is_pattern = "*" in path or (line.startswith("||") and re.search(r"[$^|]", address))
+    if not HOST.fullmatch(host) or is_pattern or max(host.count("."), path.count("/")) >= MAX_PARTS:
         raise ShardmillError(
             f"{location}: {line[:200]!r} is no domain or address of under {MAX_PARTS} parts. Write one on each line."
         )
@@ -52,7 +60,7 @@ def _hashes(names: Iterable[str]) -> NDArray[np.uint64]:
 
 
 def _hashed_list(location: Location) -> NDArray[np.uint64]:
-    if not len(hashes := _hashes(filter(None, (_entry(line, location) for line in read_lines(location))))):
+    if not len(hashes := _hashes(name for line in read_lines(location) for name in _entries(line, location))):
         raise ShardmillError(f"{location} lists no domain or address. Fetch it again, or remove it from `block`.")
     return hashes
 
