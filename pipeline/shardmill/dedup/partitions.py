@@ -19,7 +19,7 @@ from shardmill.engines.runner import Runner, take_until
 from shardmill.hashing import fingerprint
 from shardmill.output.curated import PLACE, columns_of, opened, table_of
 from shardmill.output.folder import OutputFolder
-from shardmill.output.index import Paths, addresses_in, paths_of, read_index
+from shardmill.output.index import FILES, Paths, addresses_in, input_rows, paths_of, read_index
 from shardmill.output.manifest import Manifest
 from shardmill.sources.units import ROW_BITS
 from shardmill.sources.verdicts import Block, StoredBlock
@@ -119,7 +119,8 @@ class _IndexSender:
 
     def __call__(self, task: int) -> Addressed:
         shards = range(self.shards)[task * SHARDS_PER_TASK :][:SHARDS_PER_TASK]
-        index = pa.concat_tables([read_index(self.out, shard, ["source", "file", "row"]) for shard in shards])
+        columns = ["source", "file", "row", FILES]
+        index = pa.concat_tables([input_rows(read_index(self.out, shard, columns)) for shard in shards])
         found = [np.zeros((3, 0), np.int64)]
         owners, every = addresses_in(index, self.paths)
         for source, starts in self.starts.items():

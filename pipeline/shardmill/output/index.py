@@ -91,6 +91,20 @@ def paths_of(inputs: Mapping[str, InputFiles]) -> Paths:
     }
 
 
+def input_rows(index: Any) -> Any:
+    """The source, file and row of each document, and then of each file that was joined into one."""
+    import pyarrow.compute as pc
+
+    own = index.select(["source", "file", "row"])
+    if FILES not in index.schema.names:
+        return own
+    lists = index[FILES].combine_chunks()
+    files, rows, *_ = lists.flatten().flatten()
+    return pa.concat_tables(
+        [own, pa.table([own["source"].take(pc.list_parent_indices(lists)), files, rows], own.schema)]
+    )
+
+
 def addresses_in(index: Any, paths: Paths) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """For each row: its source's number, and its address there."""
     sources, files = (index[name].combine_chunks().dictionary_encode() for name in ("source", "file"))
