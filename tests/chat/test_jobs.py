@@ -469,3 +469,12 @@ def test_olmo_core_reads_the_masks(chat_job, mixed, caplog):
     for at in (0, 200):
         assert dataset[at]["input_ids"].tolist() == stream[256 * at : 256 * (at + 1)].tolist()
         assert dataset[at]["label_mask"].tolist() == stream.loss_mask[256 * at : 256 * (at + 1)].tolist()
+
+
+def test_the_answers_of_a_history_are_trained_on_without_a_template_too(job, tmp_path):
+    row = {"q": "Two?", "a": " Yes.", "history": [["One?", "No"]]}
+    (file := tmp_path / "rows.jsonl").write_text(json.dumps(row))
+    job.run(sources={"path": file, "prompt": "q", "completion": "a"})
+    stream = shardmill.open_shards(job.out, "all")
+    assert stream.tokenizer.decode(stream[:]) == "<|endoftext|>One?\n\nNo\n\nTwo? Yes.<|endoftext|>"
+    assert stream.tokenizer.decode(stream[:][stream.loss_mask[:]]) == "No Yes.<|endoftext|>"

@@ -71,7 +71,7 @@ class ChatEncoder:
     @cached_property
     def key(self) -> str:
         settings = (self.frame, str(self.date), self.longest, self.cuts_long, self.trains_prompts)
-        return fingerprint("chat", 2, self.controls.spec.chat_templates, self._tokens, settings)
+        return fingerprint("chat", 3, self.controls.spec.chat_templates, self._tokens, settings)
 
     @cached_property
     def templates(self) -> dict[str, "ChatTemplate"]:
@@ -88,7 +88,14 @@ class ChatEncoder:
         begin, end = (None if token is None else spec.token_text(token) for token in self.separators)
         if (end := end or spec.roles.get("eos")) not in spec.special_tokens:
             raise ShardmillError("A completion needs a special token that ends it. Set output.end_token.")
-        return [(begin if begin in spec.special_tokens else "") + "\n\n".join(prompts), completion and completion + end]
+        parts, trained = [begin if begin in spec.special_tokens else ""], iter(conversation.trained_turns)
+        for at, (message, text) in enumerate(zip(conversation.messages, prompts, strict=False)):
+            parts[-1] += "\n\n" * bool(at)
+            if message["role"] == "assistant" and next(trained):  # of its history
+                parts += text, ""
+            else:
+                parts[-1] += text
+        return [*parts, completion and completion + end]
 
     def _template_for(self, conversation: Conversation) -> "ChatTemplate | None":
         """None for a prompt and a completion that are joined as they are."""
