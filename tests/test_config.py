@@ -160,3 +160,9 @@ print(sorted({{"ray", "numba", "torch", "numpy", "pydantic"}} & set(sys.modules)
 shardmill.Windows(shardmill.open_shards({str(job.out)!r}), 99, last="pad", position_ids=True)[-1]
 print(sorted({{"ray", "numba", "torch"}} & set(sys.modules)))"""
     assert subprocess.run([sys.executable, "-c", program], capture_output=True, text=True).stdout == "[]\n[]\n"
+
+
+@pytest.mark.parametrize("model", ["characters", "words"])
+def test_a_model_that_can_lack_a_token_gets_unk_by_default(job, model):
+    job.run(tokenizer={"train": {"model": model, "vocab_size": 500}}, sources={"path": job.corpus, "max_documents": 50})
+    assert "unk" in shardmill.Tokenizer.load(job.out).roles

@@ -73,6 +73,10 @@ class Config(Section):
     def has_masks(self) -> bool:
         return bool(self.output.pack) or self.has_chat
 
+    @property
+    def stored_sources(self) -> list[dict[str, Any]]:
+        return self.model_dump(mode="json", include={"sources"})["sources"]
+
     def find_group(self, name: str) -> tuple[int, str] | None:
         """For `source/group` or `source`: the source's number, and the group or an empty text."""
         for at, source in sorted(enumerate(self.sources), key=lambda pair: -len(pair[1].name)):

@@ -120,7 +120,7 @@ class Source(Stored):
     dedup_lines: Annotated[Lines | None, Switch] = None
     dedup_substrings: Annotated[Substrings | None, Switch] = None
     join: Join | None = None
-    fim: Fim | None = None
+    fim: Annotated[Fim | None, Switch] = None
     group_by: Expression | None = None
     temperature: Annotated[Share, Field(le=1)] | None = None
     rank_by: Expression | None = None

@@ -55,6 +55,13 @@ class Train(Section):
     def padded_size(self) -> int:
         return self.vocab_size + -self.vocab_size % (self.pad_to_multiple_of or 1)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _with_unknown(cls, given: Any) -> Any:
+        if isinstance(given, dict) and given.get("model") in ("characters", "words"):
+            return {"special_tokens": ["<|endoftext|>", "<unk>"]} | given
+        return given
+
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if len(set(self.special_tokens)) < len(self.special_tokens):

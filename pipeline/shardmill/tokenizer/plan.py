@@ -123,7 +123,7 @@ def _sentencepiece_plan(spec: Spec) -> CharacterPlan:
     rules, normal = proto.normalizer_spec, {one.piece for one in proto.pieces if one.type == NORMAL}
     if proto.trainer_spec.model_type != proto.trainer_spec.BPE:
         raise Unsupported(
-            "SentencePiece sums its scores over the whole text; this model's tokenizer.json would be fast"
+            "SentencePiece sums its scores over the whole text; its tokenizer.json, alone in a folder, would be fast"
         )
     odd = any(one.type == one.UNUSED or (len(one.piece) == 1 and one.type == one.CONTROL) for one in proto.pieces)
     if odd or not normal.issuperset("".join(normal)) or not rules.escape_whitespaces:
