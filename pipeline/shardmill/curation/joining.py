@@ -13,14 +13,14 @@ from shardmill.errors import ShardmillError
 from shardmill.sources.layout import LAYOUT, NONE, Layout, Numbers
 from shardmill.sources.template import Template
 from shardmill.sources.units import Rows, Unit
-from shardmill.sources.values import as_python, as_text, objects
+from shardmill.sources.values import Column, as_python, as_text, objects
 from shardmill.sources.view import Documents
 from shardmill.texts import Texts, integers, joined_with, sizes, starts_of, take
 
 if TYPE_CHECKING:
     from shardmill.config.source import Source
 
-NUMBER = r"^-?\d{1,300}(\.\d+)?$"
+NUMBER = r"^-?\d{1,200}(\.\d+)?(e-\d{1,3}|e\+\d{1,2})?$"
 
 
 class Field(str):
@@ -46,6 +46,22 @@ def _segments(template: Template, specials: Mapping[str, int]) -> list[Segment]:
     return [one for one in found if one.token != NONE or one.parts]
 
 
+def text_name(source: "Source") -> str:
+    return source.text_column or "text"
+
+
+def each_template(source: "Source") -> Template:
+    assert source.join is not None
+    return Template.parse(source.join.each or f"{{{text_name(source)}}}\n", source.name, setting="join.each")
+
+
+def _without_nan(values: Column) -> Column:
+    """pandas writes that for no value."""
+    if isinstance(values, np.ndarray) or pa.types.is_floating(values.type):
+        return objects([None if one != one else one for one in as_python(values)])
+    return values
+
+
 @dataclass(frozen=True)
 class Joiner:
     by: str
@@ -54,14 +70,14 @@ class Joiner:
     header: list[Segment]
     each: list[Segment]
     carried: Sequence[str]  # columns that a document takes from its first file
+    held_out_by: str | None = None  # a column on which its files must agree
 
     @classmethod
     def of(cls, source: "Source", specials: Mapping[str, int], carried: Sequence[str] = ()) -> Self:
         join = source.join
         assert join is not None
-        text = source.text_column or "text"
+        text, each = text_name(source), each_template(source)
         header = Template.parse(join.header, source.name, setting="join.header")
-        each = Template.parse(join.each or f"{{{text}}}\n", source.name, setting="join.each")
         if text in header.columns or [name for _, name in each.parts].count(text) != 1:
             raise ShardmillError(f"Source {source.name}: join.each must have {{{text}}} once, and join.header not.")
         return cls(join.by, join.order_by, text, _segments(header, specials), _segments(each, specials), carried)
@@ -73,7 +89,7 @@ class Joiner:
 
     def _values(self, batch: Documents, name: str) -> Texts:
         values = batch.texts if name == self.text_column else batch.columns.get(name, pa.nulls(len(batch.rows)))
-        return as_text(values).fill_null("")
+        return as_text(_without_nan(values)).fill_null("")
 
     def table(self, batch: Documents, unit: Unit) -> Any:
         """A row for each file, with the text of each segment."""
@@ -98,6 +114,8 @@ class Joiner:
                 lengths = [np.full(count, len(one)) if isinstance(one, bytes) else sizes(one) for one in values]
                 for name, own in (("lead", lengths[:code]), ("tail", lengths[code + 1 :])):
                     columns[name] = integers(sum(own, np.zeros(count, np.int64)))
+        if self.held_out_by:
+            columns["held out by"] = self._values(batch, self.held_out_by)
         carried = [as_python(batch.columns.get(name, pa.nulls(count))) for name in self.carried]
         if carried:
             columns["carried"] = pa.array(map(pickle.dumps, zip(*carried, strict=True)), pa.large_binary())
@@ -105,6 +123,18 @@ class Joiner:
 
     def _place_of_text(self, parts: list[str]) -> int | None:
         return next((at for at, one in enumerate(parts) if isinstance(one, Field) and one == self.text_column), None)
+
+    def _shared(self, table: Any, files: Numbers, counts: Numbers) -> Texts:
+        """Each document's value of `held_out_by`."""
+        import pyarrow.compute as pc
+
+        values, firsts = take(table["held out by"].combine_chunks(), files), starts_of(counts)[:-1]
+        if len(odd := pc.indices_nonzero(pc.not_equal(values, take(values, np.repeat(firsts, counts))))):
+            raise ShardmillError(
+                f"The files with the {self.by} {table['key'][files[odd[0].as_py()]].as_py()!r} are held out together, "
+                f"and they differ in holdout.by, which is {self.held_out_by!r}. Give it a column that they share."
+            )
+        return take(values, firsts)
 
     def rows(self, table: Any, files: Numbers, counts: Numbers) -> Rows:
         """`files` are the table's rows for each document in turn, and `counts` says how many each has."""
@@ -123,6 +153,8 @@ class Joiner:
             *(np.where(has_text, table[name].to_numpy()[own], NONE) for name in ("lead", "tail")),
         )
         heads, columns = files[firsts], {LAYOUT: layout.to_column()}
+        if self.held_out_by:
+            columns[self.held_out_by] = self._shared(table, files, counts)
         if self.carried:
             values = zip(*map(pickle.loads, take(table["carried"], heads).to_pylist()), strict=True)
             columns |= dict(zip(self.carried, map(objects, values), strict=True))

@@ -130,7 +130,12 @@ def join(
 ) -> tuple[list[Unit], list[tuple[Unit, Tally]]]:
     """Returns a unit for each bucket, and the units that were read for them."""
     runner, view, folder = catalog.runner, catalog.input.view, work.receipts
-    units = [replace(one, view=one.view.both_sides()) for one in catalog.numbering.number(catalog.units())]
+    joiner = replace(joiner, held_out_by=view.holdout.by if view.holdout else None)
+    columns = (*view.later_columns, *(view.holdout.columns if view.holdout else ()))
+    units = [
+        replace(one, view=replace(one.view.both_sides(), later_columns=columns))
+        for one in catalog.numbering.number(catalog.units())
+    ]
     if not units:
         return [], []
     size = sum(unit.size for unit in units)

@@ -27,16 +27,17 @@ class Holdout:
     by: str | None = None  # a column. A row without it goes by its text
     as_read: bool = True  # else by the whole text that the steps leave, as the outputs of edition 1 do
     keeps_held_out: bool | None = False  # None keeps both sides, and marks them in a column
+    joined_by: str | None = None  # a column that stands in where a row lacks `by`
     rewrites: ClassVar[bool] = False
 
     @property
     def columns(self) -> tuple[str, ...]:
-        return (IfPresent(self.by),) if self.by else ()
+        return tuple(IfPresent(name) for name in dict.fromkeys([self.by, self.joined_by]) if name)
 
     @property
     def rule(self) -> str | None:
         """Under one rule, a larger share contains a smaller."""
-        return f"as read, by {self.by or 'text'}" if self.as_read else None
+        return f"as read, by {' or '.join(self.columns) or 'text'}" if self.as_read else None
 
     @property
     def key(self) -> str:
@@ -48,8 +49,8 @@ class Holdout:
         else:
             data, offsets = buffers(batch.texts)
             keys = [data.data[start:stop] for start, stop in itertools.pairwise(offsets.tolist())]
-        if self.by and self.by in batch.columns:
-            values = [None if is_missing(one) else spelt(one) for one in as_python(batch.columns[self.by])]
+        for name in (name for name in self.columns[::-1] if name in batch.columns):
+            values = [None if is_missing(one) else spelt(one) for one in as_python(batch.columns[name])]
             keys = [value or key for value, key in zip(values, keys, strict=True)]
         return np.fromiter(map(xxh3_64_intdigest, keys), np.uint64)
 

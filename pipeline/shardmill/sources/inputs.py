@@ -154,7 +154,7 @@ def view_of(
         document_separator=source.separating_line,
         parse_special_tokens=tuple(parsed) if isinstance(parsed, list) else parsed,
     )
-    holdout = replace(holdout, by=source.join.by) if holdout and source.join else holdout
+    holdout = replace(holdout, joined_by=source.join.by) if holdout and source.join else holdout
     given = source.fim
     fim = Fim(given.rate, given.spm_rate, (given.prefix, given.suffix, given.middle)) if given else None
     blockers = tuple(step.blocks for step in steps if hasattr(step, "blocks"))
