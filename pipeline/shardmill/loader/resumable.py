@@ -1,5 +1,6 @@
 """A DataLoader that knows its step. This is the one module that needs PyTorch."""
 
+import json
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -28,6 +29,7 @@ class ResumableLoader(DataLoader):
         self._sampler, self._settings = sampler, settings | {"length": windows.length, "stride": windows.stride}
         self._phases, self._sizes, self._origin = windows.identities, windows.phase_sizes, sampler.origin
         self._first_step = self._step = sampler.start_step
+        self._selection = json.dumps(windows.selection)
 
     def __iter__(self) -> Iterator[Any]:
         self._step, self._origin = self._sampler.start_step, self._sampler.origin
@@ -45,6 +47,7 @@ class ResumableLoader(DataLoader):
             "step": self._step,
             "steps_per_epoch": self._sampler.steps_per_epoch,
             "phases": self._phases,
+            "selection": self._selection,
             "origin": list(self._origin),
             **self._settings,
         }
@@ -56,6 +59,10 @@ class ResumableLoader(DataLoader):
                 raise ShardmillError(f"The state was saved with {name}={state[name]}, not {value}. Use the same.")
         if self._phases[: len(state["phases"])] != list(state["phases"]):
             raise ShardmillError("The state was saved for other data. Open the same output, split and source.")
+        if state.get("selection", self._selection) != self._selection:
+            raise ShardmillError(
+                f"The state's windows were split or sorted otherwise: {state['selection']}, not {self._selection}."
+            )
         sizes, origin = self._sizes[: len(state["phases"])], Origin(*state.get("origin", ()))
         before = WindowSampler(sizes, state["global_batch_size"], epochs=None, drop_last=state["drop_last"])
         before.start_at(state["step"], origin)

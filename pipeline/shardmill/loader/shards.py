@@ -15,6 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.errors import ShardmillError, choices
+from shardmill.hashing import fingerprint
 from shardmill.loader.shard_files import PADDING, ShardFiles, damaged, mapped, runs_of, stretches_of
 from shardmill.loader.stream import Phase, TokenStream
 from shardmill.output.brief import Columns
@@ -147,7 +148,20 @@ class ShardStream(TokenStream):
         if marks.end_token is None and not all(one.get("messages") or one.get("prompt") for one in sources):
             self.lacking_stop = marks.begin_token
         packs = {manifest.pack for _, manifest in outputs}
-        self.row_length = packs.pop() if len(packs) == 1 and not source else None
+        self.is_packed, self.row_length = any(packs), packs.pop() if len(packs) == 1 else None
+
+    @property
+    def content(self) -> str:
+        return fingerprint(self.identity, [manifest.gaps and manifest.gaps.sha256 for _, manifest in self._outputs])
+
+    def row_edges(self) -> NDArray[np.int64] | None:
+        if not (self._source and self.row_length):
+            return None
+        edges = []
+        for shard, first, _, _ in self._by_shard(0, self._length):
+            offsets, starts, _ = runs_of(shard, self._source)
+            edges.append(first + starts[np.flatnonzero(np.diff(offsets // self.row_length, prepend=-1))])
+        return np.concatenate([*edges, [self._length]])
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in ("manifest", "tokenizer")}

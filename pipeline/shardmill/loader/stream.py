@@ -53,11 +53,21 @@ class _LossMask(_Sliceable):
 class TokenStream(_Sliceable):
     """`len(stream)`, `stream[i]` and `stream[a:b]`. A slice may be a read-only view of a file."""
 
-    identity: str  # changes with any token
+    identity: str  # changes with any token, except by a takedown
     vocab_size: int
     has_masks = False
-    row_length: int | None = None  # if it is packed
+    is_packed = False
+    row_length: int | None = None  # if all of it is packed alike
     lacking_stop: int | None = None  # if plain documents have no end token: the id that is their last label instead
+
+    @property
+    def content(self) -> str:
+        """As `identity`, and takedowns change it too."""
+        return self.identity
+
+    def row_edges(self) -> NDArray[np.int64] | None:
+        """For one source of a packed output: the bounds of what it has in each row."""
+        return None
 
     @property
     def loss_mask(self) -> _LossMask:

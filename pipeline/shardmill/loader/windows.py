@@ -6,6 +6,7 @@ import itertools
 import operator
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -44,6 +45,7 @@ class _Run:
     all: int
     count: int  # of those, in this dataset
     scores: dict[str, NDArray[np.float64]]  # of all
+    edges: NDArray[np.int64] | None  # of all, where they are no stride apart
     numbers: Callable[[Any], Any] | None = None  # from a place here to a window of the phase
 
     def all_numbers(self) -> NDArray[np.int64]:
@@ -97,14 +99,18 @@ class Windows:
         self.has_position_ids = stream.has_masks if position_ids is None else position_ids
         self._separates = stream.has_masks if separate_documents is None else separate_documents
         self._stop = stream.lacking_stop if separate_documents is None else None
-        if stream.row_length and (self.length % stream.row_length or self.stride % stream.row_length):
-            log.warning(f"The output has rows of {stream.row_length:,} tokens, and these windows cut through them.")
+        row, edges = stream.row_length, stream.row_edges()
+        self._row_edges = edges if self.length == self.stride == row else None
+        if row and self._row_edges is None and (self.length % row or self.stride % row or edges is not None):
+            log.warning(f"The output has rows of {row:,} tokens, and these windows cut through them.")
+        self._stopless_every = row if row and edges is None else 1 << 62  # a row's first document follows none
+        self.selection: list[list[Any]] = []  # how these were split and sorted, for a loader's state
         self._reach = self.length + (bool(labels) and labels != "unshifted")
         self._masked_ids = list(masked_ids) if attention_mask or len(masked_ids) else None
         self._set_runs(
             [self._run(phase, last, [scores] if isinstance(scores, str) else scores) for phase in stream.phases]
         )
-        is_short = any(
+        is_short = self._row_edges is not None or any(
             (run.all - 1) * stride + length > run.phase.stop - run.phase.start for run in self._runs if run.all
         )
         self._pad_id = stream.pad_id if pad_id is None and is_short else pad_id
@@ -114,7 +120,16 @@ class Windows:
         full = max(0, (tokens - length) // stride + 1)
         uncovered = tokens > max(full * stride, (full - 1) * stride + length if full else 0)
         count = full + (last == "pad" and uncovered)
-        return _Run(phase, count, count, {name: self._scores_of(name, phase, count) for name in scores})
+        if (edges := self._row_edges) is not None:
+            edges = edges[(phase.start <= edges) & (edges <= phase.stop)]
+            count = len(edges) - 1
+        run = _Run(phase, count, count, {}, edges)
+        return replace(run, scores={name: self._scores_of(name, run) for name in scores})
+
+    def _span(self, run: _Run, number: int, reach: int) -> tuple[int, int]:
+        if run.edges is not None:
+            return int(run.edges[number]), int(run.edges[number + 1])
+        return (start := run.phase.start + number * self.stride), min(start + reach, run.phase.stop)
 
     def _set_runs(self, runs: list[_Run]) -> None:
         self._runs, self._firsts = runs, list(itertools.accumulate((run.count for run in runs), initial=0))
@@ -136,29 +151,29 @@ class Windows:
         """For each phase, as a loader's state has them."""
         return [f"{run.phase.identity} {run.count}" for run in self._runs]
 
-    def _locate(self, at: int) -> tuple[_Run, int, int]:
-        """A window's run, and the range of the stream that it needs."""
+    def _locate(self, at: int) -> tuple[_Run, int, tuple[int, int]]:
+        """A window's run, its number among all of that phase, and the range of the stream that it needs."""
         at = self._places[at]
-        number = bisect.bisect_right(self._firsts, at) - 1
-        run, at = self._runs[number], at - self._firsts[number]
-        start = run.phase.start + (int(run.numbers(at)) if run.numbers else at) * self.stride
-        return run, start, min(start + self._reach, run.phase.stop)
+        place = bisect.bisect_right(self._firsts, at) - 1
+        run, at = self._runs[place], at - self._firsts[place]
+        number = int(run.numbers(at)) if run.numbers else at
+        return run, number, self._span(run, number, self._reach)
 
     def start(self, at: int) -> int:
         """Where a window starts in the stream."""
-        return self._locate(operator.index(at))[1]
+        return self._locate(operator.index(at))[2][0]
 
     def __getitem__(self, at: int) -> dict[str, Any]:
-        run, start, stop = self._locate(at)
-        return self._item(run, start, self.stream.read(start, stop))
+        run, number, (start, stop) = self._locate(at)
+        return self._item(run, number, start, self.stream.read(start, stop))
 
     def __getitems__(self, places: Sequence[int]) -> list[dict[str, Any]]:
         """For PyTorch's DataLoader. Remote windows are fetched together."""
         found = [self._locate(at) for at in places]
-        tokens = self.stream.read_many([(start, stop) for _, start, stop in found])
-        return [self._item(run, start, own) for (run, start, _), own in zip(found, tokens, strict=True)]
+        tokens = self.stream.read_many([span for _, _, span in found])
+        return [self._item(run, number, span[0], own) for (run, number, span), own in zip(found, tokens, strict=True)]
 
-    def _item(self, run: _Run, start: int, tokens: NDArray[Any]) -> dict[str, Any]:
+    def _item(self, run: _Run, number: int, start: int, tokens: NDArray[Any]) -> dict[str, Any]:
         real = tokens[: self.length] if self._labels else tokens
         item: dict[str, Any] = {"input_ids": self._padded(real, self._pad_id)}
         starts = (
@@ -179,7 +194,7 @@ class Windows:
         if self._origins:
             item["position"], item["source"] = start, self.stream.source_at(start)
         for name in run.scores:
-            item[name] = float(run.scores[name][(start - run.phase.start) // self.stride])
+            item[name] = float(run.scores[name][number])
         return item
 
     def _trained(self, start: int, tokens: NDArray[Any], starts: NDArray[np.int64] | None) -> NDArray[np.int64]:
@@ -189,7 +204,7 @@ class Windows:
         if self._separates:
             labels[starts] = IGNORED
         if self._separates and self._stop is not None and starts is not None:
-            labels[starts[(start + starts) % (self.stream.row_length or 1 << 62) > 0]] = self._stop
+            labels[starts[(start + starts) % self._stopless_every > 0]] = self._stop
         return labels
 
     def _padded(self, values: NDArray[Any], filler: Any) -> NDArray[np.int64]:
@@ -197,17 +212,29 @@ class Windows:
             return values.astype(np.int64)
         return np.concatenate([values.astype(np.int64), np.full(self.length - len(values), filler)])
 
-    def _view(self, runs: list[_Run]) -> Self:
+    def _view(self, runs: list[_Run], *how: Any) -> Self:
         view = copy.copy(self)
+        view.selection = [*self.selection, list(how)]
         view._set_runs(runs)
         return view
+
+    def selected(self, selection: Sequence[Sequence[Any]]) -> Self:
+        """Splits and sorts these as some others were."""
+        windows = self
+        for how, *given in selection:
+            if how == "split":
+                windows = windows.split(given[0], seed=given[1])[given[2]]
+            else:
+                windows = windows.sorted_by(given[0], descending=given[1])
+        return windows
 
     def split(self, fractions: float | Sequence[float], *, seed: int = 0) -> list[Self]:
         """Divides the windows at random: `train, val = windows.split(0.8, seed=3407)`, or `[0.8, 0.1, 0.1]`.
 
         Windows that overlap go in blocks, and those between blocks are left out, so that no token is in two splits.
         """
-        shares = list(fractions) if isinstance(fractions, Sequence) else [fractions, 1 - fractions]
+        given = np.asarray(fractions, float).tolist()
+        shares = given if isinstance(given, list) else [given, 1 - given]
         if min(shares) < 0 or abs(sum(shares) - 1) > 1e-6:
             raise ShardmillError(f"Give a fraction from 0 to 1, or several that add up to 1, not {fractions}.")
         if self._runs[0].numbers:
@@ -215,7 +242,9 @@ class Windows:
                 "These windows are already split or sorted. Split first, giving every fraction at once."
             )
         by_run = [self._split(run, shares, ("split", seed, *([at] if at else []))) for at, run in enumerate(self._runs)]
-        return [self._view(list(runs)) for runs in zip(*by_run, strict=True)]
+        return [
+            self._view(list(runs), "split", shares, int(seed), at) for at, runs in enumerate(zip(*by_run, strict=True))
+        ]
 
     def _split(self, run: _Run, shares: list[float], seed: tuple[int | str, ...]) -> list[_Run]:
         gap = self.length // self.stride if self.stride < self.length else 0  # reaches past the last label too
@@ -230,11 +259,12 @@ class Windows:
             for number, (first, stop) in enumerate(itertools.pairwise(edges))
         ]
 
-    def _scores_of(self, name: str, phase: Phase, count: int) -> NDArray[np.float64]:
-        return window_scores(name, self.stream, phase, self.length, self.stride, count)
+    def _scores_of(self, name: str, run: _Run) -> NDArray[np.float64]:
+        span_of = partial(self._span, run, reach=self.length)
+        return window_scores(name, self.stream, span_of, run.all, self.length, self.stride)
 
     def _own_scores(self, name: str, run: _Run) -> NDArray[np.float64]:
-        return self._scores_of(name, run.phase, run.all)[run.all_numbers()]
+        return self._scores_of(name, run)[run.all_numbers()]
 
     def scores(self, name: str) -> NDArray[np.float64]:
         """Each window's "rarity" or "entropy". They are computed once, and kept in the user's cache."""
@@ -245,6 +275,5 @@ class Windows:
         orders = [
             np.argsort(self._own_scores(name, run) * (-1 if descending else 1), kind="stable") for run in self._runs
         ]
-        return self._view(
-            [replace(run, numbers=run.all_numbers()[order].take) for run, order in zip(self._runs, orders, strict=True)]
-        )
+        runs = [replace(run, numbers=run.all_numbers()[one].take) for run, one in zip(self._runs, orders, strict=True)]
+        return self._view(runs, "sorted", name, bool(descending))

@@ -122,7 +122,8 @@ def gather(output: Output) -> dict[str, Any]:
     stream, spec = inspector.stream, inspector.stream.tokenizer._spec
     steps = range(0, len(stream), STEP_TOKENS)
     counts = count_tokens(stream, steps[:: -(-len(steps) // MOST_COUNTED_STEPS)])
-    text_bytes = sum(source.bytes for source in manifest.sources.values()) * counts.sum() / len(stream)
+    real = sum(shard.tokens - shard.padding for shard in manifest.shards)
+    text_bytes = sum(source.bytes for source in manifest.sources.values()) * counts.sum() / real
     short = summary(output)
     return short | {
         "funnels": {name: list(funnel_rows(one)) for name, one in short["sources"].items() if "funnel" in one},
