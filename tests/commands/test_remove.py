@@ -189,3 +189,112 @@ def test_exclude_keeps_out_the_copies_too(job, tmp_path):
     listed.write_text("\n")
     with pytest.raises(ShardmillError, match=r"ids\.txt lists no id"):
         job.run(sources=source, exclude={"ids": listed})
+
+
+CODE = {"column": "content", "id_column": "id"}
+JOIN = {"by": "repo", "order_by": "path", "header": "<repo_name>{repo}", "each": "<file_sep>{path}\n{content}\n"}
+LAYOUTS = [{}, {"join": JOIN}, {"fim": {"rate": 1}, "repeat": 2}, {"join": JOIN, "fim": {"rate": 1}}]
+
+
+@pytest.mark.parametrize(
+    ("listed", "pack", "has_input"), [(0, None, False), (2, None, False), (3, 40, False), (1, 40, True)]
+)
+def test_exact_copies_go_however_they_are_laid_out(job, tmp_path, listed, pack, has_input):
+    job.tokenizer, sources = {"load": job.tokenizer, "add_special_tokens": SPECIALS}, []
+    for at, layout in enumerate(LAYOUTS):
+        files = repositories(20, at)
+        for number in (2, 9):
+            files[number] |= {"id": f"{at}:{number}", "path": f"{at}/{number}.c", "content": ROWS[3]["text"]}
+        files[12]["content"] = ROWS[3]["text"].replace("quokka", "numbat")
+        sources.append(CODE | layout | {"path": write_rows(tmp_path / f"in/{at}", files)})
+    job.run(*OUTPUT, "output.validation_shards=0", f"output.pack={json.dumps(pack)}", sources=sources)
+    assert result("search", job.out, ROWS[3]["text"])["count"] == 10
+    if not has_input:
+        shutil.rmtree(tmp_path / "in")
+    assert remove(job, [f"{listed}:2"])["documents"] == 8
+    assert result("search", job.out, "quokka")["count"] == 0
+    assert result("search", job.out, "numbat")["count"] >= 10
+    assert result("verify", job.out)["ok"]
+
+
+def test_a_repository_loses_its_name_with_its_last_file(job, tmp_path):
+    job.tokenizer, files = {"load": job.tokenizer, "add_special_tokens": SPECIALS}, repositories(40)
+    files[:2] = [one | {"repo": "quokka"} for one in files[:2]]
+    job.run(*OUTPUT, sources=CODE | {"path": write_rows(tmp_path / "in", files), "join": JOIN})
+    for file, left in zip(files, (1, 0), strict=False):
+        remove(job, [file["id"]])
+        assert secrets_in(job.out) == left
+    assert is_sound(job.out)
+
+
+@pytest.mark.parametrize(
+    ("source", "dedup"),
+    [({"where": "id != 'mirror'"}, None), ({"dedup_substrings": {"min_bytes": 50}}, None), ({}, "exact")],
+)
+def test_an_id_that_curation_removed_takes_its_copy_along(job, tmp_path, source, dedup):
+    rows = [*ROWS[:70], ROWS[77], ROWS[77] | {"id": "mirror"}]
+    del rows[3]
+    job.run(*OUTPUT, sources=source | {"path": write_rows(tmp_path / "in", rows), "id_column": "id"}, dedup=dedup)
+    ids = ["mirror", *["0-77"] * bool(dedup)]
+    assert secrets_in(job.out) == 1
+    assert (remove(job, ids)["removed"], secrets_in(job.out)) == (ids, 0)
+
+
+@pytest.mark.parametrize("is_cut_first", [True, False])
+def test_it_stays_out_whatever_is_cut_from_it(job, tmp_path, is_cut_first):
+    def source(prefix, is_cut):
+        rows = [row | {"id": prefix + row["id"], "text": f"{ROWS[0]['text']}\n{row['text']}"} for row in ROWS[4:78]]
+        return {"path": write_rows(tmp_path / prefix, rows), "id_column": "id", "dedup_lines": is_cut}
+
+    job.run(*OUTPUT, sources=source("old", is_cut_first))
+    remove(job, ["old0-77"])
+    assert job.run(*OUTPUT, sources=source("new", not is_cut_first), out=job.out, overwrite=True)["documents"] == 73
+    assert secrets_in(job.out) == 0
+
+
+def test_ids_that_are_masked_are_still_found_one_by_one(job, tmp_path):
+    rows = [row | {"id": f"http://93.184.216.{at}/"} for at, row in enumerate(ROWS[:80])]
+    source = {"path": write_rows(tmp_path / "in", rows), "id_column": "id", "filters": ["mask_pii"]}
+    (listed := tmp_path / "excluded.txt").write_text(rows[3]["id"])
+    job.run(*OUTPUT, sources=source, exclude={"ids": listed})
+    ids = {row["id"] for row in index_of(job.out)}
+    assert (len(ids), secrets_in(job.out), "93.184" in str(ids)) == (79, 1, False)
+    assert len(result("inspect", job.out, "--id", rows[77]["id"])["places"]) == 1
+    assert (remove(job, [rows[77]["id"]])["documents"], secrets_in(job.out)) == (1, 0)
+    rows[77]["text"] = "quokka, rewritten"
+    write_rows(tmp_path / "in", rows)
+    job.run(*OUTPUT, sources=source, exclude={"ids": listed}, out=job.out, overwrite=True)
+    assert secrets_in(job.out) == 0
+
+
+@pytest.mark.parametrize(("source", "dedup"), [({"where": "id != 'mirror'"}, None), ({}, "exact")])
+def test_what_is_excluded_is_no_example_for_another_step(job, tmp_path, caplog, source, dedup):
+    source |= {"path": write_rows(tmp_path / "in", [*ROWS[:9], ROWS[3] | {"id": "mirror"}]), "id_column": "id"}
+    job.run(sources=source, dedup=dedup)
+    assert "quokka" in cli("inspect", job.out, "--removed", "--json")
+    (listed := tmp_path / "ids.txt").write_text("mirror")
+    job.run(sources=source, dedup=dedup, exclude={"ids": listed})
+    assert "`exclude` lists no document that the other steps kept" in caplog.text
+    assert "quokka" not in cli("inspect", job.out, "--removed", "--json")
+    listed.unlink()
+    assert "quokka" not in cli("inspect", job.out, "--removed", "--json")
+
+
+def test_a_tokenizer_learns_nothing_from_what_is_left_out(job, tmp_path):
+    rows = [*ROWS[4:70], {"id": "odd", "text": "zqxj " * 900, "topic": "odd", "score": 0}]
+    source = {"name": "web", "path": write_rows(tmp_path / "in", rows), "id_column": "id"}
+    job.tokenizer = {"train": {"vocab_size": 300}}
+
+    def knows_it(keys, **settings):
+        job.run("output.validation_shards=0", sources=source | keys, **settings)
+        return len(shardmill.Tokenizer.load(job.out).encode(" zqxj")) == 1
+
+    assert not knows_it({"repeat": "(score > 0)::INT"})
+    assert not knows_it({"group_by": "topic"}, phases=[{"name": "main", "weights": {"web": 1, "web/odd": 0}}])
+    assert not knows_it({"group_by": "topic"}, phases=[{"name": "main", "weights": {"web/news": 1}}])
+    assert knows_it({"group_by": "topic"}, phases=[{"name": "main", "weights": {"web": 1, "web/news": 0}}])
+    assert knows_it({})
+    remove(job, ["odd"])
+    (job.out / "tokenizer/tokenizer.json").unlink()
+    assert knows_it({}, out=job.out)  # mended as it was
+    assert not knows_it({}, out=job.out, overwrite=True)

@@ -119,7 +119,7 @@ def test_an_index_from_another_shard(job):
 
 def test_the_command_fails_on_a_changed_source(job, tmp_path):
     job.run(sources={"path": shutil.copytree(job.corpus, tmp_path / "in")})
-    assert "documents match their sources" in command("verify", job.out, "--against-source", 20).stdout
+    assert "pieces match their sources" in command("verify", job.out, "--against-source", 20).stdout
     write_parquet(tmp_path / "in/part-0.parquet", ["changed"])
     done = command("verify", job.out, "--against-source", 200)
     assert (done.returncode, "part-0.parquet: this input is gone or has changed" in done.stdout) == (1, True)

@@ -144,3 +144,51 @@ def test_ray_joins_alike(job, code, small_units, shared_ray):
 def test_a_bad_key_gets_one_error(job, code, keys, message):
     with pytest.raises(shardmill.ShardmillError, match=message):
         job.run(sources=code | keys)
+
+
+def test_a_repository_is_held_out_by_a_column_that_its_files_share(job, tmp_path):
+    rows = [row | {"owner": f"owner {int(row['repo'][3:]) % 30}"} for row in ROWS]
+    source = {"path": write_rows(tmp_path / "in", rows), "column": "content", "keep_columns": ["owner"]}
+    job.run(sources=[source | {"join": JOIN}, source], holdout={"share": 0.3, "by": "owner"})
+    sides = [{(row["source"], row["owner"]) for row in rows_in(job.out, split)} for split in ("val", "train")]
+    assert len(sides[0]) + len(sides[1]) == 60
+    assert sides[0] and not {owner for _, owner in sides[0]} & {owner for _, owner in sides[1]}
+    with pytest.raises(shardmill.ShardmillError, match=r"with the repo 'r0-\d+' .* differ in holdout\.by"):
+        job.run(sources=source | {"join": JOIN}, holdout={"by": "path"})
+
+
+def test_dedup_against_a_joined_output_knows_all_its_files(job, code):
+    job.run(sources=code | {"join": JOIN}, dedup="exact")
+    later = job.run(sources=[code, {"path": job.corpus}], dedup={"method": "exact", "against": [job.out]})
+    assert later["sources"]["code"]["skipped"] == {"duplicate:earlier": len(ROWS)}
+
+
+def test_floats_order_the_files_and_nan_joins_none(job, tmp_path):
+    keys = [(1.0, 1e22), (1.0, 2e-5), (1.0, 3.0), (1.0, 1e-7), (float("nan"), 1.0), (float("nan"), 2.0)]
+    rows = [{"repo": repo, "rank": rank, "text": text} for (repo, rank), text in zip(keys, "dbcaef", strict=True)]
+    job.run(sources={"path": write_rows(tmp_path / "in", rows), "join": {"by": "repo", "order_by": "rank"}})
+    assert sorted(text for _, text in spelt(job.out)) == ["a\nb\nc\nd\n", "e\n", "f\n"]
+
+
+@pytest.mark.parametrize(
+    ("keys", "message"),
+    [
+        ({"join": {"by": "repo", "each": "{content}<|endoftext|>"}}, "which parts the documents"),
+        ({"fim": {"prefix": "<|endoftext|>"}}, "which parts the documents"),
+        ({"rank_by": "length(path)", "repeat": "CASE WHEN percentile > 90 THEN 2 ELSE 1 END"}, "write 0.9 for 90"),
+        ({"repeat": "2 * percentile"}, "set `rank_by`"),
+        ({"repeat": "1 + duplicates"}, "set `dedup`"),
+    ],
+)
+def test_a_recipe_that_cannot_do_what_it_says_is_refused(job, code, keys, message):
+    with pytest.raises(shardmill.ShardmillError, match=message):
+        job.run(sources=code | keys)
+
+
+@pytest.mark.parametrize("keys", [{}, {"join": {"by": "repo", "each": "{content}"}}])
+@pytest.mark.parametrize("pack", ["null", 50])
+def test_search_finds_what_fim_has_cut(job, code, keys, pack):
+    job.run(f"output.pack={pack}", sources=code | keys | {"fim": True})
+    for row in ROWS[:8]:
+        (found,) = result("search", job.out, row["content"])["matches"]
+        assert found["id"] == row["id"]

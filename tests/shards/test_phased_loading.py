@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 
 import shardmill
 from shardmill import ShardmillError, WindowSampler
-from support.jobs import ROOT, documents_of, index_of, write_parquet
+from support.jobs import ROOT, cli, documents_of, index_of, result, write_parquet
 from support.servers import free_port
 
 PHASES = [
@@ -171,3 +171,57 @@ def test_the_phases_of_several_outputs_are_joined_by_name(job):
     assert [(one.name, one.stop) for one in stream.phases] == [("main", len(stream) - 4000), ("anneal", len(stream))]
     with pytest.raises(shardmill.ShardmillError, match="do not fit into the order"):
         shardmill.open_shards([outs["a"], outs["d"]])
+
+
+def test_one_source_of_a_packed_output_keeps_its_documents_whole(job, tmp_path, documents):
+    texts = [text[:150] for text in documents[7:]]
+    sources = [
+        {"name": name, "path": write_parquet(tmp_path / f"{name}.parquet", texts[at::2])}
+        for at, name in enumerate("ab")
+    ]
+    job.run("output.pack=256", "output.validation_shards=0", sources=sources)
+    expected = [ids for ids, row in zip(documents_of(job.out), index_of(job.out), strict=True) if row["source"] == "b"]
+    stream, found = shardmill.open_shards(job.out, source="b"), []
+    for item in shardmill.Windows(stream, 256, labels="unshifted", attention_mask=True, scores="entropy"):
+        is_real, starts = item["attention_mask"] > 0, np.flatnonzero(item["position_ids"] == 0)
+        found += [one.tolist() for one in np.split(item["input_ids"][is_real], starts[1:]) if len(one)]
+        assert ((item["labels"] == -100) == (item["position_ids"] == 0)).all()
+        assert item["entropy"] == pytest.approx(entropy(item["input_ids"][is_real]))
+    assert found == expected
+    assert next(iter(shardmill.data_loader(job.out, source="b", global_batch_size=2)))["labels"].shape == (2, 256)
+
+
+def entropy(ids):
+    shares = np.unique(ids, return_counts=True)[1] / len(ids)
+    return -(shares * np.log2(shares)).sum() / np.log2(max(2, len(shares)))
+
+
+@pytest.mark.parametrize("pack", ["null", 512])
+def test_scores_leave_out_padding_and_follow_a_takedown(job, tmp_path, documents, pack):
+    source = {"path": write_parquet(tmp_path / "in.parquet", documents[7:40]), "id_column": "id"}
+    job.run(f"output.pack={pack}", "output.validation_shards=0", sources=source)
+    (ids := tmp_path / "ids.txt").write_text("doc-5")
+    for _ in range(2):
+        windows = shardmill.Windows(shardmill.open_shards(job.out), 512, attention_mask=True, last="pad")
+        real = [item["input_ids"][item["attention_mask"] > 0] for item in windows]
+        counts = np.bincount(np.concatenate(real))
+        assert counts.sum() < 512 * len(real)
+        assert windows.scores("entropy") == pytest.approx(list(map(entropy, real)))
+        assert windows.scores("rarity") == pytest.approx([np.median(counts.sum() / counts[one]) for one in real])
+        cli("remove", job.out, "--ids", ids, "--reason", "a test")
+
+
+def test_a_state_knows_how_its_windows_were_split_and_sorted(job, tmp_path):
+    job.run()
+    windows = shardmill.Windows(shardmill.open_shards(job.out), 128, origins=True)
+    first, second = windows.split(np.array([0.5, 0.5]), seed=1)
+    views = [first.sorted_by("rarity"), first.sorted_by("entropy"), first, second, windows.split(0.5, seed=2)[0]]
+    own, *others = (shardmill.data_loader(view, global_batch_size=4, shuffle=False) for view in views)
+    next(batches := iter(own))
+    (state := tmp_path / "state.json").write_text(json.dumps(own.state_dict()))
+    named = {one["position"] for one in result("inspect", job.out, "--state", state)["documents"]}
+    assert named == set(next(batches)["position"].tolist())
+    for loader in others:
+        with pytest.raises(ShardmillError, match=r"split or sorted otherwise|other data"):
+            loader.load_state_dict(json.loads(state.read_text()))
+    own.load_state_dict(json.loads(state.read_text()))

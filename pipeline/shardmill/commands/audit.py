@@ -14,6 +14,7 @@ from shardmill.commands.documents import Reader, each_shard
 from shardmill.commands.finding import by_name
 from shardmill.commands.inspect import Inspector
 from shardmill.commands.removed import removals_with
+from shardmill.curation.pii import stored_ids
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError, choices, first_line
 from shardmill.loader.sampler import Origin, WindowSampler
@@ -80,19 +81,23 @@ def named(inspector: Inspector, runner: Runner, ids: Sequence[str]) -> dict[str,
     if not any(source["id_column"] for source in manifest.config["sources"]):
         raise ShardmillError("This job kept no ids. Set a source's `id_column`, or look a document up by position.")
     places, seen = [], Counter[str | None]()
-    for one in by_name(output, runner, ids):
-        if one.start < one.stop and seen[one.id] < MAX_PLACES:
-            seen[one.id] += 1
+    given = stored_ids(ids, manifest.config["sources"])
+    for one in by_name(output, runner, given):
+        if one.start < one.stop and seen[name := given[(one.id or "").strip()]] < MAX_PLACES:
+            seen[name] += 1
             places.append(inspector.opening(one.document, one.start, one.stop))
     absent = [
         {"id": one.id, "reason": f"taken down on {one.date}: {one.reason}"}
         for one in read_takedowns(folder)
         if one.id in ids
     ]
-    absent += removals_with(*output, "id", ids)
+    absent += [one | {"id": given[one["id"]]} for one in removals_with(*output, "id", given)]
     unknown = [name for name in ids if name not in seen and not any(one["id"] == name for one in absent)]
     if len(unknown) == len(ids):
-        raise ShardmillError(f"No document in {folder} has the id {ids[0]!r}. It may have been skipped or not needed.")
+        raise ShardmillError(
+            f"No document in {folder} has the id {ids[0]!r}. It may have been skipped, not needed, or taken down "
+            "as a copy."
+        )
     return {"places": places, "removed": absent, "unknown": unknown}
 
 
@@ -121,9 +126,10 @@ def _windows(stream: ShardStream, state: Mapping[str, Any]) -> Windows:
     ways: tuple[Literal["drop", "pad"], ...] = "drop", "pad"
     for last in ways:
         windows = Windows(stream, state["length"], stride=state.get("stride"), last=last, labels=True, pad_id=0)
+        windows = windows.selected(json.loads(state.get("selection", "[]")))
         if windows.identities[: len(known := list(state.get("phases", ())))] == known:
             return windows
-    raise ShardmillError("The state is not of all windows of this split. Check the output, and --split.")
+    raise ShardmillError("The state is not of this split. Check the output, and --split.")
 
 
 def _documents_in(reader: Reader, start: int, stop: int) -> Iterator[Row]:

@@ -6,8 +6,9 @@ from typing import Any
 
 import pyarrow as pa
 
+from shardmill.commands.decoding import Decoding
 from shardmill.commands.documents import Reader, each_shard
-from shardmill.commands.search import Found, Searcher, decoder_of
+from shardmill.commands.search import Found, Searcher
 from shardmill.config.source import Evaluation
 from shardmill.curation.decontamination import Matches, find_items
 from shardmill.curation.items import ItemIndex
@@ -29,7 +30,7 @@ class _ItemSearcher(Searcher):
     def __call__(self, shard: int) -> Found:
         begun, counts, firsts = self.reader.begun(shard), Counter[int](), dict[int, Row]()
         documents = 0
-        for first, texts in self.texts(begun):
+        for first, texts in self.decoding.texts(begun):
             found: Matches = find_items(as_text(texts.view(pa.large_binary())), self.index)
             for row, items in zip(found.places, found.items, strict=True):
                 counts.update(items.tolist())
@@ -43,7 +44,7 @@ def search_set(output: Output, runner: Runner, items: Evaluation) -> dict[str, A
     """By the rules of `decontaminate`. Each item that is found comes with the first document that has it."""
     work = WorkFolder(output.folder / WORK, output.folder, is_named=False)
     sets = Evaluations([resolve(items, work)], [items.overlap], work.curation)
-    searcher = _ItemSearcher(Reader(output), decoder_of(output, read_spec(output.folder / TOKENIZER)), sets.index)
+    searcher = _ItemSearcher(Decoding(Reader(output), read_spec(output.folder / TOKENIZER)), sets.index)
     counts, documents, firsts = Counter[int](), 0, dict[int, Row]()
     for _, found in each_shard(runner, output, searcher, "search"):
         counts, documents = counts + found.counts, documents + found.documents

@@ -255,7 +255,7 @@ def verdict(result: dict[str, Any]) -> str:
     if not result["ok"]:
         return "\n".join(printable(f"{one['file']}: {one['problem']}") for one in result["problems"])
     count = result["compared_with_source"]
-    compared = f" {count:,} documents match their sources." if count else ""
+    compared = f" {count:,} documents or pieces match their sources." if count else ""
     totals = (f"{result['tokens']:,} tokens in " if result["tokens"] else "") + f"{result['documents']:,} documents"
     phases = "".join(f"\nPhase {printable(name)}: {tokens:,} tokens." for name, tokens in result["phases"].items())
     return f"All {result['files']:,} files are intact: {totals}.{compared}{phases}"

@@ -44,12 +44,19 @@ def _names(index: Any) -> list[bytes]:
 
 
 @functools.lru_cache(256)
-def _later_pieces(folder: OutputFolder, shard: int, sha256: str) -> dict[tuple[bytes, int], tuple[int, int]]:
-    """The offset and length of each, by its document's name and its start there."""
+def _later_pieces(folder: OutputFolder, shard: int, sha256: str) -> dict[tuple[bytes, int], tuple[int, int, Any]]:
+    """The offset, length and files of each, by its document's name and its start there."""
     index = read_index(folder, shard)
     index = take(index, np.flatnonzero(as_numpy(index["start"])))
     starts, offsets, lengths = (index[name].to_pylist() for name in ("start", "offset", "length"))
-    return dict(zip(zip(_names(index), starts, strict=True), zip(offsets, lengths, strict=True), strict=True))
+    files = index[FILES] if FILES in index.schema.names else pa.nulls(len(index))
+    return dict(zip(zip(_names(index), starts, strict=True), zip(offsets, lengths, files, strict=True), strict=True))
+
+
+class Piece(NamedTuple):
+    start: int  # a position
+    stop: int
+    files: Any  # as the index lists them
 
 
 class Begun(NamedTuple):
@@ -58,10 +65,18 @@ class Begun(NamedTuple):
     index: Any
     firsts: Numbers  # positions
     lengths: Numbers
-    later: dict[int, list[Span]]  # by row: the other pieces of one that is packed
+    later: dict[int, list[Piece]]  # by row: the other pieces of one that is packed
 
     def spans(self, row: int) -> list[Span]:
-        return [(int(self.firsts[row]), int(self.firsts[row] + self.lengths[row])), *self.later.get(row, ())]
+        first = int(self.firsts[row]), int(self.firsts[row] + self.lengths[row])
+        return [first, *((one.start, one.stop) for one in self.later.get(row, ()))]
+
+    def files(self, row: int) -> list[Row]:
+        """Those that were joined into it."""
+        if FILES not in self.index.schema.names:
+            return []
+        lists = [self.index[FILES][row], *(one.files for one in self.later.get(row, ()))]
+        return list({file["start"]: file for listed in lists for file in listed.as_py() or ()}.values())
 
     def position(self, row: int, token: int) -> int:
         for start, stop in self.spans(row):
@@ -78,7 +93,7 @@ class Reader:
         self.folder, self.manifest = output
         self.stream = ShardStream([output], "all")
 
-    def _pieces_after(self, name: bytes, shard: int, pack: int) -> Iterator[Span]:
+    def _pieces_after(self, name: bytes, shard: int, pack: int) -> Iterator[Piece]:
         """They lie in the group that the document was packed with."""
         manifest, start, length = self.manifest, 0, pack
         reach = -(-most_group_tokens(pack) // manifest.shard_tokens) + 1
@@ -90,7 +105,7 @@ class Reader:
             else:
                 return
             shard, first, length = at, manifest.position(at, found[0]), found[1]
-            yield first, first + length
+            yield Piece(first, first + length, found[2])
 
     def begun(self, shard: int) -> Begun:
         index, pack, later = read_index(self.folder, shard), self.manifest.pack, {}
@@ -108,7 +123,7 @@ class Reader:
         """The first row of each, its documents' ids, and their bounds there."""
         lengths = begun.lengths.copy()
         for row, pieces in begun.later.items():
-            lengths[row] += sum(stop - start for start, stop in pieces)
+            lengths[row] += sum(one.stop - one.start for one in pieces)
         most = REMOTE_CHUNK_TOKENS if self.folder.location.remote else CHUNK_TOKENS
         for first, stop in spans(bounds := starts_of(lengths), most):
             low, high = int(begun.firsts[first]), int(begun.firsts[stop - 1] + begun.lengths[stop - 1])

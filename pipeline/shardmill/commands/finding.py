@@ -1,7 +1,7 @@
 """Finds where some documents lie in the shards: by their ids, and then their exact copies under other ids."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -11,11 +11,15 @@ import pyarrow.compute as pc
 from numpy.typing import NDArray
 from xxhash import xxh3_128_digest
 
-from shardmill.commands.documents import Reader, each_shard
+from shardmill.commands.decoding import Decoding
+from shardmill.commands.documents import Begun, Reader, Span, each_shard
 from shardmill.engines.runner import Runner
 from shardmill.loader.shards import Output
-from shardmill.output.index import FILES, TAKEN_DOWN, Row, column_or, origins_in, read_index
-from shardmill.texts import take
+from shardmill.output.index import COPY, FILES, Row, origins_in, read_index
+from shardmill.texts import as_numpy, take
+
+WHITE_SPACE = b" \t\r\n"
+SPARE_TOKENS = np.arange(-1, 4)  # for separators, and a space that a tokenizer puts first
 
 
 class Origin(NamedTuple):
@@ -86,39 +90,57 @@ def by_name(output: Output, runner: Runner, ids: Collection[str], origins: Colle
 
 
 def tokens_by_origin(reader: Reader, stretches: Sequence[Stretch]) -> dict[Origin, NDArray[Any]]:
-    """Of one copy of each."""
-    pieces = defaultdict[Origin, dict[int, tuple[int, int]]](dict)
+    """Of each one's longest copy, since the end of a phase may have cut one short."""
+    copies, found = defaultdict[tuple[Origin, int], dict[int, Span]](dict), dict[Origin, NDArray[Any]]()
     for one in stretches:
-        if one.start < one.stop:
-            pieces[one.origin].setdefault(one.document.get("start", 0), (one.start, one.stop))
-    return {origin: reader.tokens([own[start] for start in sorted(own)]) for origin, own in pieces.items()}
+        pieces, start = copies[one.origin, one.document.get(COPY) or 0], one.document.get("start", 0)
+        pieces[start] = max(pieces.get(start, (0, 0)), (one.start, one.stop), key=lambda span: span[1] - span[0])
+    for (origin, _), pieces in copies.items():
+        spans = [span for _, span in sorted(pieces.items()) if span[0] < span[1]]
+        if sum(stop - start for start, stop in spans) > len(found.get(origin, ())):
+            found[origin] = reader.tokens(spans)
+    return found
 
 
-def _digest(tokens: NDArray[Any]) -> bytes:
-    return xxh3_128_digest(tokens.astype(np.uint32).data)
+def _digest(text: bytes) -> bytes:
+    """Without white space, which a tokenizer may add where `fim` has cut."""
+    return xxh3_128_digest(text.translate(None, WHITE_SPACE))
 
 
 @dataclass(frozen=True)
-class _ByTokens:
-    reader: Reader
-    lengths: list[int]  # of the first pieces
+class _ByText:
+    decoding: Decoding
+    lengths: list[int]  # that a plain copy's first piece may have
     digests: frozenset[bytes]
 
+    def _rows(self, begun: Begun) -> Iterator[tuple[Origin, NDArray[Any]]]:
+        """Each row of the input that may be a copy, with its tokens."""
+        reader, sources = self.decoding.reader, self.decoding.reader.manifest.config["sources"]
+        laid_out = pa.array([one["name"] for one in sources if one.get("join") or one.get("fim")], pa.string())
+        may_be = np.isin(begun.lengths, self.lengths) | as_numpy(pc.is_in(begun.index["source"], laid_out))
+        for row in np.flatnonzero(may_be).tolist():
+            ids = reader.tokens(begun.spans(row))
+            origin = Origin(*(begun.index[name][row].as_py() for name in Origin._fields))
+            for file in (files := begun.files(row)):
+                yield Origin(origin.source, file["file"], file["row"]), ids[file["start"] :][: file["length"]]
+            if not files:
+                yield origin, ids
+
     def __call__(self, shard: int) -> list[tuple[Origin, bytes]]:
-        begun = self.reader.begun(shard)
-        is_gone = column_or(begun.index, TAKEN_DOWN, False).to_numpy(zero_copy_only=False)
-        rows = np.flatnonzero(np.isin(begun.lengths, self.lengths) & ~is_gone).tolist()
-        digests = ((row, _digest(self.reader.tokens(begun.spans(row)))) for row in rows)
-        return [
-            (Origin.of(begun.index[row : row + 1].to_pylist()[0]), one) for row, one in digests if one in self.digests
-        ]
+        rows = self._rows(self.decoding.reader.begun(shard))
+        digests = ((origin, _digest(self.decoding.text_of_row(ids, origin.source))) for origin, ids in rows)
+        return [(origin, digest) for origin, digest in digests if digest in self.digests]
 
 
-def exact_copies(reader: Reader, runner: Runner, tokens: dict[Origin, NDArray[Any]]) -> dict[Origin, Origin]:
-    """For each, the document that it is a copy of. Only those of the same length are read."""
-    digests = {_digest(ids): origin for origin, ids in tokens.items()}
-    lengths = sorted({min(len(ids), reader.manifest.pack or len(ids)) for ids in tokens.values()})
-    found = each_shard(
-        runner, Output(reader.folder, reader.manifest), _ByTokens(reader, lengths, frozenset(digests)), "copies"
-    )
-    return {origin: digests[digest] for _, own in found for origin, digest in own if origin not in tokens}
+def exact_copies(decoding: Decoding, runner: Runner, texts: Mapping[bytes, set[str]]) -> dict[Origin, set[str]]:
+    """The rows that have one of the texts, each with that text's ids. Plain ones of other lengths are not read."""
+    reader, names, lengths = decoding.reader, defaultdict[bytes, set[str]](set), set[int]()
+    for text, own in texts.items():
+        ids = reader.stream.tokenizer.encode(text.decode(errors="ignore"))
+        if (spelt := decoding.text_of_row(ids)).strip():
+            for one in (text, spelt):  # the tokenizer may change it
+                names[_digest(one)] |= own
+            lengths |= {min(size, reader.manifest.pack or size) for size in (len(ids) + SPARE_TOKENS).tolist()}
+    finder = _ByText(decoding, sorted(lengths), frozenset(names))
+    found = each_shard(runner, Output(reader.folder, reader.manifest), finder, "copies") if names else ()
+    return {origin: names[digest] for _, own in found for origin, digest in own}

@@ -5,24 +5,16 @@ it. A run that finds a record which the manifest does not obey goes on from the 
 """
 
 import datetime
-import itertools
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
 
 from shardmill.commands.documents import Reader
 from shardmill.commands.filling import Filler
-from shardmill.commands.finding import Origin, Stretch, by_name, exact_copies, tokens_by_origin
-from shardmill.commands.removed import removals_with
-from shardmill.commands.rereading import Sources
-from shardmill.curation.barring import MINHASH
-from shardmill.dedup.match import DUPLICATE
+from shardmill.commands.finding import Origin
+from shardmill.commands.targets import Targets, emptied_headers, find_targets, taken_down
 from shardmill.engines import Load
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError
@@ -32,76 +24,24 @@ from shardmill.log import log
 from shardmill.output import takedowns
 from shardmill.output.files import File
 from shardmill.output.folder import COUNTS, GAPS, STAGED, WORK, Naming, OutputFolder
-from shardmill.output.index import ROW_BITS, Row, parquet_chunks
+from shardmill.output.index import Row, parquet_chunks
 from shardmill.output.journal import Journal, Move, read_entry
 from shardmill.output.manifest import Manifest
 from shardmill.output.takedowns import Gaps, Takedown, read_gaps, read_takedowns, write_takedowns
 from shardmill.output.work import WorkFolder, empty
 from shardmill.shards.join import write_whole_files
 from shardmill.shards.listing import IndexedSources
-from shardmill.shards.rereading import documents_at
 from shardmill.shards.rewriting import Rewriter
 from shardmill.shards.writing import ShardWriter
-from shardmill.sources.view import Documents
 from shardmill.storage import Access, locate
 from shardmill.storage.claims import claim
-from shardmill.texts import from_bytes
-
-
-class Targets(NamedTuple):
-    stretches: list[Stretch]
-    ids: dict[Origin, str]  # for each row of the input: the id that it goes for
-    tokens: dict[Origin, NDArray[Any]]
-
-
-def _targets(reader: Reader, runner: Runner, ids: Sequence[str]) -> Targets:
-    """A document that dedup removed stands for its twin, and any document for its exact copies."""
-    output = Output(reader.folder, reader.manifest)
-    removals = removals_with(*output, "id", ids)
-    names = {Origin.of(row): row["id"] for row in removals}
-    names |= {Origin.of(row, "matched_"): row["id"] for row in removals if row["reason"] == DUPLICATE}
-    stretches = by_name(output, runner, ids, names)
-    names = {one.origin: (one.id or "").strip() for one in stretches} | names
-    tokens, dedup = tokens_by_origin(reader, stretches), reader.manifest.config.get("dedup")
-    if tokens and not (dedup and dedup["scope"] == "all") and (copies := exact_copies(reader, runner, tokens)):
-        stretches += by_name(output, runner, (), copies)
-        names |= {copy: names[original] for copy, original in copies.items()}
-    return Targets(stretches, names, tokens)
-
-
-def _from_input(output: Output, origins: Sequence[Origin]) -> Iterator[tuple[Origin, Documents]]:
-    sources = Sources(output)
-    for name, group in itertools.groupby(sorted(origins), lambda one: one.source):
-        own, paths = list(group), sources.paths[name]
-        with suppress(ShardmillError):
-            if source := sources.source(name):
-                units = sources.units(source, {one.file for one in own})
-                own = [one for one in own if one.file not in sources.absent | sources.touched]
-                addresses = np.array([(paths[one.file] << ROW_BITS) + one.row for one in own], np.int64)
-                for _, batch, wanted, places in documents_at(units, addresses):
-                    yield from (
-                        (own[at], batch.take(np.array([place]))) for at, place in zip(wanted, places, strict=True)
-                    )
-
-
-def _signatures(reader: Reader, targets: Targets) -> dict[str, list[str]]:
-    """By id. They are of the input where that is unchanged, and else of the decoded tokens."""
-    documents = dict(_from_input(Output(reader.folder, reader.manifest), list(targets.ids)))
-    for origin in targets.tokens.keys() - documents.keys():
-        spec = reader.stream.tokenizer._spec
-        text = spec.decode([one for one in targets.tokens[origin].tolist() if one not in spec.special_ids])
-        documents |= {origin: Documents(from_bytes([text.encode()]), np.zeros(1, np.int64), None)} if text else {}
-    found = defaultdict(set)
-    for origin, document in documents.items():
-        found[targets.ids[origin]].add(MINHASH.signatures(document).tobytes().hex())
-    return {name: sorted(own) for name, own in found.items()}
 
 
 def _gaps(reader: Reader, targets: Targets, count: int) -> Gaps:
     """With the earlier ones. Those that were filled from a document that now goes are filled again."""
     manifest, file = reader.manifest, reader.manifest.gaps
     old = read_gaps(reader.folder / file.path, file.sha256) if file else Gaps(takedowns.GAPS.empty_table(), 0, {})
-    stretches = targets.stretches
+    stretches = [*targets.stretches, *emptied_headers(manifest, targets.stretches, taken_down(reader))]
     gone = {origin for one in stretches for origin in (one.origin, Origin.of(one.document))}
     filler, rows = Filler(reader, gone), list[Row]()
     for gap in old.table.to_pylist():
@@ -189,9 +129,8 @@ def _clear_traces(output: Output) -> None:
 
 def _record(output: Output, runner: Runner, ids: Sequence[str], reason: str, known: list[Takedown]) -> Targets:
     out, reader = output.folder, Reader(output)
-    targets, today = _targets(reader, runner, ids), datetime.datetime.now(datetime.UTC).date().isoformat()
-    signatures = _signatures(reader, targets)
-    known += [Takedown(name, today, reason, signatures.get(name, [])) for name in ids]
+    targets, today = find_targets(reader, runner, ids), datetime.datetime.now(datetime.UTC).date().isoformat()
+    known += [Takedown(name, today, reason, sorted(targets.signatures.get(name, ()))) for name in ids]
     gaps = _gaps(reader, targets, len(known))
     runner.results(_rewriter(output, None).check, _changed_shards(output, gaps), Load(out.location.remote))
     Journal(out).announce([path := f"{GAPS}.{len(known)}"])
@@ -210,7 +149,7 @@ def _check(manifest: Manifest, record: Record | None, ids: Sequence[str], out: O
 
 
 def _result(ids: Sequence[str], earlier: Mapping[str, Takedown], targets: Targets, shards: int) -> dict[str, Any]:
-    found = {targets.ids[one.origin] for one in targets.stretches}
+    found = {name for one in targets.stretches for name in targets.ids[one.origin]}
     return {
         "removed": [name for name in ids if name in found],
         "removed_before": [name for name in ids if name in earlier and earlier[name].signatures],

@@ -9,11 +9,14 @@ from typing import Any
 import pyarrow as pa
 
 from shardmill.commands.rereading import document_at, masker_of, present_entry, rewriting_steps, stored_source
+from shardmill.config.schema import Exclude
 from shardmill.curation.barring import EXCLUDED, Barred
 from shardmill.curation.decontamination import CONTAMINATED
+from shardmill.curation.pii import stored_ids
 from shardmill.dedup.match import OF_EARLIER
 from shardmill.errors import ShardmillError, choices
 from shardmill.job.record import Record
+from shardmill.job.steps import excluded_ids
 from shardmill.output.curated import REMOVED, opened
 from shardmill.output.folder import OutputFolder
 from shardmill.output.index import ROW_BITS
@@ -112,16 +115,25 @@ class _Texts:
         return self._of(settings, self._result.inputs[name], self._now[name], path, row) if settings else None
 
     def of_example(self, example: dict[str, Any]) -> dict[str, str | None]:
-        """What was excluded is not shown, and nor are its copies."""
-        is_hidden = example["reason"] == EXCLUDED or example["matched_id"] in self._excluded
+        """What was excluded or taken down is not shown, whichever step removed it, and nor are its copies."""
+        hidden = self._hidden_ids
+        is_hidden = hidden is None or any((example[key] or "").strip() in hidden for key in ("id", "matched_id"))
+        is_hidden |= example["reason"] == EXCLUDED
         text = None if is_hidden else self.of_source(example["source"], example["file"], example["row"])
         return {"text": text, "matched_text": None if is_hidden else self.of_match(example)}
 
     @cached_property
-    def _excluded(self) -> set[str]:
-        if not self._result.config.get("exclude"):
-            return set()
-        return {row["id"] for row in removals_with(self._folder, self._result, "reason", [EXCLUDED])}
+    def _hidden_ids(self) -> set[str] | None:
+        """None if the list of `exclude` cannot be read any more."""
+        config = self._result.config
+        found = set(stored_ids([one.id for one in read_takedowns(self._folder)], config["sources"]))
+        if not config.get("exclude"):
+            return found
+        found |= {row["id"] for row in removals_with(self._folder, self._result, "reason", [EXCLUDED])}
+        with suppress(ShardmillError):
+            access = Access(**config["output"]["storage"] or {})
+            return found | excluded_ids(Exclude.model_validate(config["exclude"]), access, config["sources"])
+        return None
 
     def of_match(self, example: dict[str, Any]) -> str | None:
         name, path, row = (example[f"matched_{key}"] for key in ("source", "file", "row"))

@@ -8,7 +8,7 @@ import numpy as np
 
 from shardmill.config.source import Source
 from shardmill.curation.joining import Joiner
-from shardmill.curation.pii import MaskPii
+from shardmill.curation.pii import masking_view
 from shardmill.job.recipes import later_columns, tagger_of
 from shardmill.job.record import Record
 from shardmill.job.steps import StepMaker
@@ -22,7 +22,7 @@ from shardmill.sources.cuts import SourceCuts
 from shardmill.sources.inputs import Input, entry_of, view_of
 from shardmill.sources.rereading import rows_of
 from shardmill.sources.units import Unit
-from shardmill.sources.view import Documents, Step, View
+from shardmill.sources.view import Documents, Step
 from shardmill.storage import Entry
 from shardmill.texts import Texts
 from shardmill.tokenizer.spec import Spec
@@ -42,9 +42,7 @@ def present_entry(source: Source, file: InputFile) -> Entry | None:
 
 
 def masker_of(source: Source) -> Callable[[Texts], Texts] | None:
-    return View(
-        steps=tuple(MaskPii(one.mask_pii.email, one.mask_pii.ip) for one in source.filters if one.mask_pii)
-    ).masker
+    return masking_view(source.model_dump(mode="json", include={"filters"})).masker
 
 
 def document_at(

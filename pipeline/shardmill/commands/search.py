@@ -11,13 +11,14 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
+from shardmill.commands.decoding import Decoding
 from shardmill.commands.documents import Begun, Reader, each_shard
 from shardmill.engines.runner import Runner
 from shardmill.errors import ShardmillError, first_line
 from shardmill.loader.shards import Output
 from shardmill.output.folder import TOKENIZER
 from shardmill.output.index import Row
-from shardmill.texts import Texts, as_numpy, buffers, from_bytes, take
+from shardmill.texts import as_numpy, buffers, from_bytes, take
 from shardmill.tokenizer.decoder import Decoder
 from shardmill.tokenizer.loading import read_spec
 from shardmill.tokenizer.spec import Spec, is_byte_level
@@ -34,18 +35,13 @@ class Found(NamedTuple):
     matches: list[Row]
 
 
-def decoder_of(output: Output, spec: Spec) -> Decoder:
-    marks = output.manifest.tokenizer
-    return Decoder(spec, {marks.begin_token, marks.end_token, marks.pad_token} & spec.special_ids)
-
-
 @dataclass(frozen=True)
 class Searcher:
-    reader: Reader
-    decoder: Decoder
+    decoding: Decoding
 
-    def texts(self, begun: Begun) -> Iterator[tuple[int, Texts]]:
-        return ((first, self.decoder(ids, bounds)) for first, ids, bounds in self.reader.chunks(begun))
+    @property
+    def reader(self) -> Reader:
+        return self.decoding.reader
 
     def place(self, position: int) -> Row:
         manifest = self.reader.manifest
@@ -60,16 +56,16 @@ class _PatternSearcher(Searcher):
     limit: int
 
     def _matches(self, begun: Begun, row: int, text: bytes, edges: NDArray[np.int64]) -> Iterator[Row]:
-        ends = self.decoder.ends(self.reader.tokens(begun.spans(row)))
-        for start, stop in edges.tolist():
+        for (start, stop), position in zip(
+            edges.tolist(), self.decoding.positions(begun, row, edges[:, 0]), strict=True
+        ):
             parts = text[max(0, start - CONTEXT_BYTES) : start], text[start:stop], text[stop : stop + CONTEXT_BYTES]
             passage = [one[:MOST_SHOWN_BYTES].decode(errors="ignore") for one in parts]
-            place = self.place(begun.position(row, int(np.searchsorted(ends, start, "right"))))
-            yield place | dict(zip(("before", "match", "after"), passage, strict=True))
+            yield self.place(position) | dict(zip(("before", "match", "after"), passage, strict=True))
 
     def __call__(self, shard: int) -> Found:
         begun, counts, documents, matches = self.reader.begun(shard), Counter[str](), 0, list[Row]()
-        for first, texts in self.texts(begun):
+        for first, texts in self.decoding.texts(begun):
             hit = np.flatnonzero(as_numpy(pc.match_substring_regex(texts, self.pattern)))
             around = bytes([OPENS]) + rb"\0" + bytes([CLOSES])
             data, offsets = buffers(pc.replace_substring_regex(take(texts, hit), self.pattern, around))
@@ -103,8 +99,8 @@ def _pattern(text: str, is_regex: bool, spec: Spec, decoder: Decoder) -> str:
 
 
 def search(output: Output, runner: Runner, text: str, is_regex: bool, limit: int) -> dict[str, Any]:
-    decoder = decoder_of(output, spec := read_spec(output.folder / TOKENIZER))
-    searcher = _PatternSearcher(Reader(output), decoder, _pattern(text, is_regex, spec, decoder), limit)
+    decoding = Decoding(Reader(output), spec := read_spec(output.folder / TOKENIZER))
+    searcher = _PatternSearcher(decoding, _pattern(text, is_regex, spec, decoding.decoder), limit)
     sources, phases, documents, matches = Counter[str](), Counter[str](), 0, list[Row]()
     for number, found in each_shard(runner, output, searcher, "search"):
         shard = output.manifest.shards[number]

@@ -1,6 +1,6 @@
 """Keeps documents out by their ids: those that `exclude` lists, and those that were taken down, with their copies."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, ClassVar
@@ -9,13 +9,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.curation.assets import Asset
+from shardmill.curation.pii import stored_ids
 from shardmill.curation.similarity import Method, similar_pairs
 from shardmill.hashing import fingerprint
 from shardmill.output.takedowns import Takedown
 from shardmill.sources.layout import LAYOUT, Layout
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.values import as_text
-from shardmill.sources.view import Documents
+from shardmill.sources.view import UNCUT, Documents
 from shardmill.texts import Texts, from_bytes
 
 EXCLUDED = "excluded"
@@ -44,8 +45,9 @@ class Exclude:
 
 
 class Barred:
-    def __init__(self, takedowns: Sequence[Takedown]) -> None:
-        self._ids = {one.id for one in takedowns}
+    def __init__(self, takedowns: Sequence[Takedown], sources: Iterable[Mapping[str, Any]] = ()) -> None:
+        """The `sources` may mask their ids."""
+        self._ids = stored_ids([one.id for one in takedowns], sources)
         self._signatures = [bytes.fromhex(own) for one in takedowns for own in one.signatures]
         self.key = fingerprint([(one.id, one.signatures) for one in takedowns])
 
@@ -76,4 +78,6 @@ class Barred:
         if LAYOUT in batch.columns:
             layout = Layout.of(batch, np.arange(len(found)))
             found[layout.owners[_are_among(layout.ids, self._ids, len(layout.owners))]] = True
+        if self._signatures and UNCUT in batch.columns:
+            found |= self._are_copies(batch._replace(texts=batch.columns[UNCUT]))
         return found | self._are_copies(batch) if self._signatures else found

@@ -1,16 +1,17 @@
 """`mask_pii`: e-mail addresses and public IP addresses are replaced by ones that are reserved for examples."""
 
 import heapq
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import pyarrow as pa
 
 from shardmill.curation.addresses import MAY_HOLD, emails, ips, unescaped
 from shardmill.sources.conversations import CONVERSATION
 from shardmill.sources.ledger import Ledger
-from shardmill.sources.view import ONLY_FOR_WORK, Documents
-from shardmill.texts import Texts
+from shardmill.sources.view import ONLY_FOR_WORK, Documents, View
+from shardmill.texts import Texts, from_bytes
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,7 +23,7 @@ class MaskPii:
 
     @property
     def key(self) -> str:
-        return f"mask_pii 2 {self.email!r} {self.ip!r}{ONLY_FOR_WORK}2"
+        return f"mask_pii 2 {self.email!r} {self.ip!r}{ONLY_FOR_WORK}3"
 
     def mask(self, text: str) -> str:
         plain, pieces, done = unescaped(text), list[str](), 0
@@ -53,3 +54,17 @@ class MaskPii:
                     conversations[at] = conversations[at].with_texts(self.mask)
             batch = batch._replace(columns={**batch.columns, CONVERSATION: conversations})
         return ledger.rewrite(batch, texts, "mask_pii")
+
+
+def masking_view(source: Mapping[str, Any]) -> View:
+    """One with only the masks, for a source as a stored config has it."""
+    masks = (one["mask_pii"] for one in source.get("filters") or () if one.get("mask_pii"))
+    return View(steps=tuple(MaskPii(one["email"], one["ip"]) for one in masks))
+
+
+def stored_ids(ids: Collection[str], sources: Iterable[Mapping[str, Any]]) -> dict[str, str]:
+    """Each way in which some source's documents would bear one of the ids, with that id."""
+    found, given = {one: one for one in ids}, from_bytes([one.encode(errors="replace") for one in ids])
+    for view in set(map(masking_view, sources)):
+        found |= zip(view.masked_ids(given).to_pylist(), ids, strict=True) if view.steps else ()
+    return found

@@ -23,6 +23,7 @@ from shardmill.job.ownership import move_into_place, read_journal, refuse_if
 from shardmill.job.record import steps_of
 from shardmill.job.running import ConfigLike
 from shardmill.job.setting import Job
+from shardmill.job.source_checks import warn_if_none_is_excluded
 from shardmill.job.summary import curated_source
 from shardmill.log import log
 from shardmill.output.folder import CURATED, CURATION, MANIFEST, RECORD, documents_path, in_the_way
@@ -166,6 +167,7 @@ def curate(config: ConfigLike, *overrides: str, overwrite: bool = False) -> dict
             else:
                 journal = Journal(job.out, is_staged=bool(old and old.curation))
                 record = _publish(job, _produce(job, catalogs, record, journal), journal, owned)
+                warn_if_none_is_excluded(job.config, record.sources.values())
             _delete_unlisted(job, record, owned)
             Journal(job.out).clear()
             job.out.tidy_curated(record)

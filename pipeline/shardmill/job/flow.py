@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from shardmill.curation.barring import Barred
 from shardmill.curation.ranks import find_cutoffs
 from shardmill.curation.tags import NO_TAGS
 from shardmill.engines import Load
@@ -33,7 +32,6 @@ from shardmill.output.folder import STAGED
 from shardmill.output.index import Paths
 from shardmill.output.journal import Journal
 from shardmill.output.manifest import PhaseSummary, Run, Shard
-from shardmill.output.takedowns import read_takedowns
 from shardmill.output.trainers import least_auto_shard_tokens
 from shardmill.parts import pools
 from shardmill.parts.accounts import Account
@@ -112,9 +110,6 @@ class Flow:
         earlier_groups = {group for one in self._earlier if name in one.sources for group in one.sources[name].groups}
         return Tap(number, as_last_found(catalog, number, self.runs), need, named, earlier_groups, is_new)
 
-    def _barred(self, run: Run) -> Barred | None:
-        return Barred(read_takedowns(self.job.out, run.takedowns)[: run.takedowns]) if run.takedowns else None
-
     def _prepare(self, tap: Tap) -> None:
         """Joins it, and finds its ranks."""
         source, progress = tap.catalog.source, self.progress
@@ -125,11 +120,13 @@ class Flow:
         if source.join:
             spec, account = self.tools.encoder.chat.controls.spec, progress.accounts[tap.number]
             firsts = {one.sources[tap.number].files: one for one in self.runs[::-1] if tap.number < len(one.sources)}
-            barred = {files: self._barred(run) for files, run in sorted(firsts.items()) if files}
+            barred = {files: self.job.barred(run.takedowns) for files, run in sorted(firsts.items()) if files}
             tap.catalog = joined_catalog(tap.catalog, barred, spec, self.job.work, tap.number, account)
         if source.rank_by and tap.name not in progress.cutoffs:
             progress.cutoffs[tap.name] = find_cutoffs(with_its_end(tap.catalog), tap.tagger)
-        tap.tagger = replace(tap.tagger, cutoffs=progress.cutoffs.get(tap.name, {}), barred=self._barred(self.runs[-1]))
+        tap.tagger = replace(
+            tap.tagger, cutoffs=progress.cutoffs.get(tap.name, {}), barred=self.job.barred(self.runs[-1].takedowns)
+        )
 
     def _usage(self) -> Usage | None:
         if not self._earlier:

@@ -13,7 +13,7 @@ from shardmill.job.chat import chat_encoder, part_dtype
 from shardmill.job.flow import Flow, Progress, Tools
 from shardmill.job.judging import Judging
 from shardmill.job.ownership import Ownership, refuse_if
-from shardmill.job.recipes import labels_of
+from shardmill.job.recipes import check_no_separator, labels_of
 from shardmill.job.setting import Job
 from shardmill.job.summary import summarize, summarize_tokenizer, warn_of_harm
 from shardmill.log import log
@@ -60,7 +60,7 @@ class Production:
 
     def prepare_tokenizer(self, recipe: tokenizers.Recipe) -> None:
         job, record, output = self.job, self.record, self.job.config.output
-        self.tokenizer = tokenizers.get_tokenizer(job, self.catalogs, recipe, record.tokenizer)
+        self.tokenizer = tokenizers.get_tokenizer(job, self.catalogs, recipe, record.tokenizer, record.runs)
         spec, earlier = self.tokenizer.spec, self.owner.manifest
         encoder = Encoder(spec, job.runner.engine.cores_per_process, part_dtype(job.config, spec.size))
         if spec is recipe:
@@ -68,6 +68,9 @@ class Production:
         if encoder.slow_reason:
             log.info(f"This tokenizer runs on `{spec.library}`, which is slower, because {encoder.slow_reason}.")
         record.separators = record.separators or separators.find_separators(output, spec)
+        check_no_separator(
+            job.config, [spec.token_text(one) for one in record.separators.ids if one in spec.special_ids]
+        )
         separators.announce(record.separators, spec, job.config.has_chat)
         if not isinstance(recipe, Spec) and not earlier:  # a loaded one was checked at the start
             trainers.check_separators(output, record.separators, spec)

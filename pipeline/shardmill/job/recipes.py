@@ -29,6 +29,7 @@ from shardmill.sources.verdicts import DUPLICATES
 from shardmill.tokenizer.spec import Spec
 
 LIKE_A_TOKEN = re.compile(r"<\|?\w+_\w+\|?>|<\|\w+\|>|<reponame>|<filename>")
+COMPARED_PERCENTILE = re.compile(rf"(?i)(?:^|WHEN|AND|OR|\()\s*{PERCENTILE}\s*[<>]=?\s*(\d+\.?\d*)(?![\d.]|\s*[*/e-])")
 
 
 def with_holdout(config: Config, stored: Mapping[str, Any] | None = None) -> Config:
@@ -48,6 +49,8 @@ def tagger_of(source: Source) -> Tagger:
     repeat, rank_by = parsed("repeat", "DOUBLE"), parsed("rank_by", "DOUBLE")
     if rank_by and repeat and PERCENTILE not in repeat.names:
         raise ShardmillError(f"Source {source.name} has a `rank_by`, and its `repeat` does not use `{PERCENTILE}`.")
+    if rank_by and any(float(one) > 1 for one in COMPARED_PERCENTILE.findall(source.repeat or "")):
+        raise ShardmillError(f"Source {source.name}: `{PERCENTILE}` runs from 0 to 1. In `repeat`, write 0.9 for 90.")
     if source.text_column in source.keep_columns:
         raise ShardmillError(f"Source {source.name}: keep_columns lists the text itself. Remove that.")
     return Tagger(parsed("group_by", "VARCHAR"), rank_by, repeat, tuple(dict.fromkeys(source.keep_columns)))
@@ -86,6 +89,17 @@ def check_tokens(config: Config, specials: Sequence[str], has_steps: bool) -> No
         if stray := next((one for one in LIKE_A_TOKEN.findall(written) if one not in specials), None):
             raise ShardmillError(
                 f"Source {source.name}: `join` writes {stray}, which is no special token. Put it in {setting}."
+            )
+
+
+def check_no_separator(config: Config, separators: Sequence[str | None]) -> None:
+    for source in config.sources:
+        written = [source.join.header, source.join.each or ""] if source.join else []
+        written += [source.fim.prefix, source.fim.suffix, source.fim.middle] if source.fim else []
+        if token := next((one for one in separators if one and any(one in text for text in written)), None):
+            raise ShardmillError(
+                f"Source {source.name}: `join` or `fim` writes {token}, which parts the documents, so a trainer would "
+                "end one there. Use another token; the separator is added for you."
             )
 
 

@@ -21,6 +21,7 @@ from shardmill.job.recipes import with_holdout
 from shardmill.job.record import Record
 from shardmill.job.repairs import mend
 from shardmill.job.setting import Job
+from shardmill.job.source_checks import warn_if_none_is_excluded
 from shardmill.job.trainers import fitted
 from shardmill.loader.shards import Output
 from shardmill.log import log
@@ -94,7 +95,8 @@ def _finished(
     damaged = owner.damaged(is_thorough=bool(plan and plan.new_phases))
     if not owner.manifest:
         with owner.open_to_corrections():
-            _produce(Production(job, owner, catalogs, is_staged=owner.is_replacing), recipe)
+            manifest = _produce(Production(job, owner, catalogs, is_staged=owner.is_replacing), recipe)
+        warn_if_none_is_excluded(job.config, manifest.sources.values())
     elif damaged:
         mend(Production(job, owner, catalogs, is_staged=True), recipe, damaged)
     elif not (plan and plan.new_phases):
@@ -148,7 +150,7 @@ def train(config: ConfigLike, *overrides: str) -> dict[str, Any]:
             if owner and any(key.startswith("tokenizer.") for key in changed):
                 raise tokenizers.irreplaceable(job.out)
             catalogs = Judging(job, catalogs).catalogs
-            tokenizer = tokenizers.get_tokenizer(job, catalogs, recipe, None)
+            tokenizer = tokenizers.get_tokenizer(job, catalogs, recipe, None, record.runs if record else ())
             tokenizers.install(job.out, tokenizer, owner)
             if record is None or manifest:  # else an unfinished run's parts are there
                 job.work.clear()

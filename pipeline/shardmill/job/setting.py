@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from shardmill.config.schema import Config
+from shardmill.curation.barring import Barred
 from shardmill.curation.where import Where
 from shardmill.engines import Engine, make_engine
 from shardmill.engines.runner import Runner
@@ -15,6 +16,7 @@ from shardmill.log import log
 from shardmill.mixture.targets import Mixture, Phase, most_needed
 from shardmill.output.folder import WORK, OutputFolder
 from shardmill.output.manifest import EDITION
+from shardmill.output.takedowns import read_takedowns
 from shardmill.output.work import WorkFolder
 from shardmill.sources.catalog import Catalog
 from shardmill.sources.holdout import Holdout
@@ -82,6 +84,11 @@ class Job:
     def holdout(self) -> Holdout | None:
         given = self.config.holdout
         return Holdout(given.share, given.by, as_read=self.edition > 1) if given else None
+
+    def barred(self, count: int | None = None) -> Barred | None:
+        """By the output's first takedowns, or by all."""
+        takedowns = read_takedowns(self.out, count or 0)[:count] if count != 0 else []
+        return Barred(takedowns, self.config.stored_sources) if takedowns else None
 
     def open_catalogs(self, commits: Mapping[str, str] | None = None, columns: tuple[str, ...] = ()) -> list[Catalog]:
         """Resolves each source, and opens its first file, so that a wrong path or column is reported at once.

@@ -1,10 +1,13 @@
 """Stops a job, or warns, when a source does not give what its config expects of it."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import replace
+from typing import Any
 
 from shardmill.config.output import Output
+from shardmill.config.schema import Config
+from shardmill.curation.barring import EXCLUDED
 from shardmill.curation.losses import check_filters
 from shardmill.errors import ShardmillError, choices
 from shardmill.job.feeds import Feed
@@ -127,3 +130,11 @@ def warn_of_empty_sources(feeds: Sequence[Feed]) -> None:
 def warn_of_no_validation(sources: Sequence[str]) -> None:
     for name in sources:
         log.warning(f"Source {name} has no validation documents. Raise holdout.share or holdout.max_tokens.")
+
+
+def warn_if_none_is_excluded(config: Config, sources: Iterable[Any]) -> None:
+    if config.exclude and not any(one.skipped.get(EXCLUDED) for one in sources):
+        log.warning(
+            f"`exclude` lists no document that the other steps kept. Check that each line of "
+            f"{', '.join(config.exclude.ids)} is a value of `id_column`, with no quotes and no other cells."
+        )

@@ -1,19 +1,20 @@
 """Turns a source's `where` and `filters`, and the config's evaluation sets, into steps."""
 
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
+from typing import Any
 
 from xxhash import xxh3_128_hexdigest
 
-from shardmill.config import filters
+from shardmill.config import filters, schema
 from shardmill.config.schema import Config
 from shardmill.config.source import Source
 from shardmill.curation import models
 from shardmill.curation.assets import Asset, pickled_asset
 from shardmill.curation.barring import Exclude
 from shardmill.curation.functions import PythonFilter, files_key, function_asset
-from shardmill.curation.pii import MaskPii
+from shardmill.curation.pii import MaskPii, stored_ids
 from shardmill.curation.rules import Rules
 from shardmill.curation.urls import UrlFilter, read_block_lists
 from shardmill.curation.where import Where
@@ -26,7 +27,15 @@ from shardmill.sources.inputs import resolve
 from shardmill.sources.lists import read_lines
 from shardmill.sources.values import WHOLE_ROW
 from shardmill.sources.view import Step
-from shardmill.storage import locate
+from shardmill.storage import Access, locate
+
+
+def excluded_ids(given: schema.Exclude, usual: Access, sources: Iterable[Mapping[str, Any]]) -> frozenset[str]:
+    """As the documents of the `sources` bear them."""
+    lists = {path: list(read_lines(locate(path, given.access if given.storage else usual))) for path in given.ids}
+    if empty := next((path for path, listed in lists.items() if not listed), None):
+        raise ShardmillError(f"{empty} lists no id. Write it again, or remove it from `exclude`.")
+    return frozenset(stored_ids([one for listed in lists.values() for one in listed], sources))
 
 
 class StepMaker:
@@ -98,13 +107,9 @@ class StepMaker:
 
     @cached_property
     def _exclusion(self) -> Exclude | None:
-        if not ((config := self._config) and (given := config.exclude)):
+        if not ((config := self._config) and config.exclude):
             return None
-        access = given.access if given.storage else config.output.access
-        lists = {path: frozenset(read_lines(locate(path, access))) for path in given.ids}
-        if empty := next((path for path, listed in lists.items() if not listed), None):
-            raise ShardmillError(f"{empty} lists no id. Write it again, or remove it from `exclude`.")
-        ids = frozenset[str]().union(*lists.values())
+        ids = excluded_ids(config.exclude, config.output.access, config.stored_sources)
         return Exclude(
             self._kept(pickled_asset(fingerprint(sorted(ids)), self._work.curation, ids)), bool(config.dedup)
         )

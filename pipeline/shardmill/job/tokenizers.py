@@ -9,12 +9,15 @@ from shardmill.config.comparing import changed_keys
 from shardmill.config.schema import Config
 from shardmill.engines.runner import retry_if_corrupt
 from shardmill.errors import ShardmillError
+from shardmill.job.recipes import tagger_of
 from shardmill.job.record import Record
 from shardmill.job.setting import Job
 from shardmill.log import log
 from shardmill.mixture.targets import overall_weights
 from shardmill.output.files import File
 from shardmill.output.folder import TOKENIZER, TOKENIZER_NOTE, OutputFolder
+from shardmill.output.manifest import Run
+from shardmill.output.takedowns import read_takedowns
 from shardmill.output.versioned import read_versioned, write_versioned
 from shardmill.sources.catalog import Catalog
 from shardmill.tokenizer.additions import loaded_with, read_template, trained_with
@@ -25,6 +28,7 @@ from shardmill.tokenizer.spec import CONFIG, FILE_NAMES, NOTES, RANKS, TEMPLATE_
 from shardmill.tokenizer.training.blueprint import Blueprint, check_room, make_blueprint
 from shardmill.training.sample import SamplePlan
 from shardmill.training.train import TrainStage
+from shardmill.training.unwanted import Unwanted
 
 Recipe = Spec | Blueprint  # a loaded tokenizer, or one to be trained
 SETTINGS_FILES = (CONFIG, *TEMPLATE_FILES.values())  # those that people edit
@@ -94,14 +98,22 @@ def packages_of(recipe: Recipe) -> list[str]:
     return list(recipe.versions) if isinstance(recipe, Spec) else ["tokenizers", *recipe.steps.packages()]
 
 
-def train_stage(job: Job, catalogs: Sequence[Catalog], blueprint: Blueprint) -> TrainStage:
+def train_stage(job: Job, catalogs: Sequence[Catalog], blueprint: Blueprint, runs: Sequence[Run] = ()) -> TrainStage:
+    """With the `runs` of an output that has begun, it knows only the takedowns that the first of those knew."""
     train = job.config.tokenizer.train
     assert train is not None
     sample = SamplePlan(job.config.seed, train.sample_bytes, overall_weights(job.phases))
-    return TrainStage(catalogs, job.work, blueprint, train, sample)
+    barred, unwanted = job.barred(runs[0].takedowns if runs else None), {}
+    for at, catalog in enumerate(catalogs):
+        tagger = replace(tagger_of(catalog.source), mask=catalog.input.view.masker, barred=barred)
+        if own := Unwanted.of(tagger, at, job.phases):
+            unwanted[at] = own
+    return TrainStage(catalogs, job.work, blueprint, train, sample, unwanted)
 
 
-def get_tokenizer(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: str | None) -> JobTokenizer:
+def get_tokenizer(
+    job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: str | None, runs: Sequence[Run]
+) -> JobTokenizer:
     """`owner` is the identity that this job's tokenizer is known to have, if it is."""
     saved = saved_tokenizer(job.out)
     if (
@@ -112,7 +124,7 @@ def get_tokenizer(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, owner: 
         return saved
     if isinstance(recipe, Spec):
         return JobTokenizer(recipe, TokenizerNote([], None, None))
-    stage = train_stage(job, catalogs, recipe)
+    stage = train_stage(job, catalogs, recipe, runs)
     if saved and saved.note.training == stage.key:
         log.info(
             f"The tokenizer in {job.out / TOKENIZER} was trained with these settings on this sample, and is reused."
@@ -130,6 +142,7 @@ def warn_of_change(job: Job, catalogs: Sequence[Catalog], recipe: Recipe, replac
         how = "is another one" if recipe.identity != replaced.tokenizer else None
     elif job.config.dedup:  # its sample is known only after that
         same = all(replaced.inputs.get(one.source.name) == one.input.current for one in catalogs)
+        same &= len(read_takedowns(job.out)) == (replaced.runs[0].takedowns if replaced.runs else 0)
         how = (
             None
             if same and not changed_keys(replaced.config, job.config.model_dump(mode="json"))

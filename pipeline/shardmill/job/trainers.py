@@ -86,6 +86,8 @@ def warn_of_bare_format(output: Output, vocab_size: int) -> None:
         notes.append("nanotron cannot load the tokenizer that .ds.metadata names, and would train on every .ds file")
     if output.format == "llmc" and output.dtype == "uint32":
         notes.append("llm.c's GPT-2 loaders and modded-nanogpt read only uint16")
+    if output.pack and not FORMATS[output.format].reads_masks:
+        notes.append("its usual reader takes no mask and would train on the padding, so use shardmill's loader")
     if output.format == "raw":
         notes.append(f"the reader must be told that the type is {output.dtype}; nanoGPT wants one train.bin of uint16")
     if notes:

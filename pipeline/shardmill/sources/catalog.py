@@ -128,7 +128,8 @@ class Catalog:
                 return
             except ShardmillError as error:
                 errors.append(error)
-        raise errors[0]
+        made_by = {"percentile": "rank_by", "duplicates": "dedup"}.get(column)
+        raise ShardmillError(f"{errors[0]} To have shardmill make it, set `{made_by}`.") if made_by else errors[0]
 
     def opens_with(self, column: str) -> bool:
         """Whether some of its first rows have a value there. It is one of the view's columns."""

@@ -17,7 +17,7 @@ from shardmill.sources.keeping import Batches, kept_batches, place_of
 from shardmill.sources.ledger import Ledger, OnRemoved, RowFault
 from shardmill.sources.streams import line_place
 from shardmill.sources.units import JOINED, ROW_BITS, Rows, Tally, Unit, too_large
-from shardmill.sources.view import OTHER_SIDE, Documents, Reading
+from shardmill.sources.view import OTHER_SIDE, UNCUT, Documents, Reading
 from shardmill.texts import MAX_DOCUMENT_BYTES, buffers, from_bytes, is_utf8, nulls, sizes
 
 BAD_ROW = "bad_row"
@@ -163,8 +163,7 @@ def _after_first_steps(unit: Unit, tally: Tally, ledger: Ledger) -> Batches:
         for rows in batches:
             rows = _valid(view.composer(rows) if view.composer and len(rows.numbers) else rows, unit.reading)
             batch = _documents(extractor(rows, unit) if extractor else rows, unit, tally)
-            if batch.ids is not None and (mask := view.masker):
-                batch = batch._replace(ids=mask(batch.ids))
+            batch = batch if batch.ids is None else batch._replace(ids=view.masked_ids(batch.ids))
             batch = holdout.marked(batch) if holdout and len(batch.rows) else batch
             yield _after(view.first_steps, batch, unit, ledger)
             past_window = unit.window_rows is not None and rows.next_number >= unit.window_start + unit.window_rows
@@ -188,6 +187,7 @@ def read_documents(unit: Unit, tally: Tally, on_removed: OnRemoved | None = None
     first = partial(kept_batches, kept, _after_first_steps) if kept and (is_scan or kept.stat()) else _after_first_steps
     with closing(first(unit, tally, ledger)) as batches:
         for batch in batches:
+            batch = batch._replace(columns={**batch.columns, UNCUT: batch.texts}) if unit.view.cuts else batch
             batch = _after(steps, batch, unit, ledger)
             ledger.end_batch()
             tally.documents += len(batch.rows)

@@ -3,6 +3,7 @@
 Sampling, encoding, `plan`, `compare` and `verify` all see a source through its view, with `read_documents`.
 """
 
+import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial, reduce
@@ -15,9 +16,9 @@ from numpy.typing import NDArray
 from shardmill.hashing import fingerprint
 from shardmill.records import to_json
 from shardmill.sources.pages import Extractor
-from shardmill.sources.values import Column, IfPresent, take_values
+from shardmill.sources.values import Column, IfPresent, as_bytes, take_values
 from shardmill.storage import Location
-from shardmill.texts import Texts, take
+from shardmill.texts import Texts, from_bytes, take
 
 if TYPE_CHECKING:
     from shardmill.sources.cuts import CutStep
@@ -28,6 +29,7 @@ if TYPE_CHECKING:
 
 OTHER_SIDE = "held_out"  # the reason under which a holdout counts what it leaves out
 NO_COPIES, TAKEN_DOWN = "zero_copies", "taken_down"  # and those of tags. None of the three is listed in `removed/`
+UNCUT = "shardmill uncut"  # a column with the texts before their cuts
 ONLY_FOR_WORK = "\0"  # what follows it in a step's key decides which stored work serves, and not which job this is
 
 
@@ -86,6 +88,10 @@ class Step(Protocol):
 
 def makes_column(step: Step) -> str | None:
     return getattr(step, "score_column", None)
+
+
+def _with_hash(masked: bytes, original: bytes) -> bytes:
+    return masked.strip() + b"#" + hashlib.sha256(original.strip()).hexdigest()[:16].encode()
 
 
 def _waits(step: Step) -> bool:
@@ -173,6 +179,13 @@ class View:
         """For what is stored beside the text, if a step masks addresses."""
         masks = [step.masked for step in self.steps if hasattr(step, "masked")]
         return partial(reduce, lambda texts, mask: mask(texts), masks) if masks else None
+
+    def masked_ids(self, ids: Texts) -> Texts:
+        """One that changes gets a hash of what it was, by which it stays apart from others and can be found."""
+        if (mask := self.masker) is None or (masked := mask(ids)).equals(ids):
+            return ids
+        pairs = zip(as_bytes(ids).to_pylist(), as_bytes(masked).to_pylist(), strict=True)
+        return from_bytes([old if old == new else _with_hash(new, old) for old, new in pairs], ids.type)
 
     @property
     def is_held_out(self) -> bool:

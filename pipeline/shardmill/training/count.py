@@ -16,7 +16,7 @@ from shardmill.sources.units import Tally
 from shardmill.storage import Location
 from shardmill.storage.checked import CheckedWriter, create_checked, read_array, read_footer
 from shardmill.storage.store import get_or_make
-from shardmill.texts import Texts, buffers, from_buffers, sizes, starts_of
+from shardmill.texts import Texts, buffers, from_buffers, sizes, starts_of, take
 from shardmill.tokenizer.failures import TextRefused
 from shardmill.tokenizer.training.pieces import PieceFinder
 from shardmill.training.sample import Sampled, Sampler, SampleTask
@@ -93,7 +93,7 @@ class SampleCounter(Sampler):
 
     def count(self, sampled: Sampled) -> Counted:
         chosen = None if sampled.last_key is None else (sampled.last_key, sampled.seed, sampled.unit.file_number)
-        location = self.folder / f"{fingerprint(self.key, sampled.unit.key, chosen)}.counts"
+        location = self.folder / f"{fingerprint(self.key, self.key_of(sampled), chosen)}.counts"
         footer, reused = get_or_make(location, partial(read_footer, check_all=True), partial(self._count, sampled))
         tally = Tally.from_json(footer["tally"])
         return Counted(_count_file(location, footer), tally, footer["documents"], footer["bytes"], sampled, reused)
@@ -105,6 +105,8 @@ class SampleCounter(Sampler):
 
             def prepared() -> Iterator[Texts]:
                 for texts in self.texts(sampled, tally):
+                    if not sizes(texts).all() and not len(texts := take(texts, np.flatnonzero(sizes(texts)))):
+                        continue
                     footer["documents"] += len(texts)
                     footer["bytes"] += int(sizes(texts).sum())
                     texts = self.finder.prepare(texts, tally.mended)

@@ -5,7 +5,7 @@ pass stores the documents' lengths and sums them by the keys' first byte; a seco
 finds the last key that is needed.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol, TypeVar
 
@@ -16,11 +16,12 @@ from shardmill.engines.runner import RunWave, UnitTask, Waves, ask, run_waves_to
 from shardmill.hashing import fingerprint, random_keys
 from shardmill.mixture.targets import shares
 from shardmill.sources.catalog import Catalog
-from shardmill.sources.documents import read_documents
+from shardmill.sources.documents import naming_rows, read_documents
 from shardmill.sources.units import Tally, Unit
 from shardmill.storage import Location
 from shardmill.storage.store import get_or_make_arrays
 from shardmill.texts import Texts, buffers, character_starts, from_buffers, sizes, take
+from shardmill.training.unwanted import Unwanted
 
 BINS = 256
 BIN_SHIFT = np.uint64(56)
@@ -109,10 +110,21 @@ def _clipped(texts: Texts, most: int | None) -> Texts:
 class Sampler:
     folder: Location
     max_document_bytes: int | None
+    unwanted: Mapping[int, Unwanted]  # by source
+
+    def key_of(self, sampled: Sampled) -> str:
+        unwanted = self.unwanted.get(sampled.seed[1])
+        return fingerprint(sampled.unit.key, sampled.unit.files_key, unwanted.key) if unwanted else sampled.unit.key
 
     def texts(self, sampled: Sampled, tally: Tally) -> Iterator[Texts]:
+        """Those that are unwanted are empty, so that the others keep their numbers."""
+        import pyarrow.compute as pc
+
         for batch in read_documents(sampled.unit, tally):
             texts = batch.texts
+            if unwanted := self.unwanted.get(sampled.seed[1]):
+                with naming_rows(sampled.unit):
+                    texts = pc.if_else(unwanted(batch), "", texts)
             if sampled.last_key is not None:
                 keys = sampled.keys(tally.documents - len(texts), len(texts))
                 texts = take(texts, np.flatnonzero(keys <= np.uint64(sampled.last_key)))
@@ -125,7 +137,7 @@ class Sampler:
             found = [sizes(texts).astype("<u4") for texts in self.texts(sampled, tally)]
             return tally.to_json(), {"lengths": np.concatenate([np.zeros(0, "<u4"), *found])}
 
-        name = f"{fingerprint(sampled.unit.key, self.max_document_bytes)}.lengths"
+        name = f"{fingerprint(self.key_of(sampled), self.max_document_bytes)}.lengths"
         notes, arrays = get_or_make_arrays(self.folder / name, measure)
         return Tally.from_json(notes), arrays["lengths"]
 
@@ -152,7 +164,7 @@ class MeasureTask(SampleTask):
     def run(self, sampler: Sampler) -> Measured:
         tally, lengths = sampler.lengths(self.sampled)
         bins = (self.sampled.keys(0, len(lengths)) >> BIN_SHIFT).astype(np.int64)
-        return Measured(tally, np.array([np.bincount(bins, weights, BINS) for weights in (None, lengths)], np.int64))
+        return Measured(tally, np.array([np.bincount(bins, one, BINS) for one in (lengths > 0, lengths)], np.int64))
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +175,7 @@ class EdgeTask(SampleTask):
         """The keys and the lengths of the documents in a bin."""
         lengths = sampler.lengths(self.sampled)[1]
         keys = self.sampled.keys(0, len(lengths))
-        inside = keys >> BIN_SHIFT == self.bin
+        inside = (keys >> BIN_SHIFT == self.bin) & (lengths > 0)
         return keys[inside], lengths[inside]
 
 

@@ -1,7 +1,7 @@
 """Trains a tokenizer on the driver, from the counts that the cluster makes."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from shardmill.engines import Load
@@ -25,6 +25,7 @@ from shardmill.tokenizer.training.blueprint import Blueprint
 from shardmill.tokenizer.training.pieces import PieceFinder
 from shardmill.training.count import Counted, CountFile, CountTask, SampleCounter, sum_counts
 from shardmill.training.sample import BYTES, EdgeTask, Quota, SamplePlan, Seen
+from shardmill.training.unwanted import Unwanted
 
 if TYPE_CHECKING:
     from shardmill.config.tokenizer import Train
@@ -46,13 +47,20 @@ class _Summed(NamedTuple):
 
 class TrainStage:
     def __init__(
-        self, catalogs: Sequence[Catalog], work: WorkFolder, blueprint: Blueprint, train: "Train", sample: SamplePlan
+        self,
+        catalogs: Sequence[Catalog],
+        work: WorkFolder,
+        blueprint: Blueprint,
+        train: "Train",
+        sample: SamplePlan,
+        unwanted: Mapping[int, Unwanted],
     ) -> None:
         self.catalogs, self.work, self.blueprint, self.train, self.sample = catalogs, work, blueprint, train, sample
         self.runner: Runner = catalogs[0].runner
-        self.counter = SampleCounter(work.counts, train.max_document_bytes, PieceFinder(blueprint))
+        self.counter = SampleCounter(work.counts, train.max_document_bytes, unwanted, PieceFinder(blueprint))
         sources = [(one.input.key, one.source.sample and one.source.sample.model_dump()) for one in catalogs]
-        self.counts_key = fingerprint(self.counter.key, sources, to_json(sample), train.max_piece_bytes)
+        left_out = [(at, one.key) for at, one in unwanted.items()]
+        self.counts_key = fingerprint(self.counter.key, sources, to_json(sample), train.max_piece_bytes, *left_out)
         self.key = fingerprint(self.counts_key, blueprint.key, train.model_dump(exclude_defaults=True))
 
     def run(self) -> Trained:
