@@ -127,6 +127,7 @@ def test_one_file_of_a_repository_and_a_conversation(job, tmp_path):
     files = repositories(60)
     files[5]["content"] += SECRET
     chats = [{"id": f"c{at}", "messages": talk(f"Question {at}?", SECRET if at == 4 else "Yes.")} for at in range(50)]
+    chats.append(chats[4] | {"id": "copy"})
     sources = [
         {"path": write_rows(tmp_path / "code", files), "column": "content", "join": {"by": "repo"}, "fim": {}},
         {"path": write_rows(tmp_path / "chats", chats), "messages": "messages"},
@@ -136,8 +137,8 @@ def test_one_file_of_a_repository_and_a_conversation(job, tmp_path):
     job.run(*OUTPUT, sources=[one | {"id_column": "id"} for one in sources])
     before, lengths = tokens(job.out), [one["length"] for row in index_of(job.out) for one in row["files"] or ()]
     found = remove(job, [files[5]["id"], "c4"])
-    assert (found["documents"], secrets_in(job.out)) == (2, 0)
-    assert (tokens(job.out) != before).sum() <= found["tokens"] < max(lengths) + 60
+    assert (found["documents"], secrets_in(job.out)) == (3, 0)
+    assert (tokens(job.out) != before).sum() <= found["tokens"] < max(lengths) + 120
     assert is_sound(job.out)
 
 
@@ -242,8 +243,10 @@ def test_an_id_that_curation_removed_takes_its_copy_along(job, tmp_path, source,
 
 @pytest.mark.parametrize("is_cut_first", [True, False])
 def test_it_stays_out_whatever_is_cut_from_it(job, tmp_path, is_cut_first):
+    header = " ".join(row["text"] for row in ROWS[100 : 130 if is_cut_first else 101])  # the others are then much alike
+
     def source(prefix, is_cut):
-        rows = [row | {"id": prefix + row["id"], "text": f"{ROWS[0]['text']}\n{row['text']}"} for row in ROWS[4:78]]
+        rows = [row | {"id": prefix + row["id"], "text": f"{header}\n{row['text']}"} for row in ROWS[4:78]]
         return {"path": write_rows(tmp_path / prefix, rows), "id_column": "id", "dedup_lines": is_cut}
 
     job.run(*OUTPUT, sources=source("old", is_cut_first))
@@ -263,7 +266,7 @@ def test_ids_that_are_masked_are_still_found_one_by_one(job, tmp_path):
     assert (remove(job, [rows[77]["id"]])["documents"], secrets_in(job.out)) == (1, 0)
     rows[77]["text"] = "quokka, rewritten"
     write_rows(tmp_path / "in", rows)
-    job.run(*OUTPUT, sources=source, exclude={"ids": listed}, out=job.out, overwrite=True)
+    job.run(*OUTPUT, "execution.engine=processes", sources=source, exclude={"ids": listed}, out=job.out, overwrite=True)
     assert secrets_in(job.out) == 0
 
 
@@ -298,3 +301,13 @@ def test_a_tokenizer_learns_nothing_from_what_is_left_out(job, tmp_path):
     (job.out / "tokenizer/tokenizer.json").unlink()
     assert knows_it({}, out=job.out)  # mended as it was
     assert not knows_it({}, out=job.out, overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("tokenizer", "texts"), [(None, ["It is 1 23", "It is 12 3"]), ("google-t5/t5-small", ["ሰላም ለዓለም", "สวัสดี โลก"])]
+)
+def test_a_text_that_only_looks_like_a_copy_stays(job, tmp_path, tokenizer, texts):
+    job.tokenizer = tokenizer or job.tokenizer
+    rows = [*ROWS[4:20], *(ROWS[0] | {"id": f"odd {at}", "text": text} for at, text in enumerate(texts))]
+    job.run(sources={"path": write_rows(tmp_path / "in", rows), "id_column": "id"})
+    assert remove(job, ["odd 0"])["documents"] == 1

@@ -225,3 +225,8 @@ def test_a_state_knows_how_its_windows_were_split_and_sorted(job, tmp_path):
         with pytest.raises(ShardmillError, match=r"split or sorted otherwise|other data"):
             loader.load_state_dict(json.loads(state.read_text()))
     own.load_state_dict(json.loads(state.read_text()))
+    (ids := tmp_path / "ids.txt").write_text("doc-50")
+    cli("remove", job.out, "--ids", ids, "--reason", "a test")
+    again = shardmill.Windows(shardmill.open_shards(job.out), 128).split(0.5, seed=1)[0].sorted_by("rarity")
+    with pytest.raises(ShardmillError, match="takedown"):
+        shardmill.data_loader(again, global_batch_size=4, shuffle=False).load_state_dict(own.state_dict())

@@ -167,6 +167,7 @@ def test_what_a_block_list_blocks(job, tmp_path):
     for addresses, expected in ((blocked.split(), True), ([*free.split(), None, ""], False)):
         assert UrlFilter(asset, "url").blocks({"url": objects(addresses)}).tolist() == [expected] * len(addresses)
     patterns = ("1,bad.example", "'bad.example'", "address=/bad.example/0.0.0.0", "@@||good.example^", "a.example/*/b")
+    patterns += ("||good.example^$badfilter", "good.example##.banner")
     for text, message in (*((one, "list.txt: .* is no domain") for one in patterns), ("# a", "lists no domain")):
         file.write_text(text)
         with pytest.raises(ShardmillError, match=message):

@@ -126,10 +126,13 @@ def _windows(stream: ShardStream, state: Mapping[str, Any]) -> Windows:
     ways: tuple[Literal["drop", "pad"], ...] = "drop", "pad"
     for last in ways:
         windows = Windows(stream, state["length"], stride=state.get("stride"), last=last, labels=True, pad_id=0)
-        windows = windows.selected(json.loads(state.get("selection", "[]")))
-        if windows.identities[: len(known := list(state.get("phases", ())))] == known:
+        windows = windows.selected(json.loads(selection := state.get("selection", "[]")))
+        known = list(state.get("phases", ()))
+        if windows.identities[: len(known)] == known and json.dumps(windows.selection) == selection:
             return windows
-    raise ShardmillError("The state is not of this split. Check the output, and --split.")
+    raise ShardmillError(
+        "The state is not of all sources of this split, as they are now. Check the output, and --split."
+    )
 
 
 def _documents_in(reader: Reader, start: int, stop: int) -> Iterator[Row]:

@@ -1,16 +1,14 @@
 """Turns the shards' tokens back into text as it was written, whatever `fim` and `join` did to it."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardmill.commands.documents import Begun, Reader
-from shardmill.commands.rereading import stored_source
-from shardmill.config.source import Source
-from shardmill.curation.joining import each_template, text_name
+from shardmill.curation.joining import each_template
 from shardmill.mixture.slices import Numbers
 from shardmill.texts import Texts
 from shardmill.tokenizer.decoder import Decoder
@@ -19,12 +17,12 @@ from shardmill.tokenizer.spec import Spec
 FIM_KEYS = ("prefix", "suffix", "middle")
 
 
-def _file_pattern(source: Source) -> re.Pattern[bytes]:
+def _file_pattern(source: Mapping[str, Any]) -> re.Pattern[bytes]:
     """Of `join.each`, with the file's text as a group. Some tokenizers add spaces, or change the case."""
-    pattern = ""
-    for literal, name in each_template(source).parts:
-        pattern += "".join(f" *{re.escape(character)}" for character in literal.replace(" ", ""))
-        pattern += "(.*)" if name == text_name(source) else r"[^\n]*?" if name else ""
+    pattern, text = "", "text" if source["template"] else source["column"]
+    for literal, name in each_template(source["join"]["each"], text, source["name"]).parts:
+        pattern += "".join(" " if one == " " else f" *{re.escape(one)}" for one in literal)
+        pattern += "(.*)" if name == text else r"[^\n]*?" if name else ""
     return re.compile(pattern.encode(), re.DOTALL | re.IGNORECASE)
 
 
@@ -39,11 +37,7 @@ class Decoding:
         silent = {marks.begin_token, marks.end_token, marks.pad_token}.union(*self._fims) & spec.special_ids
         self.decoder = Decoder(spec, silent)
         self._is_special = np.isin(np.arange(spec.size + 1), list(spec.special_ids))
-        self._file_patterns = {
-            one["name"]: _file_pattern(stored_source(one | {"filters": []}, manifest.inputs[one["name"]]))
-            for one in sources
-            if one.get("join") and not one["dataset"]
-        }
+        self._file_patterns = {one["name"]: _file_pattern(one) for one in sources if one.get("join")}
 
     def reading_order(self, ids: NDArray[Any], edges: Numbers) -> Numbers:
         """The tokens' places, with each middle before its suffix. `edges` are of documents and files, from 0 on."""

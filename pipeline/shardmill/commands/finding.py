@@ -1,7 +1,7 @@
 """Finds where some documents lie in the shards: by their ids, and then their exact copies under other ids."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -19,6 +19,7 @@ from shardmill.output.index import COPY, FILES, Row, origins_in, read_index
 from shardmill.texts import as_numpy, take
 
 WHITE_SPACE = b" \t\r\n"
+MOST_UNKNOWN = 1 / 3  # of its tokens. With more, other texts in that script may decode alike
 SPARE_TOKENS = np.arange(-1, 4)  # for separators, and a space that a tokenizer puts first
 
 
@@ -102,9 +103,14 @@ def tokens_by_origin(reader: Reader, stretches: Sequence[Stretch]) -> dict[Origi
     return found
 
 
-def _digest(text: bytes) -> bytes:
-    """Without white space, which a tokenizer may add where `fim` has cut."""
-    return xxh3_128_digest(text.translate(None, WHITE_SPACE))
+class Sought(NamedTuple):
+    tokens: NDArray[Any]
+    text: bytes  # as they are decoded
+    ids: set[str]  # that its copies go for
+
+
+def _digest(text: bytes, ignored: bytes) -> bytes:
+    return xxh3_128_digest(text.translate(None, ignored))
 
 
 @dataclass(frozen=True)
@@ -112,6 +118,7 @@ class _ByText:
     decoding: Decoding
     lengths: list[int]  # that a plain copy's first piece may have
     digests: frozenset[bytes]
+    ignored: bytes
 
     def _rows(self, begun: Begun) -> Iterator[tuple[Origin, NDArray[Any]]]:
         """Each row of the input that may be a copy, with its tokens."""
@@ -128,19 +135,22 @@ class _ByText:
 
     def __call__(self, shard: int) -> list[tuple[Origin, bytes]]:
         rows = self._rows(self.decoding.reader.begun(shard))
-        digests = ((origin, _digest(self.decoding.text_of_row(ids, origin.source))) for origin, ids in rows)
+        digests = (
+            (origin, _digest(self.decoding.text_of_row(ids, origin.source), self.ignored)) for origin, ids in rows
+        )
         return [(origin, digest) for origin, digest in digests if digest in self.digests]
 
 
-def exact_copies(decoding: Decoding, runner: Runner, texts: Mapping[bytes, set[str]]) -> dict[Origin, set[str]]:
+def exact_copies(decoding: Decoding, runner: Runner, sought: Iterable[Sought]) -> dict[Origin, set[str]]:
     """The rows that have one of the texts, each with that text's ids. Plain ones of other lengths are not read."""
     reader, names, lengths = decoding.reader, defaultdict[bytes, set[str]](set), set[int]()
-    for text, own in texts.items():
-        ids = reader.stream.tokenizer.encode(text.decode(errors="ignore"))
-        if (spelt := decoding.text_of_row(ids)).strip():
-            for one in (text, spelt):  # the tokenizer may change it
-                names[_digest(one)] |= own
-            lengths |= {min(size, reader.manifest.pack or size) for size in (len(ids) + SPARE_TOKENS).tolist()}
-    finder = _ByText(decoding, sorted(lengths), frozenset(names))
+    tokenizer = reader.stream.tokenizer
+    ignored = b"" if decoding.text_of_row(tokenizer.encode("a")) == b"a" else WHITE_SPACE  # which it adds at a cut
+    for tokens, text, ids in sought:
+        if text.strip() and np.mean(tokens == tokenizer.roles.get("unk", -1)) <= MOST_UNKNOWN:
+            names[_digest(text, ignored)] |= ids
+            sizes = np.add.outer([len(tokens), len(tokenizer.encode(text.decode(errors="ignore")))], SPARE_TOKENS)
+            lengths |= set(np.minimum(sizes, reader.manifest.pack or sizes).ravel().tolist())
+    finder = _ByText(decoding, sorted(lengths), frozenset(names), ignored)
     found = each_shard(runner, Output(reader.folder, reader.manifest), finder, "copies") if names else ()
     return {origin: names[digest] for _, own in found for origin, digest in own}

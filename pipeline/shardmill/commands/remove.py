@@ -130,7 +130,9 @@ def _clear_traces(output: Output) -> None:
 def _record(output: Output, runner: Runner, ids: Sequence[str], reason: str, known: list[Takedown]) -> Targets:
     out, reader = output.folder, Reader(output)
     targets, today = find_targets(reader, runner, ids), datetime.datetime.now(datetime.UTC).date().isoformat()
-    known += [Takedown(name, today, reason, sorted(targets.signatures.get(name, ()))) for name in ids]
+    known += [
+        Takedown(name, today, reason, sorted(targets.signatures[name]), sorted(targets.hashes[name])) for name in ids
+    ]
     gaps = _gaps(reader, targets, len(known))
     runner.results(_rewriter(output, None).check, _changed_shards(output, gaps), Load(out.location.remote))
     Journal(out).announce([path := f"{GAPS}.{len(known)}"])
@@ -150,10 +152,11 @@ def _check(manifest: Manifest, record: Record | None, ids: Sequence[str], out: O
 
 def _result(ids: Sequence[str], earlier: Mapping[str, Takedown], targets: Targets, shards: int) -> dict[str, Any]:
     found = {name for one in targets.stretches for name in targets.ids[one.origin]}
+    before = {name for name, one in earlier.items() if one.signatures or one.hashes}
     return {
         "removed": [name for name in ids if name in found],
-        "removed_before": [name for name in ids if name in earlier and earlier[name].signatures],
-        "unmatched": [name for name in ids if name not in found and not (name in earlier and earlier[name].signatures)],
+        "removed_before": [name for name in ids if name in before],
+        "unmatched": [name for name in ids if name not in found and name not in before],
         "documents": len({one.origin for one in targets.stretches}),
         "tokens": sum(one.stop - one.start for one in targets.stretches),
         "shards": shards,
@@ -165,7 +168,7 @@ def remove(out: OutputFolder, runner: Runner, ids: Sequence[str], reason: str) -
     with claim(out.location) as runner.check_claim:
         output, ids = Output(out, out.read_manifest()), list(dict.fromkeys(ids))
         _check(output.manifest, Record.read(*output), ids, out)
-        known, shards, targets = read_takedowns(out, output.manifest.takedowns), 0, Targets([], {}, {})
+        known, shards, targets = read_takedowns(out, output.manifest.takedowns), 0, Targets([], {}, {}, {})
         out.delete_report()
         if len(known) > output.manifest.takedowns:
             output, shards = _apply(output, runner, len(known))

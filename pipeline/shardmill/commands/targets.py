@@ -11,7 +11,7 @@ import numpy as np
 
 from shardmill.commands.decoding import Decoding
 from shardmill.commands.documents import Reader
-from shardmill.commands.finding import Origin, Stretch, by_name, exact_copies, tokens_by_origin
+from shardmill.commands.finding import Origin, Sought, Stretch, by_name, exact_copies, tokens_by_origin
 from shardmill.commands.removed import removals_with
 from shardmill.commands.rereading import Sources
 from shardmill.curation.barring import MINHASH
@@ -25,17 +25,18 @@ from shardmill.output.manifest import Manifest
 from shardmill.output.takedowns import read_gaps
 from shardmill.shards.rereading import documents_at
 from shardmill.sources.view import Documents
-from shardmill.texts import from_bytes
+from shardmill.texts import from_bytes, hashes_of
 
 
 class Targets(NamedTuple):
     stretches: list[Stretch]
     ids: dict[Origin, set[str]]  # for each row of the input: the ids that it goes for
     signatures: dict[str, set[str]]  # by id
+    hashes: dict[str, set[str]]
 
 
-def _from_input(output: Output, origins: Collection[Origin]) -> Iterator[tuple[Origin, Documents]]:
-    """Where that is unchanged: each as it was read, as the filters left it, and as the cuts did."""
+def _from_input(output: Output, origins: Collection[Origin]) -> Iterator[tuple[Origin, Documents, bool]]:
+    """If that is unchanged: each as read, after the filters and after the cuts; and whether that form is its last."""
     sources = Sources(output)
     for name, group in itertools.groupby(sorted(origins), lambda one: one.source):
         own, paths = list(group), sources.paths[name]
@@ -48,8 +49,10 @@ def _from_input(output: Output, origins: Collection[Origin]) -> Iterator[tuple[O
             as_read = {at: replace(one, view=one.view.without_steps()) for at, one in units.items()}
             uncut = {at: replace(one, view=replace(one.view, cuts=())) for at, one in units.items()}
             stages = [as_read, *([uncut] if uncut != as_read else []), *([units] if units != uncut else [])]
-            for _, batch, wanted, places in (one for stage in stages for one in documents_at(stage, addresses)):
-                yield from ((own[at], batch.take(np.array([place]))) for at, place in zip(wanted, places, strict=True))
+            for stage in stages:
+                for _, batch, wanted, places in documents_at(stage, addresses):
+                    for at, place in zip(wanted, places, strict=True):
+                        yield own[at], batch.take(np.array([place])), stage is stages[-1]
 
 
 def _named(output: Output, runner: Runner, ids: Sequence[str]) -> Targets:
@@ -62,28 +65,30 @@ def _named(output: Output, runner: Runner, ids: Sequence[str]) -> Targets:
     for one in stretches:
         if name := given.get((one.id or "").strip()):
             names[one.origin].add(name)
-    return Targets(stretches, names, defaultdict(set))
+    return Targets(stretches, names, defaultdict(set), defaultdict(set))
 
 
 def find_targets(reader: Reader, runner: Runner, ids: Sequence[str]) -> Targets:
     output, decoding = Output(reader.folder, reader.manifest), Decoding(reader, reader.stream.tokenizer._spec)
-    stretches, names, signatures = _named(output, runner, ids)
-    documents, texts = list(_from_input(output, names)), defaultdict[bytes, set[str]](set)
-    read = {origin for origin, _ in documents}
+    targets = stretches, names, signatures, hashes = _named(output, runner, ids)
+    documents, sought = list(_from_input(output, names)), list[Sought]()
+    read = {origin for origin, _, _ in documents}
     for origin, tokens in tokens_by_origin(reader, stretches).items():
-        texts[text := decoding.text_of_row(tokens, origin.source)] |= names[origin]
+        sought.append(Sought(tokens, text := decoding.text_of_row(tokens, origin.source), names[origin]))
         if origin not in read and (valid := text.decode(errors="ignore").encode()):
-            documents.append((origin, Documents(from_bytes([valid]), np.zeros(1, np.int64), None)))
-    for origin, document in documents:
-        texts[document.texts[0].as_buffer().to_pybytes()] |= names[origin]
+            documents.append((origin, Documents(from_bytes([valid]), np.zeros(1, np.int64), None), True))
+    for origin, document, is_last in documents:
+        tokens = reader.stream.tokenizer.encode(document.texts[0].as_py())
+        sought.append(Sought(tokens, decoding.text_of_row(tokens), names[origin]))
         for name in names[origin]:
-            signatures[name].add(MINHASH.signatures(document).tobytes().hex())
-    copies = exact_copies(decoding, runner, texts)
+            hashes[name].add(f"{hashes_of(document.texts)[0]:016x}")
+            signatures[name] |= {MINHASH.signatures(document).tobytes().hex()} if is_last else set()
+    copies = exact_copies(decoding, runner, sought)
     if new := copies.keys() - names.keys() - taken_down(reader):
         stretches += by_name(output, runner, (), new)
     for origin, own in copies.items():
         names[origin] |= own
-    return Targets(stretches, names, signatures)
+    return targets
 
 
 def taken_down(reader: Reader) -> set[Origin]:

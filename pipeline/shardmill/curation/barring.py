@@ -17,7 +17,7 @@ from shardmill.sources.layout import LAYOUT, Layout
 from shardmill.sources.ledger import Ledger
 from shardmill.sources.values import as_text
 from shardmill.sources.view import UNCUT, Documents
-from shardmill.texts import Texts, from_bytes
+from shardmill.texts import Texts, from_bytes, hashes_of
 
 EXCLUDED = "excluded"
 MINHASH = Method("minhash", 0.8, by_source=False, has_earlier=False)
@@ -49,7 +49,8 @@ class Barred:
         """The `sources` may mask their ids."""
         self._ids = stored_ids([one.id for one in takedowns], sources)
         self._signatures = [bytes.fromhex(own) for one in takedowns for own in one.signatures]
-        self.key = fingerprint([(one.id, one.signatures) for one in takedowns])
+        self._hashes = np.array([int(own, 16) for one in takedowns for own in one.hashes], np.uint64)
+        self.key = fingerprint([(one.id, one.signatures, *one.hashes) for one in takedowns])
 
     @staticmethod
     def _signed(signatures: Sequence[bytes]) -> Any:
@@ -78,6 +79,7 @@ class Barred:
         if LAYOUT in batch.columns:
             layout = Layout.of(batch, np.arange(len(found)))
             found[layout.owners[_are_among(layout.ids, self._ids, len(layout.owners))]] = True
-        if self._signatures and UNCUT in batch.columns:
-            found |= self._are_copies(batch._replace(texts=batch.columns[UNCUT]))
+        # Before the cuts, only the same bytes count: the pages of a site may be alike in all that is cut from them.
+        for texts in (batch.texts, batch.columns.get(UNCUT)) if len(self._hashes) else ():
+            found |= texts is not None and np.isin(hashes_of(texts), self._hashes)
         return found | self._are_copies(batch) if self._signatures else found

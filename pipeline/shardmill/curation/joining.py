@@ -46,13 +46,9 @@ def _segments(template: Template, specials: Mapping[str, int]) -> list[Segment]:
     return [one for one in found if one.token != NONE or one.parts]
 
 
-def text_name(source: "Source") -> str:
-    return source.text_column or "text"
-
-
-def each_template(source: "Source") -> Template:
-    assert source.join is not None
-    return Template.parse(source.join.each or f"{{{text_name(source)}}}\n", source.name, setting="join.each")
+def each_template(each: str | None, text: str, source: str) -> Template:
+    """`text` is the name of the text's column."""
+    return Template.parse(each or f"{{{text}}}\n", source, setting="join.each")
 
 
 def _without_nan(values: Column) -> Column:
@@ -76,7 +72,8 @@ class Joiner:
     def of(cls, source: "Source", specials: Mapping[str, int], carried: Sequence[str] = ()) -> Self:
         join = source.join
         assert join is not None
-        text, each = text_name(source), each_template(source)
+        text = source.text_column or "text"
+        each = each_template(join.each, text, source.name)
         header = Template.parse(join.header, source.name, setting="join.header")
         if text in header.columns or [name for _, name in each.parts].count(text) != 1:
             raise ShardmillError(f"Source {source.name}: join.each must have {{{text}}} once, and join.header not.")

@@ -26,7 +26,9 @@ ADDRESS = re.compile(r"(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(\[[^\]]*\]|[^/?
 HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]")
 COMMENT = re.compile(r"(?:^[#!]|^\[Adblock|\s+#).*")
 HOSTS_ADDRESS = re.compile(r"^(?:[\d.]+|[0-9a-f]*:[0-9a-f:]+(?:%\w+)?)\s+")  # before the names on a hosts file's line
-DRESSING = re.compile(r"^\|\||^\*?\.|\^\|?(?:\$.*)?$|(?<=/)\*$")  # an ad blocker's marks and options; wildcards
+DRESSING = re.compile(
+    r"^\|\||^\*?\.|\^\|?(?:\$(?:all|doc|document|important))?$|(?<=/)\*$"
+)  # an ad blocker's marks; wildcards
 
 
 def _host_and_path(address: str) -> tuple[str, str]:
@@ -47,7 +49,9 @@ def _entries(line: str, location: Location) -> list[str]:
 
 def _entry(line: str, location: Location) -> str:
     host, path = _host_and_path(address := DRESSING.sub("", line))
-    is_pattern = "*" in path or (line.startswith("||") and re.search(r"[$^|]", address))
+    is_pattern = (
+        "*" in path or re.search(r"#[@?$%]*#", line) or (line.startswith("||") and re.search(r"[$^|]", address))
+    )
     if not HOST.fullmatch(host) or is_pattern or max(host.count("."), path.count("/")) >= MAX_PARTS:
         raise ShardmillError(
             f"{location}: {line[:200]!r} is no domain or address of under {MAX_PARTS} parts. Write one on each line."

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from shardmill.config.comparing import changed_keys
 from shardmill.config.schema import Config
+from shardmill.curation.tags import NO_TAGS
 from shardmill.engines.runner import retry_if_corrupt
 from shardmill.errors import ShardmillError
 from shardmill.job.recipes import tagger_of
@@ -105,7 +106,8 @@ def train_stage(job: Job, catalogs: Sequence[Catalog], blueprint: Blueprint, run
     sample = SamplePlan(job.config.seed, train.sample_bytes, overall_weights(job.phases))
     barred, unwanted = job.barred(runs[0].takedowns if runs else None), {}
     for at, catalog in enumerate(catalogs):
-        tagger = replace(tagger_of(catalog.source), mask=catalog.input.view.masker, barred=barred)
+        tagger = NO_TAGS if catalog.source.join else tagger_of(catalog.source)  # there, only a first file has a say
+        tagger = replace(tagger, mask=catalog.input.view.masker, barred=barred)
         if own := Unwanted.of(tagger, at, job.phases):
             unwanted[at] = own
     return TrainStage(catalogs, job.work, blueprint, train, sample, unwanted)

@@ -61,7 +61,8 @@ class ResumableLoader(DataLoader):
             raise ShardmillError("The state was saved for other data. Open the same output, split and source.")
         if state.get("selection", self._selection) != self._selection:
             raise ShardmillError(
-                f"The state's windows were split or sorted otherwise: {state['selection']}, not {self._selection}."
+                f"The state's windows were split or sorted otherwise: {state['selection']}, not {self._selection}. "
+                "If a takedown has changed their scores since, use `start_step`."
             )
         sizes, origin = self._sizes[: len(state["phases"])], Origin(*state.get("origin", ()))
         before = WindowSampler(sizes, state["global_batch_size"], epochs=None, drop_last=state["drop_last"])

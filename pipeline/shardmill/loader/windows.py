@@ -276,4 +276,4 @@ class Windows:
             np.argsort(self._own_scores(name, run) * (-1 if descending else 1), kind="stable") for run in self._runs
         ]
         runs = [replace(run, numbers=run.all_numbers()[one].take) for run, one in zip(self._runs, orders, strict=True)]
-        return self._view(runs, "sorted", name, bool(descending))
+        return self._view(runs, "sorted", name, bool(descending), self.stream.content)

@@ -2,7 +2,7 @@
 
 import functools
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -34,6 +34,7 @@ class Takedown:
     date: str
     reason: str
     signatures: list[str]  # MinHash, in hex. None, if it matched no document
+    hashes: list[str] = field(default_factory=list)  # XXH3-64 in hex: of its text before the filters and the cuts too
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ Sampling, encoding, `plan`, `compare` and `verify` all see a source through its 
 import hashlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from functools import partial, reduce
+from functools import partial
 from types import MappingProxyType
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
@@ -88,6 +88,12 @@ class Step(Protocol):
 
 def makes_column(step: Step) -> str | None:
     return getattr(step, "score_column", None)
+
+
+def _in_turn(masks: list[Callable[[Texts], Texts]], texts: Texts) -> Texts:
+    for mask in masks:
+        texts = mask(texts)
+    return texts
 
 
 def _with_hash(masked: bytes, original: bytes) -> bytes:
@@ -178,7 +184,7 @@ class View:
     def masker(self) -> Callable[[Texts], Texts] | None:
         """For what is stored beside the text, if a step masks addresses."""
         masks = [step.masked for step in self.steps if hasattr(step, "masked")]
-        return partial(reduce, lambda texts, mask: mask(texts), masks) if masks else None
+        return partial(_in_turn, masks) if masks else None
 
     def masked_ids(self, ids: Texts) -> Texts:
         """One that changes gets a hash of what it was, by which it stays apart from others and can be found."""

@@ -27,7 +27,8 @@ class Unwanted(NamedTuple):
 
         names = sorted({"", *(group for phase in phases for at, group in phase.groups if at == source)})
         groups = {name: not any(has_weight(phase, name) for phase in phases) for name in names}
-        groups = groups if len(set(groups.values())) > 1 else {}  # a source with no weight at all may have a `sample`
+        if not tagger.group_by or len(set(groups.values())) == 1:  # one with no weight at all may have a `sample`
+            groups = {}
         repeat = None if tagger.rank_by else tagger.repeat  # percentiles are found later
         tagger = Tagger(tagger.group_by if groups else None, repeat=repeat, mask=tagger.mask, barred=tagger.barred)
         return cls(tagger, groups) if groups or repeat or tagger.barred else None
