@@ -41,7 +41,10 @@ class Decoding:
 
     def reading_order(self, ids: NDArray[Any], edges: Numbers) -> Numbers:
         """The tokens' places, with each middle before its suffix. `edges` are of documents and files, from 0 on."""
-        order, specials = np.arange(len(ids)), np.flatnonzero(self._is_special.take(ids, mode="clip"))
+        order = np.arange(len(ids))
+        if not self._fims:
+            return order
+        specials = np.flatnonzero(self._is_special.take(ids, mode="clip"))
         found, stops = ids[specials], np.union1d(specials, [*edges, len(ids)])
         for one, two, three in self._fims:
             for at in np.flatnonzero((found[:-2] == one) & (found[1:-1] == two) & (found[2:] == three)).tolist():

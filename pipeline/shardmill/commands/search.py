@@ -56,9 +56,8 @@ class _PatternSearcher(Searcher):
     limit: int
 
     def _matches(self, begun: Begun, row: int, text: bytes, edges: NDArray[np.int64]) -> Iterator[Row]:
-        for (start, stop), position in zip(
-            edges.tolist(), self.decoding.positions(begun, row, edges[:, 0]), strict=True
-        ):
+        positions = self.decoding.positions(begun, row, edges[:, 0])
+        for (start, stop), position in zip(edges.tolist(), positions, strict=True):
             parts = text[max(0, start - CONTEXT_BYTES) : start], text[start:stop], text[stop : stop + CONTEXT_BYTES]
             passage = [one[:MOST_SHOWN_BYTES].decode(errors="ignore") for one in parts]
             yield self.place(position) | dict(zip(("before", "match", "after"), passage, strict=True))

@@ -79,7 +79,8 @@ class Barred:
         if LAYOUT in batch.columns:
             layout = Layout.of(batch, np.arange(len(found)))
             found[layout.owners[_are_among(layout.ids, self._ids, len(layout.owners))]] = True
-        # Before the cuts, only the same bytes count: the pages of a site may be alike in all that is cut from them.
-        for texts in (batch.texts, batch.columns.get(UNCUT)) if len(self._hashes) else ():
-            found |= texts is not None and np.isin(hashes_of(texts), self._hashes)
+        if len(self._hashes):
+            found |= np.isin(hashes_of(batch.texts), self._hashes)
+            if UNCUT in batch.columns:  # only the same bytes count there: a site's pages may be alike in what is cut
+                found |= np.isin(hashes_of(batch.columns[UNCUT]), self._hashes)
         return found | self._are_copies(batch) if self._signatures else found

@@ -66,5 +66,6 @@ def stored_ids(ids: Collection[str], sources: Iterable[Mapping[str, Any]]) -> di
     """Each way in which some source's documents would bear one of the ids, with that id."""
     found, given = {one: one for one in ids}, from_bytes([one.encode(errors="replace") for one in ids])
     for view in set(map(masking_view, sources)):
-        found |= zip(view.masked_ids(given).to_pylist(), ids, strict=True) if view.steps else ()
+        if view.steps:
+            found.update(zip(view.masked_ids(given).to_pylist(), ids, strict=True))
     return found

@@ -26,9 +26,8 @@ ADDRESS = re.compile(r"(?:[a-z][a-z0-9+.-]*://|//)?(?:[^/?#]*@)?(\[[^\]]*\]|[^/?
 HOST = re.compile(r"[\w.-]+|\[[0-9a-f:.]+\]")
 COMMENT = re.compile(r"(?:^[#!]|^\[Adblock|\s+#).*")
 HOSTS_ADDRESS = re.compile(r"^(?:[\d.]+|[0-9a-f]*:[0-9a-f:]+(?:%\w+)?)\s+")  # before the names on a hosts file's line
-DRESSING = re.compile(
-    r"^\|\||^\*?\.|\^\|?(?:\$(?:all|doc|document|important))?$|(?<=/)\*$"
-)  # an ad blocker's marks; wildcards
+# What lists put around a name: an ad blocker's marks, and wildcards.
+DRESSING = re.compile(r"^\|\||^\*?\.|\^\|?(?:\$(?:all|doc|document|important))?$|(?<=/)\*$")
 
 
 def _host_and_path(address: str) -> tuple[str, str]:

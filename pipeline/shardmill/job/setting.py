@@ -87,7 +87,9 @@ class Job:
 
     def barred(self, count: int | None = None) -> Barred | None:
         """By the output's first takedowns, or by all."""
-        takedowns = read_takedowns(self.out, count or 0)[:count] if count != 0 else []
+        if count == 0:
+            return None
+        takedowns = read_takedowns(self.out, count or 0)[:count]
         return Barred(takedowns, self.config.stored_sources) if takedowns else None
 
     def open_catalogs(self, commits: Mapping[str, str] | None = None, columns: tuple[str, ...] = ()) -> list[Catalog]:
